@@ -1,0 +1,32 @@
+"""An autotuner and code generator for 4-bit GPU kernels.
+
+Names load on first use, so that importing the package loads neither torch nor optuna.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Fp4tuneError": "errors",
+    "int4_gemv": "runtime.ops",
+    "nvfp4_gemv": "runtime.ops",
+}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from fp4tune.errors import Fp4tuneError as Fp4tuneError
+    from fp4tune.runtime.ops import int4_gemv as int4_gemv
+    from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fp4tune' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"fp4tune.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

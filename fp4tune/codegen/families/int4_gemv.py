@@ -1,0 +1,164 @@
+"""A signed INT4 matrix, scaled in groups that run on from row to row, times a floating-point vector."""
+
+from __future__ import annotations
+
+import math
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from fp4tune.codegen.families import gemv
+from fp4tune.codegen.family import Family, Option
+from fp4tune.codegen.kernel import Config, Knob, Schedule, TemplateKernel, ceil_div
+from fp4tune.codegen.operands import (
+    ELEMENTS,
+    Arguments,
+    Binding,
+    Operand,
+    Signature,
+    dtype_name,
+    output_strides,
+    require_contiguous,
+    require_dtype,
+    require_shape,
+)
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fp4tune.codegen.accuracy import Expected
+
+GROUP = 128
+DTYPE = Option("dtype", ("float32", "float16", "bfloat16"), "of the vector and the result")
+_STAGED_BYTES = 960  # of shared memory for a warp's copy of one group of x
+
+
+def _pieces(problem: Problem) -> int:
+    """The most groups that one row touches."""
+    return ceil_div(problem["k"] + GROUP - math.gcd(problem["k"], GROUP), GROUP)
+
+
+def _row_blocks(problem: Problem, config: Config) -> int:
+    """A block takes rows that start equally far into a group."""
+    period = GROUP // math.gcd(problem["k"], GROUP)
+    return min(period, problem["m"]) * ceil_div(problem["m"], period * config["rows"])
+
+
+class MmaKernel(TemplateKernel):
+    name = "mma"
+    template = "int4_gemv.cu.j2"
+    knobs = (
+        Knob("rows", (16, 32, 64), "rows in a block"),
+        gemv.K_WARPS,
+        gemv.UNROLL,
+        gemv.VECTOR,
+        gemv.CACHE,
+        gemv.PREFETCH,
+        gemv.SPLIT,
+    )
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["k_warps"] * (config["unroll"] * _STAGED_BYTES + 4 * config["rows"]) > 48 << 10:
+            return "the staged vector would not fit in shared memory"
+        return None
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["rows"] * config["unroll"] * (1 + config["prefetch"]) > 128:
+            return "the loads would take too many registers"
+        if config["rows"] >= 2 * max(problem["m"], 16):
+            return "a smaller block holds all the rows"
+        return gemv.wasteful(_pieces(problem), _row_blocks(problem, config), target, config)
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        threads = 32 * gemv.divide(_pieces(problem), config).warps
+        return gemv.schedule("int4_gemv", _row_blocks(problem, config), threads, problem["m"], target, config)
+
+
+class Int4Gemv(Family):
+    name = "int4-gemv"
+    summary = "out = weights x, for a signed INT4 matrix with a float32 scale for each 128 elements"
+    dimensions = MappingProxyType({"m": None, "k": None})
+    options = (DTYPE,)
+    kernels = (MmaKernel(),)
+
+    def validate(self, problem: Problem) -> Problem:
+        if problem["k"] % 8:
+            raise ValueError(f"k must be a multiple of 8, the INT4 codes in a word, not {problem['k']}")
+        return problem
+
+    def signature(self, problem: Problem) -> Signature:
+        m, k, (element, size) = problem["m"], problem["k"], ELEMENTS[problem.option("dtype")]
+        scales_doc = "one for each 128 consecutive elements of the flattened matrix"
+        return Signature(
+            (
+                Operand(
+                    "weights", "u32", "[M][K / 8] two's-complement nibbles, lowest first", m * k // 2, 16, cold=True
+                ),
+                Operand("scales", "float", scales_doc, 4 * ceil_div(m * k, GROUP), 4, cold=True),
+                Operand("x", element, "[K]", size * k, 2 * size),
+            ),
+            Operand("out", element, "[M]", size * m, size),
+            {"out_stride": 1},
+        )
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        m, pieces = problem["m"], _pieces(problem)
+        rows = 32 if m >= 48 * target.sms else 16
+        blocks = _row_blocks(problem, {"rows": rows})
+        return {
+            "kernel": "mma",
+            "rows": rows,
+            "k_warps": gemv.power_of_two(min(2 * pieces - 1, max(4, 32 * target.sms / blocks)), gemv.K_WARPS.values),
+            "unroll": 1,
+            "vector": 16,
+            "cache": "stream",
+            "prefetch": 0,
+            "split": gemv.power_of_two(min(2 * target.sms / blocks, pieces / 32), gemv.SPLIT.values),
+        }
+
+    def flops(self, problem: Problem) -> int:
+        return 2 * problem["m"] * problem["k"]
+
+    def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
+        weights, scales, x = arguments.inputs
+        require_dtype("weights", weights, "int32", "uint32")
+        require_dtype("scales", scales, "float32")
+        require_dtype("x", x, *DTYPE.values)
+        if weights.dim() != 2 or not weights.shape[1]:
+            raise ValueError(f"weights must have shape [m, k/8], not {list(weights.shape)}")
+        m, k, dtype = weights.shape[0], 8 * weights.shape[1], dtype_name(x.dtype)
+        require_shape("x", x, (k,), "to match weights")
+        if scales.numel() != (groups := ceil_div(m * k, GROUP)):
+            raise ValueError(f"scales must have {groups} elements, one for each 128 weights, not {scales.numel()}")
+        for name, tensor in zip(("weights", "scales", "x"), arguments.inputs, strict=True):
+            require_contiguous(name, tensor)
+        strides = output_strides(out, (m,), (1,), dtype)
+        return Binding(self.problem((m, k), dtype=dtype) if m else None, strides, (m,), strides, x.dtype)
+
+    def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
+        import torch
+
+        from fp4tune.codegen.formats import random_bytes, random_normal, random_uniform
+
+        m, k = problem["m"], problem["k"]
+        weights = random_bytes(generator, m, k // 2).view(torch.int32)
+        scales = random_uniform(generator, ceil_div(m * k, GROUP)) / k**0.25
+        return Arguments((weights, scales, random_normal(generator, k).to(getattr(torch, problem.option("dtype")))))
+
+    def expected(self, arguments: Arguments) -> Expected:
+        import torch
+
+        from fp4tune.codegen.accuracy import product
+        from fp4tune.codegen.formats import unpack_nibbles
+
+        weights, scales, x = arguments.inputs
+        m, words = weights.shape
+
+        def decode(rows: slice) -> Tensor:
+            codes = (unpack_nibbles(weights[rows]) ^ 8).double() - 8
+            groups = torch.arange(rows.start * words, rows.stop * words, device=x.device) // (GROUP // 8)
+            return (codes.view(-1, 8) * scales.flatten()[groups, None].double()).view(-1, 8 * words)
+
+        return product(x.double()[None], m, decode).map(lambda tensor: tensor[0])

@@ -1,0 +1,140 @@
+"""The description of an operation. Everything else in fp4tune works from this, and names no family."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from fp4tune.codegen.kernel import Config, Kernel, TemplateKernel
+from fp4tune.codegen.operands import Arguments, Binding, Signature
+from fp4tune.codegen.problem import Problem, Shape, parse_shape
+from fp4tune.codegen.target import Target
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fp4tune.codegen.accuracy import Expected
+
+_SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One axis of a family's variants, such as a dtype. The first value is the default."""
+
+    name: str
+    values: tuple[str, ...]
+    doc: str
+
+
+class Family(ABC):
+    """Provisional. Methods that handle tensors import torch themselves, so that listing families stays quick."""
+
+    name: str
+    summary: str  # the operation, in a line
+    dimensions: Mapping[str, int | None] = MappingProxyType({})  # each with its default, or None
+    options: tuple[Option, ...] = ()
+    kernels: tuple[Kernel, ...]
+
+    # What a family declares.
+
+    @abstractmethod
+    def validate(self, problem: Problem) -> Problem:
+        """Raise ValueError if the formats cannot hold this problem. Return the problem that it is tuned as."""
+
+    @abstractmethod
+    def signature(self, problem: Problem) -> Signature: ...
+
+    @abstractmethod
+    def default(self, problem: Problem, target: Target) -> Config:
+        """A fast legal config of a template, chosen without measuring."""
+
+    @abstractmethod
+    def flops(self, problem: Problem) -> int: ...
+
+    @abstractmethod
+    def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
+        """Check a call's shapes, strides and dtypes, raising ValueError or TypeError with the operand's name."""
+
+    @abstractmethod
+    def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
+        """Random operands over all codes and signs, on the generator's device, with a finite result."""
+
+    @abstractmethod
+    def expected(self, arguments: Arguments) -> Expected:
+        """The result in float64, shaped as the output is, with the error that accumulation may add."""
+
+    # What follows from that.
+
+    def reference(self, arguments: Arguments) -> Tensor:
+        """The result in float64. This is what CPU tensors get."""
+        return self.expected(arguments).exact
+
+    def read_bytes(self, problem: Problem) -> int:
+        """The bytes that any kernel must read."""
+        return sum(operand.nbytes for operand in self.signature(problem).inputs if not operand.optional)
+
+    def problem(self, shape: Shape, **variant: object) -> Problem:
+        """A valid problem from what a user typed. An option that is None takes its default."""
+        known = {option.name: option.values for option in self.options}
+        chosen = {name: values[0] for name, values in known.items()}
+        for name, given in variant.items():
+            if given is None:
+                continue
+            if name not in known:
+                raise ValueError(f"{self.name} has no option {name!r}: it has {', '.join(known) or 'none'}")
+            text = str(given).strip().lower().removeprefix("torch.")
+            chosen[name] = _SPELLINGS.get(text, text)
+            if chosen[name] not in known[name]:
+                raise ValueError(f"{name} of {self.name} must be {' or '.join(known[name])}, not {given!r}")
+        sizes = parse_shape(shape, self.dimensions)
+        return self.validate(Problem(self.name, tuple(sizes.items()), tuple(chosen.items())))
+
+    def kernel(self, config: Config) -> Kernel:
+        return next(kernel for kernel in self.kernels if kernel.name == config["kernel"])
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        """Why a config cannot run, or None. The config may come from a store, and so hold anything."""
+        if not any(kernel.name == config.get("kernel") for kernel in self.kernels):
+            return f"{self.name} has no kernel {config.get('kernel')!r}"
+        kernel = self.kernel(config)
+        if odd := set(config) ^ {"kernel", *(knob.name for knob in kernel.knobs)}:
+            return f"the knobs differ from those of {kernel.name} in {', '.join(sorted(odd))}"
+        for knob in kernel.knobs:
+            value = config[knob.name]
+            if type(value) is not type(knob.values[0]) or value not in knob.values:
+                return f"{knob.name} must be one of {knob.values}, not {value!r}"
+        return _cannot_run(kernel, problem, target, config)
+
+    def space(self, problem: Problem, target: Target) -> list[Config]:
+        """Every config that is legal and worth a trial, in a fixed order. The default comes first."""
+        default = self.default(problem, target)
+        space = [default]
+        for kernel in self.kernels:
+            names = ("kernel", *(knob.name for knob in kernel.knobs))
+            for values in itertools.product([kernel.name], *(knob.values for knob in kernel.knobs)):
+                config = dict(zip(names, values, strict=True))
+                if config == default or kernel.wasteful(problem, target, config):
+                    continue
+                if not _cannot_run(kernel, problem, target, config):
+                    space.append(config)
+        return space
+
+
+def _cannot_run(kernel: Kernel, problem: Problem, target: Target, config: Config) -> str | None:
+    if reason := kernel.illegal(problem, target, config):
+        return reason
+    for launch in kernel.schedule(problem, target, config).launches if isinstance(kernel, TemplateKernel) else ():
+        if launch.threads > 1024:
+            return f"a block would have {launch.threads} threads, and the limit is 1024"
+        if launch.shared_bytes > target.shared_bytes:
+            return f"a block would need {launch.shared_bytes} bytes of shared memory, more than {target.arch} has"
+        if any(size > limit for size, limit in zip(launch.grid, _GRID_LIMITS, strict=True)):
+            return f"the grid {launch.grid} is too large"
+    return None

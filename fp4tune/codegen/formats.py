@@ -1,0 +1,33 @@
+"""The 4-bit number formats, as tensors. The lowest nibble always comes first."""
+
+import torch
+from torch import Tensor
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    """uint8 [..., 2 * bytes] from packed [..., words] of any dtype."""
+    if packed.element_size() > 1:
+        packed = packed.flatten().contiguous().view(torch.uint8).view(*packed.shape[:-1], -1)
+    packed = packed.view(torch.uint8)
+    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+
+
+def nvfp4_values(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """[..., k] from codes [..., k / 2] and E4M3 scales [..., k / 16]."""
+    values = torch.tensor(E2M1, dtype=dtype, device=codes.device)[unpack_nibbles(codes).int()]
+    return (values.unflatten(-1, (-1, 16)) * scales.to(dtype).unsqueeze(-1)).flatten(-2)
+
+
+def random_bytes(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randint(0, 256, shape, dtype=torch.uint8, device=generator.device, generator=generator)
+
+
+def random_uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    """float32 in [-1, 1)."""
+    return torch.rand(shape, device=generator.device, generator=generator) * 2 - 1
+
+
+def random_normal(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, device=generator.device, generator=generator)

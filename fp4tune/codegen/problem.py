@@ -1,0 +1,90 @@
+"""What is to be computed, and how people write its shape."""
+
+import numbers
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Shape = str | Sequence[int] | Mapping[str, int]
+LARGEST_DIMENSION = 1 << 30  # kernels index one dimension with an int, and round it up to whole tiles
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A family's operation at one shape and variant. `Family.problem` makes valid ones."""
+
+    family: str
+    dims: tuple[tuple[str, int], ...]
+    variant: tuple[tuple[str, str], ...] = ()
+
+    def __getitem__(self, dimension: str) -> int:
+        return dict(self.dims)[dimension]
+
+    def option(self, name: str) -> str:
+        return dict(self.variant)[name]
+
+    @property
+    def shape_text(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in self.dims)
+
+    @property
+    def variant_text(self) -> str:
+        return ",".join(f"{name}={value}" for name, value in self.variant)
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.dims + self.variant)])
+
+
+def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str, int]:
+    """Sizes by name, in the order of `dimensions`, which maps each name to its default or None."""
+    names = list(dimensions)
+    required = [name for name in names if dimensions[name] is None]
+    try:
+        given = _named_sizes(_fields(shape), names)
+        if missing := [name for name in required if name not in given]:
+            raise ValueError(f"{' and '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
+    except ValueError as error:
+        form = "x".join(required).upper() + "".join(f"[x{name.upper()}]" for name in names if name not in required)
+        raise ValueError(f"bad shape {shape!r}: {error}. Write {form} or {'=..,'.join(names)}=..") from None
+    return {name: given.get(name) or default or 1 for name, default in dimensions.items()}
+
+
+def _fields(shape: Shape) -> list[tuple[str | None, object]]:
+    """Each size with its name, if it has one."""
+    if isinstance(shape, Mapping):
+        return [(str(name).lower(), size) for name, size in shape.items()]
+    if not isinstance(shape, str):
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"shape must be a string, a sequence or a mapping, not {type(shape).__name__}")
+        return [(None, size) for size in shape]
+    text = unicodedata.normalize("NFKC", shape).lower().strip().strip("\"'()[]{}").strip()
+    if re.search(r"(?<![\d])\d{1,3},0\d\d(?!\d)", text) or (re.search(r"\d,\d", text) and re.search(r"[x*\xd7]", text)):
+        raise ValueError("a comma could separate sizes or thousands; leave out those in numbers")
+    text = re.sub(r"\s*[=:]\s*", "=", text)
+    fields = re.split(r"\s*[x*,;\xd7]\s*|\s+", text) if text else []
+    return [(name or None, size) for name, _, size in (field.rpartition("=") for field in fields)]
+
+
+def _named_sizes(fields: list[tuple[str | None, object]], names: list[str]) -> dict[str, int]:
+    if len({name is None for name, _ in fields}) > 1:
+        raise ValueError("name all sizes or none")
+    if len(fields) > len(names):
+        raise ValueError(f"it has {len(fields)} sizes, and this family takes at most {len(names)}")
+    sizes: dict[str, int] = {}
+    for positional, (label, value) in zip(names, fields, strict=False):
+        name = label or positional
+        if name not in names:
+            raise ValueError(f"this family has no dimension {name!r}")
+        if name in sizes:
+            raise ValueError(f"{name} is given twice")
+        if isinstance(value, str) and re.fullmatch(r"[+-]?\d+(_\d{3})*", value):
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise ValueError(f"{name} is {value!r}, not a whole number")
+        size = sizes[name] = int(value)
+        if size <= 0:
+            raise ValueError(f"{name} must be positive, not {size}")
+        if size > LARGEST_DIMENSION:
+            raise ValueError(f"{name} is too large: the limit is {LARGEST_DIMENSION}")
+    return sizes

@@ -1,0 +1,17 @@
+"""Failures that are not bad arguments. Those raise ValueError or TypeError."""
+
+
+class Fp4tuneError(RuntimeError):
+    """Something that the user can mend. The message names the cause."""
+
+
+class NoGpuError(Fp4tuneError):
+    """There is no GPU that fp4tune can use."""
+
+
+class CompileError(Fp4tuneError):
+    """NVRTC rejected a source."""
+
+
+class CudaError(Fp4tuneError):
+    """The CUDA driver reported a failure."""

@@ -1,0 +1,35 @@
+// Conversions and small helpers, in plain CUDA.
+
+// Weights are read once. Unless they bypass L1, they push out the vector and the scales.
+template <int BYTES> INLINE Bytes<BYTES> load_weights(const void* p) {
+  return load<BYTES, CACHE != Cache::stream, CACHE != Cache::plain>(p);
+}
+
+// Neighbouring warps share a line of scales, so those always stay in L1.
+template <int BYTES> INLINE Bytes<BYTES> load_scales(const void* p) { return load<BYTES, true, CACHE != Cache::plain>(p); }
+
+// Half i of a pair of f16 or bf16.
+template <class T> INLINE float half_of(u32 pair, int i) {
+  if constexpr (Same<T, f16>::value) return f16_to_float(u16(pair >> 16 * i));
+  else return __uint_as_float(i ? pair & 0xffff0000u : pair << 16);
+}
+
+template <class T> INLINE T round_to(float v) {
+  if constexpr (Same<T, float>::value) return v;
+  else return {u16(round2<T>(v, 0.f))};
+}
+
+// The two low bytes, E4M3, as a pair of f16.
+INLINE u32 e4m3x2_to_f16x2(u32 bytes) {
+#if __CUDA_ARCH__ >= 890
+  return cvt_e4m3x2(u16(bytes));
+#else
+  // In an f16's place the bits read as value / 256. Seven ones are NaN: adding 1 carries into the top exponent bit.
+  const u32 spread = prmt(bytes, 0, 0x1404), magnitude = (spread & 0x7f007f00u) >> 1;
+  const u32 nan = (magnitude + 0x00800080u) & 0x40004000u;
+  return fma2<f16>((spread & 0x80008000u) | magnitude | nan, 0x5c005c00u, 0x80008000u);
+#endif
+}
+
+// An alpha is a number, times one in device memory if there is one.
+INLINE float alpha_of(float factor, const float* on_device) { return on_device ? factor * *on_device : factor; }

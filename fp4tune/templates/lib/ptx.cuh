@@ -1,0 +1,101 @@
+// One wrapper for each PTX instruction. tests/emulation/ptx.h has a host version of each.
+
+// A read-only load from global memory. L1 says whether the line stays in that cache; WIDE has L2 fetch 256 bytes.
+#define LOAD_WITH(HINTS)                                                                                     \
+  if constexpr (BYTES == 16)                                                                                 \
+    asm volatile("ld.global.nc" HINTS ".v4.u32 {%0,%1,%2,%3}, [%4];"                                         \
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(p));             \
+  else if constexpr (BYTES == 8)                                                                             \
+    asm volatile("ld.global.nc" HINTS ".v2.u32 {%0,%1}, [%2];" : "=r"(v.word[0]), "=r"(v.word[1]) : "l"(p)); \
+  else if constexpr (BYTES == 4) asm volatile("ld.global.nc" HINTS ".u32 %0, [%1];" : "=r"(v.word[0]) : "l"(p)); \
+  else if constexpr (BYTES == 2) asm volatile("ld.global.nc" HINTS ".u16 %0, [%1];" : "=r"(v.word[0]) : "l"(p)); \
+  else asm volatile("ld.global.nc" HINTS ".u8 %0, [%1];" : "=r"(v.word[0]) : "l"(p));
+template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load(const void* p) {
+  Bytes<BYTES> v;
+  if constexpr (!L1) { LOAD_WITH(".L1::no_allocate.L2::256B") }
+  else if constexpr (WIDE) { LOAD_WITH(".L2::256B") }
+  else { LOAD_WITH("") }
+  return v;
+}
+
+// Each nibble of the selector's low half picks one of the eight bytes of b:a. Its top bit spreads that byte's sign.
+INLINE u32 prmt(u32 a, u32 b, u32 selector) {
+  u32 d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(selector));
+  return d;
+}
+
+// (v & mask) ^ flip. Left to itself, the compiler takes two instructions when both are constants.
+INLINE u32 and_xor(u32 v, u32 mask, u32 flip) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(d) : "r"(v), "r"(mask), "r"(flip));
+  return d;
+}
+
+// c plus the dot product of four signed bytes.
+INLINE int dp4a(u32 a, u32 b, int c) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// a * b + c on pairs of f16 or bf16, subnormals included.
+template <class T> INLINE u32 fma2(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (Same<T, f16>::value) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+INLINE float f16_to_float(u16 bits) {
+  float d;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(d) : "h"(bits));
+  return d;
+}
+
+// Two floats, rounded to a pair of f16 or bf16.
+template <class T> INLINE u32 round2(float low, float high) {
+  u32 d;
+  if constexpr (Same<T, f16>::value) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+// Needs sm_89.
+INLINE u32 cvt_e4m3x2(u16 two_bytes) {
+  u32 d;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(d) : "h"(two_bytes));
+  return d;
+}
+
+// The two E2M1 codes of the lowest byte as a pair of f16. Needs sm_100a or sm_120a.
+INLINE u32 cvt_e2m1x2(u32 codes) {
+  u32 d;
+  asm("{ .reg .b8 b; mov.b32 {b, _, _, _}, %1; cvt.rn.f16x2.e2m1x2 %0, b; }" : "=r"(d) : "r"(codes));
+  return d;
+}
+
+// d += a b on a warp's fragments of a [16][16] and b [16][8]. With g = lane / 4 and t = lane % 4, a lane holds
+// rows g (a0, a2; d[0], d[1]) and g + 8 of a and d, column g of b, columns 2t and 2t + 1 of d, and
+// k = 2t, 2t + 1 (a0, a1, b0) and 2t + 8, 2t + 9.
+template <class T> INLINE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if constexpr (Same<T, f16>::value)
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  else
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Lets the next kernel start early, if it was launched to overlap.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// In a launch that overlaps, waits until the kernel before has ended and its writes can be seen.
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
