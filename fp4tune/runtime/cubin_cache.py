@@ -1,0 +1,40 @@
+"""Cubins on disk, by source, flags, architecture and compiler. A cache that cannot be used costs only time."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from fp4tune.codegen import compile as compiler
+
+_CHECKSUM_BYTES = 32
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("FP4TUNE_CACHE") or platformdirs.user_cache_dir("fp4tune")).expanduser()
+
+
+def cubin_for(source: str, arch: str) -> bytes:
+    """The compiled source, from the cache if it is there and whole."""
+    key = "\0".join((source, arch, compiler.compiler_version(), *compiler.FLAGS))
+    path = cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        cubin, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+        if hashlib.sha256(cubin).digest() == checksum:
+            return cubin
+    cubin = compiler.compile_source(source, arch)
+    with contextlib.suppress(OSError):
+        _write_atomically(path, cubin + hashlib.sha256(cubin).digest())
+    return cubin
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_bytes(content)
+        draft.replace(path)

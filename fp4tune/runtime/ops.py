@@ -1,0 +1,54 @@
+"""The public operations. CUDA tensors run a kernel on torch's current stream; CPU tensors run the reference."""
+
+import numbers
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp4tune.runtime.dispatch import dispatch
+from fp4tune.runtime.traced import traced
+
+
+def nvfp4_gemv(
+    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, *, alpha: float | Tensor = 1.0, out: Tensor | None = None
+) -> Tensor:
+    """`alpha * a @ b[0]` for NVFP4 operands, as fp16 `[m, 1, l]`.
+
+    Codes are `[rows, k/2, l]` (uint8 or float4_e2m1fn_x2) and scales `[rows, k/16, l]` (float8_e4m3fn), with k fastest
+    and l slowest in memory. Only row 0 of `b` is read. Inputs without the l axis give a result without it.
+    """
+    factor, on_device = (alpha, None) if type(alpha) is float else _split_alpha("alpha", alpha)
+    try:
+        return (traced if is_compiling() else dispatch)("nvfp4-gemv", (a, b, sfa, sfb, on_device), out, (factor,))
+    except AttributeError:
+        _require_tensors(out, a=a, b=b, sfa=sfa, sfb=sfb)
+        raise
+
+
+def int4_gemv(weights: Tensor, scales: Tensor, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`weights @ x` for a signed INT4 matrix, as `[m]` in the dtype of `x`.
+
+    `weights` is int32 `[m, k/8]`, lowest nibble first. `scales` is float32, one for each 128 consecutive elements of
+    the flattened matrix. `x` is `[k]`, in float32, float16 or bfloat16.
+    """
+    try:
+        return (traced if is_compiling() else dispatch)("int4-gemv", (weights, scales, x), out)
+    except AttributeError:
+        _require_tensors(out, weights=weights, scales=scales, x=x)
+        raise
+
+
+def _split_alpha(name: str, alpha: float | Tensor) -> tuple[float, Tensor | None]:
+    """A kernel takes a number and, so that it need not be fetched to the host, one in device memory."""
+    if isinstance(alpha, Tensor):
+        return 1.0, alpha
+    if not isinstance(alpha, numbers.Real):
+        raise TypeError(f"{name} must be a number or a tensor, not {type(alpha).__name__}")
+    return float(alpha), None
+
+
+def _require_tensors(out: object, **inputs: object) -> None:
+    """Called only once a call has failed, so that good calls do not pay for it."""
+    for name, value in (inputs if out is None else inputs | {"out": out}).items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}") from None

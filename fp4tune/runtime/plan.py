@@ -1,0 +1,49 @@
+"""A config made ready to run. The dispatcher and the tuner both launch through this, so what was timed is what runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.kernel import Config, LibraryKernel, TemplateKernel
+from fp4tune.codegen.operands import Arguments, Operand
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.render import render
+from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.runtime.devices import local_target
+from fp4tune.runtime.program import Program
+
+# Takes a call's inputs, output, integers (from its Binding) and factors.
+Plan = Callable[[tuple[Any, ...], Tensor, tuple[int, ...], tuple[float, ...]], None]
+
+
+def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None = None) -> Plan:
+    """Load a legal config on a device, compiling it unless its cubin is given."""
+    family, target = get_family(problem.family), local_target(device)
+    kernel, signature = family.kernel(config), family.signature(problem)
+    if isinstance(kernel, LibraryKernel):
+        return lambda inputs, out, _, factors: kernel.run(problem, Arguments(inputs, factors), out)
+    assert isinstance(kernel, TemplateKernel)
+    cubin = cubin or cubin_for(render(problem, target, config).text, target.arch)
+    launch = Program(cubin, kernel.schedule(problem, target, config), signature.struct_format, device).launch
+
+    def run(inputs: tuple[Any, ...], out: Tensor, integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
+        pointers, low_bits = [], 0
+        for tensor in inputs:
+            pointer = 0 if tensor is None else tensor.data_ptr()
+            low_bits |= pointer
+            pointers.append(pointer)
+        if low_bits & 15:
+            _require_aligned(signature.inputs, pointers)
+        pointers.append(out.data_ptr())
+        launch(pointers, integers, factors)
+
+    return run
+
+
+def _require_aligned(operands: tuple[Operand, ...], pointers: list[int]) -> None:
+    for operand, pointer in zip(operands, pointers, strict=True):
+        if pointer % operand.alignment:
+            name = operand.name
+            raise ValueError(f"{name} must start at a multiple of {operand.alignment} bytes: pass {name}.clone()")

@@ -1,0 +1,106 @@
+"""A cubin loaded on a device, and its launches. This is the hot path: every microsecond of Python shows."""
+
+import contextlib
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fp4tune.codegen.kernel import Launch, Schedule
+from fp4tune.runtime import devices
+from fp4tune.runtime.devices import checked
+
+_OVERLAP = struct.pack("<i4xi60x", 6, 1)  # a CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION is allowed
+_overlap_attribute = ctypes.create_string_buffer(_OVERLAP)
+_CONFIG_BYTES = 56  # of a CUlaunchConfig: the geometry (32), the stream (8) and the attributes (16)
+
+
+def _public_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+_current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+class _Mailbox(threading.local):
+    """Where a thread writes a CUlaunchConfig and, behind it, the kernel's parameters, for the driver to copy."""
+
+    def __init__(self) -> None:
+        memory = ctypes.create_string_buffer(1024)
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(memory) + _CONFIG_BYTES)
+        context = ctypes.c_void_p()
+        self.parts = (memory, ctypes.byref(memory), ctypes.byref(parameters), context, ctypes.byref(context))
+
+
+_mailbox = _Mailbox()
+
+
+def _entry_point(name: bytes) -> Any:
+    """A driver function, to be called without the conversions that cuda-bindings makes on each call."""
+    address = checked(devices.driver().cuGetProcAddress(name, 12000, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
+class Program:
+    """The launches of a schedule, all given the same `Operands` struct."""
+
+    def __init__(self, cubin: bytes, schedule: Schedule, struct_format: str, device: int) -> None:
+        devices.require_matching_compiler()
+        self.device, self.workspace_bytes = device, schedule.workspace_bytes
+        self._driver = devices.driver()
+        self._context = checked(self._driver.cuDevicePrimaryCtxRetain(devices.device_handle(device)))
+        self._context_address = int(self._context)
+        self._launch, self._get_context = _entry_point(b"cuLaunchKernelEx"), _entry_point(b"cuCtxGetCurrent")
+        self._pack = struct.Struct(f"<32sQ16s{struct_format}").pack_into
+        with self._made_current(), self._outside_capture():
+            # Never unloaded: a CUDA graph may refer to it for as long as the process lives.
+            module = checked(self._driver.cuModuleLoadData(cubin))
+            self._launches = [self._prepare(module, launch) for launch in schedule.launches]
+
+    def _prepare(self, module: Any, launch: Launch) -> tuple[ctypes.c_void_p, bytes, bytes]:
+        function = checked(self._driver.cuModuleGetFunction(module, launch.function.encode()))
+        limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(self._driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+        geometry = struct.pack("<7I4x", *launch.grid, launch.threads, 1, 1, launch.shared_bytes)
+        attributes = struct.pack("<QI4x", ctypes.addressof(_overlap_attribute), launch.overlap)
+        return ctypes.c_void_p(int(function)), geometry, attributes
+
+    @contextlib.contextmanager
+    def _made_current(self) -> Iterator[None]:
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        """Loading a module while a stream is being captured must not spoil the capture."""
+        exchange = self._driver.cuThreadExchangeStreamCaptureMode
+        previous = checked(exchange(self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            yield
+        finally:
+            exchange(previous)
+
+    def launch(self, pointers: list[int], integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
+        """Run on torch's current stream. `pointers` are the inputs and the output."""
+        memory, config, parameters, context, context_reference = _mailbox.parts
+        self._get_context(context_reference)
+        if context.value != self._context_address:  # a new thread, or another device is current
+            with self._made_current():
+                return self.launch(pointers, integers, factors)
+        scratch = 0
+        if self.workspace_bytes:
+            # The allocator hands a freed block only to later work on the same stream, or in the same graph.
+            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
+            scratch = workspace.data_ptr()
+        stream = _current_stream(self.device)
+        for function, geometry, attributes in self._launches:
+            self._pack(memory, 0, geometry, stream, attributes, *pointers, scratch, *integers, *factors)
+            if status := self._launch(config, function, parameters, None):
+                checked((self._driver.CUresult(status),))
+        return None
