@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from fp4tune.runtime import choice, devices
+
+
+def pytest_collection_modifyitems(items):
+    if not devices.device_count():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cubin_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FP4TUNE_CACHE", os.fspath(tmp_path_factory.mktemp("cubins")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_store(tmp_path, monkeypatch):
+    """No test sees the user's store, or a choice made from another test's."""
+    monkeypatch.setenv("FP4TUNE_DB", os.fspath(tmp_path / "default.db"))
+    choice.look_again()
