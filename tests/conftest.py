@@ -24,3 +24,22 @@ def private_store(tmp_path, monkeypatch):
     """No test sees the user's store, or a choice made from another test's."""
     monkeypatch.setenv("FP4TUNE_DB", os.fspath(tmp_path / "default.db"))
     choice.look_again()
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    from emulation import Emulator
+
+    return Emulator(tmp_path_factory.mktemp("emulation"))
+
+
+@pytest.fixture(scope="session", params=["host", pytest.param("card", marks=pytest.mark.gpu)])
+def backend(request):
+    from backends import Card, Host
+
+    return Card() if request.param == "card" else Host(request.getfixturevalue("emulator"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

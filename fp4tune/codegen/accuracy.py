@@ -17,7 +17,7 @@ class Expected:
     slack: Tensor  # the error allowed before the result is rounded to its type
 
     def scaled(self, factor: float | Tensor) -> "Expected":
-        return Expected(self.exact * factor, self.slack * abs(factor))
+        return Expected(self.exact * factor, (self.slack * factor).abs())
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Expected":
         return Expected(rearrange(self.exact), rearrange(self.slack))

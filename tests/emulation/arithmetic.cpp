@@ -1,0 +1,86 @@
+// 16-bit floats and the tensor cores.
+#include <algorithm>
+#include <cmath>
+
+#include "device.h"
+#include "thread.h"
+
+namespace emulation {
+float from_16_bits(unsigned bits, bool bf16) {
+  if (bf16) return bits_as<float>(bits << 16);
+  const unsigned sign = (bits & 0x8000) << 16, rest = (bits & 0x7fff) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return bits_as<float>(sign | rest | 0x7f800000);
+  return bits_as<float>(sign | rest) * 0x1p112f;
+}
+
+unsigned to_16_bits(double value, bool bf16) {
+  const int mantissa = bf16 ? 7 : 10, least = bf16 ? -126 : -14;
+  const unsigned sign = std::signbit(value) << 15, infinity = bf16 ? 0x7f80 : 0x7c00;
+  if (std::isnan(value)) return 0x7fff;
+  if (std::isinf(value)) return sign | infinity;
+  const int exponent = value == 0 ? least : std::max(least, std::ilogb(value));
+  const unsigned steps = std::nearbyint(std::scalbn(std::fabs(value), mantissa - exponent));
+  return sign | std::min(infinity, ((exponent - least) << mantissa) + steps);
+}
+
+namespace {
+// Element k of a row of a, or a column of b, from the four lanes that hold it in registers `low` and `high`.
+void gather(const Slots& slots, int quad, int low, int high, bool bf16, float (&values)[16]) {
+  for (int k = 0; k < 16; ++k) {
+    const unsigned char* pair = slots[4 * quad + k % 8 / 2] + 4 * (k < 8 ? low : high) + 2 * (k % 2);
+    values[k] = from_16_bits(pair[0] | pair[1] << 8, bf16);
+  }
+}
+
+float dot(const float (&a)[16], const float (&b)[16], double sum) {
+  for (int k = 0; k < 16; ++k) sum += double(a[k]) * b[k];
+  return sum;
+}
+
+void finish(const Wgmma& op) {
+  if (op.b >> 62 != 1) fail("only the 128-byte swizzle is emulated");
+  const unsigned start = (op.b & 0x3fff) << 4, eight_rows = (op.b >> 32 & 0x3fff) << 4;
+  const unsigned char* shared = shared_memory(cluster_rank());
+  for (int e = 0; e < op.columns / 4; ++e) {
+    const int column = e / 2 * 8 + threadIdx.x % 4 * 2 + e % 2;
+    float b[16];
+    for (int k = 0; k < 16; ++k) {
+      const unsigned plain = start + column / 8 * eight_rows + column % 8 * 128 + 2 * k, at = plain ^ (plain >> 3 & 0x70);
+      if (at >= shared_bytes()) fail("wgmma reads past the end of shared memory");
+      b[k] = from_16_bits(shared[at] | shared[at + 1] << 8, op.bf16);
+    }
+    for (int h = 0; h < 2; ++h) {
+      float& d = op.d[e / 2 * 4 + 2 * h + e % 2];
+      d = dot(op.a[h], b, op.accumulate ? d : 0);
+    }
+  }
+}
+}  // namespace
+
+void mma(float* d, const unsigned (&ab)[6], bool bf16) {
+  const Slots& slots = exchange(ab, sizeof ab);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  float a[2][16], b[2][16];
+  for (int i = 0; i < 2; ++i) gather(slots, g, i, 2 + i, bf16, a[i]), gather(slots, 2 * t + i, 4, 5, bf16, b[i]);
+  for (int e = 0; e < 4; ++e) d[e] = dot(a[e / 2], b[e % 2], d[e]);
+}
+
+// A wgmma reads shared memory and writes its sums as late as it may: when it is waited for.
+void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16) {
+  const Slots& slots = exchange(a, sizeof a);
+  Wgmma op{d, columns, {}, b, accumulate, bf16};
+  for (int h = 0; h < 2; ++h) gather(slots, threadIdx.x % 32 / 4, h, 2 + h, bf16, op.a[h]);
+  this_thread().open.push_back(op);
+}
+
+void commit_wgmma() {
+  this_thread().committed.push_back(std::move(this_thread().open));
+  this_thread().open.clear();
+}
+
+void wait_wgmma(int pending) {
+  for (auto& groups = this_thread().committed; int(groups.size()) > pending; groups.pop_front())
+    for (const Wgmma& op : groups.front()) finish(op);
+  __syncwarp();
+}
+}  // namespace emulation

@@ -1,0 +1,158 @@
+// Runs a case's launches. A thread runs until it must wait, so a missing barrier shows as a wrong result.
+// Usage: case FOLDER BUFFERS [reverse]. FOLDER holds `parameters` and a file for each pointer that is not null.
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <string>
+#include <vector>
+
+#include "device.h"
+#include "thread.h"
+
+Index threadIdx, blockIdx, gridDim;
+
+namespace emulation {
+namespace {
+constexpr int STACK_BYTES = 64 << 10;
+
+struct Barrier { unsigned arrived = 0, generation = 0; };
+struct Warp { Barrier barrier; Slots slots[2]; };
+struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; };
+struct Fiber {
+  ucontext_t context;
+  std::vector<char> stack = std::vector<char>(STACK_BYTES);
+  Thread state;
+  unsigned rank, thread, awaited_value;
+  const unsigned* awaited;
+  bool done;
+};
+
+std::vector<Block> blocks;
+std::vector<Fiber> fibers;
+Barrier cluster_barrier;
+unsigned cluster_running;
+Fiber* current;
+ucontext_t scheduler;
+const Launch* launch;
+alignas(64) char parameters[1024];
+
+void release_if_full(Barrier& barrier, unsigned expected) {
+  if (barrier.arrived && barrier.arrived >= expected) barrier.arrived = 0, ++barrier.generation;
+}
+
+void arrive_and_wait(Barrier& barrier, unsigned expected) {
+  const unsigned generation = barrier.generation;
+  ++barrier.arrived;
+  release_if_full(barrier, expected);
+  wait_while_equal(barrier.generation, generation);
+}
+
+void run_thread() {
+  launch->kernel(parameters);
+  current->done = true;
+  Block& block = blocks[current->rank];
+  release_if_full(block.barriers[0], --block.running);  // as on a GPU, a thread that has ended holds nobody up
+  release_if_full(cluster_barrier, --cluster_running);
+}
+
+void run_cluster(Index first, bool reverse) {
+  blocks.assign(launch->cluster, {});
+  for (unsigned rank = 0; rank < launch->cluster; ++rank) {
+    void* shared;
+    if (posix_memalign(&shared, 1024, launch->shared_bytes)) fail("out of memory");
+    memset(shared, 0xff, launch->shared_bytes);  // NaN in every format
+    blocks[rank] = {{first.x + rank, first.y, first.z}, launch->threads, {}, (unsigned char*)shared,
+                    std::vector<Warp>(launch->threads / 32)};
+  }
+  const unsigned count = cluster_running = launch->cluster * launch->threads;
+  if (fibers.size() < count) fibers.resize(count);
+  for (unsigned i = 0; i < count; ++i) {
+    Fiber& fiber = fibers[i];
+    fiber.rank = i / launch->threads, fiber.thread = i % launch->threads, fiber.awaited = nullptr, fiber.done = false;
+    fiber.state = {};
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.data(), 0, STACK_BYTES}, fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, run_thread, 0);
+  }
+  while (cluster_running) {
+    bool progress = false;
+    for (unsigned warp = 0; warp < count / 32; ++warp)
+      for (bool again = true; again;) {  // a warp gets as far ahead of the others as it can
+        again = false;
+        for (unsigned i = 32 * warp; i < 32 * warp + 32; ++i) {
+          current = &fibers[reverse ? count - 1 - i : i];
+          if (current->done || (current->awaited && *current->awaited == current->awaited_value)) continue;
+          threadIdx = {current->thread, 0, 0}, blockIdx = blocks[current->rank].index;
+          swapcontext(&scheduler, &current->context);
+          again = progress = true;
+        }
+      }
+    if (!progress) fail("deadlock");
+  }
+  for (Block& block : blocks) free(block.shared);
+}
+
+std::string read_file(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+}  // namespace
+
+void fail(const char* why) {
+  fprintf(stderr, "%s, in block (%u, %u), thread %u\n", why, blockIdx.x, blockIdx.y, threadIdx.x);
+  _Exit(1);
+}
+
+void wait_while_equal(const unsigned& word, unsigned value) {
+  if (word != value) return;
+  current->awaited = &word, current->awaited_value = value;
+  swapcontext(&current->context, &scheduler);
+  current->awaited = nullptr;
+}
+
+const Slots& exchange(const void* value, int bytes) {
+  Warp& warp = blocks[current->rank].warps[current->thread / 32];
+  Slots& slots = warp.slots[warp.barrier.generation % 2];
+  memcpy(slots[current->thread % 32], value, bytes);
+  arrive_and_wait(warp.barrier, 32);
+  return slots;
+}
+
+void sync_block() { arrive_and_wait(blocks[current->rank].barriers[0], blocks[current->rank].running); }
+void sync_some(int barrier, int threads) { arrive_and_wait(blocks[current->rank].barriers[barrier], threads); }
+void sync_cluster() { arrive_and_wait(cluster_barrier, cluster_running); }
+int cluster_rank() { return current->rank; }
+unsigned shared_bytes() { return launch->shared_bytes; }
+Thread& this_thread() { return current->state; }
+
+unsigned char* shared_memory(int rank) {
+  if (!blocks.at(rank).running) fail("access to the shared memory of a block that has ended");
+  return blocks[rank].shared;
+}
+}  // namespace emulation
+
+int main(int argc, char** argv) {
+  using namespace emulation;
+  const std::string folder = std::string(argv[1]) + "/";
+  const int count = atoi(argv[2]);
+  read_file(folder + "parameters").copy(parameters, sizeof parameters);
+  char** pointers = reinterpret_cast<char**>(parameters);
+  std::vector<size_t> sizes(count);
+  for (int i = 0; i < count; ++i) {
+    // Exactly as large as the operand, so that AddressSanitizer sees the first byte past its end.
+    const std::string content = read_file(folder + std::to_string(i));
+    if ((sizes[i] = content.size())) content.copy(pointers[i] = (char*)malloc(sizes[i]), sizes[i]);
+  }
+  for (launch = LAUNCHES; launch < LAUNCHES + LAUNCH_COUNT; ++launch) {
+    gridDim = launch->grid;
+    if (gridDim.x % launch->cluster) fail("the grid is no multiple of the cluster");
+    for (unsigned z = 0; z < gridDim.z; ++z)
+      for (unsigned y = 0; y < gridDim.y; ++y)
+        for (unsigned x = 0; x < gridDim.x; x += launch->cluster) run_cluster({x, y, z}, argc > 3);
+  }
+  std::ofstream(folder + "result", std::ios::binary).write(pointers[count - 2], sizes[count - 2]);
+}

@@ -1,0 +1,43 @@
+"""Every template against the float64 reference, emulated and on a card."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from backends import target_for
+from cases import CASES, example
+from emulation import EmulationError
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.render import render
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_result_is_within_the_bound(backend, case):
+    arguments = example(case.problem)
+    result = backend.check(case.arch, case.config, arguments, case.problem.family)
+    assert result.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("sound", "broken", "symptom"),
+    [
+        ("vector >= VECTORS", "vector > VECTORS", "heap-buffer-overflow"),
+        ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
+        ("__syncthreads();", "", "elements are wrong"),
+    ],
+)
+def test_emulation_notices_a_broken_kernel(emulator, sound, broken, symptom):
+    family, target = get_family("nvfp4-gemv"), target_for("sm_90a")
+    problem = family.problem("4x2880")
+    config = family.default(problem, target) | {"k_warps": 4, "vector": 16, "unroll": 1, "split": 1}
+    source, arguments, out = render(problem, target, config), example(problem), torch.zeros(4, 1, 1).half()
+    assert sound in source.code
+    try:
+        emulator.run(
+            target, config, problem, arguments, out, source=replace(source, code=source.code.replace(sound, broken))
+        )
+        complaint = family.expected(arguments).mismatch(out)
+    except EmulationError as error:
+        complaint = str(error)
+    assert symptom in complaint
