@@ -41,6 +41,7 @@ class Family(ABC):
     dimensions: Mapping[str, int | None] = MappingProxyType({})  # each with its default, or None
     options: tuple[Option, ...] = ()
     kernels: tuple[Kernel, ...]
+    export_folder: str = "export"  # of its templates for exporting: under fp4tune/templates, or an absolute path
 
     # What a family declares.
 

@@ -1,0 +1,133 @@
+"""A kernel as one file that needs no fp4tune: a standalone `.cu`, or a submission to GPU MODE."""
+
+import hashlib
+import re
+import shlex
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.family import Family
+from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
+from fp4tune.codegen.operands import Signature
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.render import TEMPLATES, Source, environment, render
+from fp4tune.codegen.target import ARCHITECTURES, Target
+
+_SUFFIXES = {"cu": ".cu.j2", "gpumode": ".gpumode.py.j2"}  # of a family's template for each format
+FORMATS = tuple(_SUFFIXES)
+_FRAME = "export/standalone.cu.j2"
+_WORKSPACE_ALIGNMENT = 256  # what cudaMalloc gives
+_WIDTH = 117
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    """One problem's kernel, as the templates see it."""
+
+    problem: Problem
+    config: Config
+    provenance: str
+    signature: Signature
+    schedule: Schedule
+    source: Source
+
+
+def export(
+    problem: Problem,
+    target: Target,
+    config: Config,
+    *,
+    format: str = "cu",
+    provenance: str,
+    filename: str | None = None,
+    others: Sequence[tuple[Problem, Config, str]] = (),
+) -> str:
+    """The text of the file.
+
+    `provenance` is the banner's sentence on where the config came from, and `filename` is what its nvcc line calls the
+    file. A submission can hold the kernels of `others` too, each a problem with its config and provenance.
+    """
+    family = get_family(problem.family)
+    template = environment().get_template(_template(family, format))
+    kernels = [_render(family, target, *each) for each in ((problem, config, provenance), *others)]
+    gpu = f"{target.name or 'any'} ({target.arch}, {target.sms} SMs{'' if target.name else ' assumed'})"
+    context = {"family": family, "target": target, "gpu": gpu, "comment": _comment, "shape_text": _shape_text}
+    if format == "gpumode":
+        return template.render(context, kernels=kernels, architectures=_architectures(family, target, kernels))
+    if others:
+        raise ValueError("a .cu file holds one shape: export each to its own file")
+
+    name = launcher_name(problem, target)
+    file = PurePath(filename or f"{name}.cu")
+    language = "" if file.suffix == ".cu" else " -x cu"
+    return template.render(
+        context | vars(kernels[0]),
+        variant=dict(problem.variant),
+        name=name,
+        tag=hashlib.sha256(f"{name} {kernels[0].source.hash} {kernels[0].schedule}".encode()).hexdigest()[:8],
+        nvcc=f"nvcc -std=c++17 -O3 -gencode=arch={target.arch.replace('sm_', 'compute_')},code={target.arch}{language}",
+        source_file=_shell_word(file.name),
+        program_file=_shell_word(f"{file.stem}_check"),
+        WORKSPACE_ALIGNMENT=_WORKSPACE_ALIGNMENT,
+    )
+
+
+def launcher_name(problem: Problem, target: Target) -> str:
+    """What a `.cu` calls its launcher. It does not depend on the config."""
+    shape = "x".join(str(size) for _, size in problem.dims)
+    words = (problem.family, shape, *(value for _, value in problem.variant), target.arch.replace("_", ""))
+    return re.sub(r"^(?=\d)|\W", "_", "_".join(words), flags=re.ASCII)
+
+
+def _template(family: Family, format: str) -> str:
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
+    own = f"{family.export_folder}/{family.name}{_SUFFIXES[format]}"
+    if (TEMPLATES / own).is_file():
+        return own
+    if format != "cu":
+        raise ValueError(f"{family.name} has no {format} format: export it as cu")
+    return _FRAME
+
+
+def _render(family: Family, target: Target, problem: Problem, config: Config, provenance: str) -> _Rendered:
+    if problem.family != family.name:
+        raise ValueError(f"one file cannot hold both {family.name} and {problem.family}")
+    source, kernel = render(problem, target, config), family.kernel(config)
+    assert isinstance(kernel, TemplateKernel)  # render refuses any other
+    schedule = kernel.schedule(problem, target, config)
+    return _Rendered(problem, config, provenance, family.signature(problem), schedule, source)
+
+
+def _architectures(family: Family, target: Target, kernels: list[_Rendered]) -> list[str]:
+    """Those on which the same sources and launches are legal."""
+
+    def runs(other: Target, kernel: _Rendered) -> bool:
+        if family.illegal(kernel.problem, other, kernel.config):
+            return False
+        return _render(family, other, kernel.problem, kernel.config, kernel.provenance) == kernel
+
+    candidates = dict.fromkeys((*ARCHITECTURES, target.arch))
+    return [arch for arch in candidates if all(runs(replace(target, arch=arch), kernel) for kernel in kernels)]
+
+
+def _shape_text(problem: Problem) -> str:
+    named = [(name.upper(), size) for name, size in problem.dims]
+    return ", ".join(f"{name} = {value}" for name, value in (*named, *problem.variant))
+
+
+def _shell_word(name: str) -> str:
+    return shlex.quote(f"./{name}" if name.startswith("-") else name)
+
+
+def _comment(prefix: str, text: str, wrap: bool = True) -> str:
+    """Any text as a line comment of C++ or Python, whose marker starts `prefix`. Nothing in it can become code."""
+    marker, prefix = prefix.split()[0], prefix if prefix.endswith(" ") else f"{prefix} "
+    text = "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
+    lines = textwrap.wrap(text, _WIDTH - len(prefix), break_on_hyphens=False) if wrap else [text.rstrip()]
+    # In C++ a backslash at the end of a line, or its trigraph, would draw the next line into the comment.
+    lines = [f"{line} {marker}" if line.endswith(("\\", "??/")) else line for line in lines or [""]]
+    return (prefix + f"\n{marker:{len(prefix)}}".join(lines)).rstrip()
