@@ -1,0 +1,45 @@
+"""Each public op with example tensors, for the tests that every op must pass."""
+
+from dataclasses import dataclass
+
+import torch
+from cases import example
+
+import fp4tune
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.operands import Arguments
+
+OPS = {
+    "nvfp4-gemv": lambda a, out: fp4tune.nvfp4_gemv(*a.inputs[:4], alpha=a.factors[0], out=out),
+    "int4-gemv": lambda a, out: fp4tune.int4_gemv(*a.inputs, out=out),
+}
+# The second shape of each needs a workspace.
+SHAPES = [
+    ("nvfp4-gemv", "130x576x2"),
+    ("nvfp4-gemv", "3x131072"),
+    ("int4-gemv", "130x576"),
+    ("int4-gemv", "3x65536"),
+]
+
+
+@dataclass
+class Call:
+    family: str
+    arguments: Arguments
+
+    @classmethod
+    def of(cls, family, shape, device, seed=0, **options):
+        return cls(family, example(get_family(family).problem(shape, **options), seed, device))
+
+    def __call__(self, out=None):
+        return OPS[self.family](self.arguments, out)
+
+    def replacing(self, index, change):
+        inputs = list(self.arguments.inputs)
+        inputs[index] = change(inputs[index])
+        return Call(self.family, self.arguments._replace(inputs=tuple(inputs)))
+
+    def check(self, result):
+        if result.is_cuda:
+            torch.cuda.synchronize()
+        assert get_family(self.family).expected(self.arguments).mismatch(result) is None
