@@ -56,7 +56,8 @@ def export(
     gpu = f"{target.name or 'any'} ({target.arch}, {target.sms} SMs{'' if target.name else ' assumed'})"
     context = {"family": family, "target": target, "gpu": gpu, "comment": _comment, "shape_text": _shape_text}
     if format == "gpumode":
-        return template.render(context, kernels=kernels, architectures=_architectures(family, target, kernels))
+        architectures = _architectures(family, target, kernels)
+        return template.render(context, kernels=kernels, architectures=architectures, python_string=_python_string)
     if others:
         raise ValueError("a .cu file holds one shape: export each to its own file")
 
@@ -117,6 +118,11 @@ def _architectures(family: Family, target: Target, kernels: list[_Rendered]) -> 
 def _shape_text(problem: Problem) -> str:
     named = [(name.upper(), size) for name, size in problem.dims]
     return ", ".join(f"{name} = {value}" for name, value in (*named, *problem.variant))
+
+
+def _python_string(source: str) -> str:
+    """A literal for text that ends in a newline, as readable as it can be."""
+    return repr(source) if '"""' in source else f'r"""{source}"""'
 
 
 def _shell_word(name: str) -> str:

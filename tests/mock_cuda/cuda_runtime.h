@@ -1,0 +1,62 @@
+// The CUDA runtime calls that an export makes, for g++. Kernels run in the host emulation; a graph only takes time.
+// MOCK_FAULT in the environment makes something go wrong: see runtime.cpp.
+#pragma once
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <random>
+
+#include "device.h"
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure = 719 };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum { cudaStreamNonBlocking, cudaStreamCaptureModeGlobal, cudaLaunchAttributeProgrammaticStreamSerialization };
+
+using cudaStream_t = struct Stream*;
+using cudaGraph_t = int;  // its launches
+using cudaGraphExec_t = int;
+using cudaEvent_t = float*;
+
+struct dim3 : Index {
+  dim3(unsigned x, unsigned y = 1, unsigned z = 1) : Index{x, y, z} {}
+};
+struct cudaDeviceProp { const char* name; int l2CacheSize; };
+struct cudaLaunchAttribute { int id; struct { int programmaticStreamSerializationAllowed; } val; };
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+namespace mock {
+extern const std::vector<unsigned> CLUSTERS;  // of each launch of a call, which the source's attributes would fix
+cudaError_t allow_shared(void* kernel, int bytes);
+cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, const void* first_input, std::function<void()> thread);
+}  // namespace mock
+
+template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return mock::allow_shared((void*)kernel, bytes);
+}
+
+template <class Kernel, class Operands, class... More>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel, const Operands& op, const More&... more) {
+  return mock::launch(*config, (void*)kernel, emulation::bits_as<void*>(op), [&] { kernel(op, more...); });
+}
+
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
+cudaError_t cudaDeviceSynchronize();
+cudaError_t cudaMalloc(void**, size_t);
+cudaError_t cudaMemset(void*, int, size_t);
+cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, int);
+cudaError_t cudaStreamBeginCapture(cudaStream_t, int);
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t*);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t*, cudaGraph_t, int);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
+cudaError_t cudaEventCreate(cudaEvent_t*);
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t);
+cudaError_t cudaEventElapsedTime(float*, cudaEvent_t, cudaEvent_t);

@@ -1,0 +1,102 @@
+"""Every family's exports on the real card."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from exports import (
+    CONTESTS,
+    FAMILIES,
+    Launcher,
+    build,
+    contest_data,
+    default_of,
+    elaborate_configs,
+    load_submission,
+    needs_nvcc,
+    problem_of,
+    run,
+)
+
+from fp4tune.runtime.devices import local_target
+
+pytestmark = pytest.mark.gpu
+LARGE = {"m": 512, "n": 3072, "k": 4096, "l": 2}
+RAGGED = {"m": 77, "n": 232, "k": 11520, "l": 2}
+
+
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    """For each family, futures of its self-checking programs and of its libraries. All are built at once."""
+    folder, target, futures = tmp_path_factory.mktemp("exports"), local_target(), {}
+    with ThreadPoolExecutor() as pool:
+        for family in FAMILIES:
+            large, ragged = problem_of(family, **LARGE), problem_of(family, **RAGGED)
+            elaborate = [(ragged, config) for config in elaborate_configs(ragged, target)]
+            futures[family, "checks"] = [
+                pool.submit(build, folder / f"{family}-check{i}", problem, target, config)
+                for i, (problem, config) in enumerate([(large, default_of(large, target)), *elaborate])
+            ]
+            futures[family, "libraries"] = [
+                pool.submit(
+                    build, folder / f"{family}-library{i}", problem, target, config, "-shared", "-Xcompiler=-fPIC"
+                )
+                for i, (problem, config) in enumerate(elaborate)
+            ]
+        yield futures
+
+
+@needs_nvcc
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_self_check_passes(family, builds):
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(lambda program: run([program.result()]), builds[family, "checks"]):
+            assert "PASSED" in done.stdout and float(re.search(r"([\d.]+) us", done.stdout)[1]) > 0
+
+
+@needs_nvcc
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_launcher_runs_on_a_side_stream_and_in_a_graph(family, builds):
+    for library in builds[family, "libraries"]:
+        launcher = Launcher(library.result(), problem_of(family, **RAGGED), local_target(), "cuda")
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        assert launcher(stream=side.cuda_stream) == 0
+        side.synchronize()
+        assert launcher.mismatch() is None
+
+        launcher.out.fill_(float("nan"))
+        with torch.cuda.graph(graph):
+            status = launcher(stream=torch.cuda.current_stream().cuda_stream)
+        torch.cuda.synchronize()
+        assert status == 0 and launcher.out.isnan().all()
+        launcher.arguments.inputs[0].copy_(launcher.arguments.inputs[0].flip(0))
+        graph.replay()
+        assert launcher.mismatch() is None
+
+
+@pytest.mark.filterwarnings("error:using plain torch")
+@pytest.mark.parametrize("family", CONTESTS)
+def test_the_submission_is_right(family, tmp_path):
+    target, ragged, plain = local_target(), problem_of(family, **RAGGED), problem_of(family, m=128, n=256, k=512, l=1)
+    others = [(plain, default_of(plain, target), "a test")]
+    submission = load_submission(
+        tmp_path / "submission.py", ragged, target, elaborate_configs(ragged, target)[0], others
+    )
+    for problem in (plain, ragged):
+        data, expected = contest_data(problem, "cuda")
+        assert expected.mismatch(submission["custom_kernel"](data)) is None
+
+    # With the scales on the GPU it can be captured.
+    data = [t.cuda() if t is not None and not t.is_cuda else t for t in data]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        submission["custom_kernel"](data)
+    data[-1].fill_(float("nan"))
+    graph.replay()
+    assert expected.mismatch(data[-1]) is None
+
+    data, expected = contest_data(problem_of(family, m=130, n=24, k=272, l=3), "cuda")
+    with pytest.warns(UserWarning, match="plain torch"):
+        assert expected.mismatch(submission["custom_kernel"](data)) is None
