@@ -1,24 +1,105 @@
 """Which config serves a problem. This does not import torch."""
 
-from collections.abc import Callable
+import logging
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.db.reader import Reader
+from fp4tune.db.records import Key, Winner
+from fp4tune.db.schema import StoreError, default_path
 
+StorePath = str | os.PathLike[str] | None
+REACH = 8  # a shape more than this many times off in any dimension says less than the family's default does
+_NEIGHBOURS = 16
+_PATIENCE = 2.0  # seconds that a first call waits for a writer
+
+_log = logging.getLogger("fp4tune")
 _listeners: list[Callable[[], None]] = []
+_complaints: set[str] = set()
+_store: Path | None = None
 
 
 @dataclass(frozen=True)
 class Choice:
     config: Config
-    source: str
+    source: str  # "tuned", "nearest" or "default"; for a GPU that is not in this machine, also "recorded"
+    winner: Winner | None = None  # where the config came from, unless it is the default
+
+
+def store_path(given: StorePath = None) -> Path:
+    return Path(given).expanduser() if given is not None else _store or default_path()
+
+
+def use_store(path: StorePath) -> None:
+    """Read and write winners in this file from now on. None goes back to FP4TUNE_DB, or else the user's data folder."""
+    global _store
+    _store = None if path is None else Path(path).expanduser().absolute()
+    look_again()
 
 
 def choose(problem: Problem, target: Target) -> Choice:
+    """The dispatcher's choice. No fault in the store keeps it from making one."""
+    try:
+        with Reader(store_path(), _PATIENCE) as store:
+            choice = next(choices(store, problem, target))
+    except StoreError as error:
+        _complain(f"using default configs, because {error}")
+        choice = _default(problem, target)
+    if choice.source != "tuned":
+        _log_untuned(problem)
+    return choice
+
+
+def choices(store: Reader, problem: Problem, target: Target, *, recorded: bool = False) -> Iterator[Choice]:
+    """The legal configs that could serve, in order of preference. The default is last."""
+    family, key = get_family(problem.family), Key(problem, target)
+    exact = {"tuned": key} | ({"recorded": Key(problem, target, "replayed")} if recorded else {})
+    failed = []
+    for source, each in exact.items():
+        if winner := store.winner(each):
+            if winner.state == "failed":
+                failed.append(winner.config)
+            elif winner.config not in failed and not family.illegal(problem, target, winner.config):
+                yield Choice(winner.config, source, winner)
+    for winner in store.neighbours(key, _NEIGHBOURS, REACH):
+        config = winner.config
+        if config in failed or family.illegal(problem, target, config):
+            continue
+        if not family.kernel(config).wasteful(problem, target, config):
+            yield Choice(config, "nearest", winner)
+    yield _default(problem, target)
+
+
+def _default(problem: Problem, target: Target) -> Choice:
     return Choice(get_family(problem.family).default(problem, target), "default")
+
+
+def _log_untuned(problem: Problem) -> None:
+    """Add a line that `search --shapes` reads to the file that FP4TUNE_UNTUNED names."""
+    if not (name := os.environ.get("FP4TUNE_UNTUNED")):
+        return
+    try:
+        path = Path(name).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+", encoding="utf-8", errors="replace") as file:
+            file.seek(0)
+            text = file.read()
+            if str(problem) not in text.splitlines():
+                file.write(("\n" if text and not text.endswith("\n") else "") + f"{problem}\n")
+    except OSError as error:
+        _complain(f"cannot log untuned shapes to {name}: {error.strerror}")
+
+
+def _complain(message: str) -> None:
+    if message not in _complaints:
+        _complaints.add(message)
+        _log.warning("fp4tune: %s", message)
 
 
 def on_change(listener: Callable[[], None]) -> None:

@@ -1,0 +1,109 @@
+"""What the store holds."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+
+Origin = Literal["measured", "replayed"]
+Outcome = Literal["timed", "wrong", "compile_failed", "crashed", "timed_out"]
+# A winner won a final, was the best when its search was interrupted, or has since failed a check and no longer serves.
+State = Literal["final", "interrupted", "failed"]
+SERVING = ("ok", "interrupted", "stale")  # the statuses of winners that the dispatcher uses
+
+
+def config_id(config: Config) -> str:
+    """Equal for equal configs, whatever the order of their knobs."""
+    return json.dumps(dict(config), sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Key:
+    problem: Problem
+    target: Target
+    origin: Origin = "measured"
+
+
+@dataclass(frozen=True)
+class Search:
+    """One run of a search. A search that resumes another is a new one with the same key."""
+
+    uid: str
+    key: Key
+    sampler: str
+    seed: int
+    space: int  # how many configs there were to choose from
+    floor_us: float
+    cold_l2: bool
+    compiler: str
+    driver: str
+    at: float = field(default_factory=time.time, compare=False)
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    outcome: Outcome
+    us: float | None = None
+    spread_us: float | None = None
+    detail: str = ""
+    source_hash: str = ""
+    binary_hash: str = ""  # of the cubin and its launches; empty when there is none
+    at: float = field(default_factory=time.time, compare=False)
+
+
+@dataclass(frozen=True)
+class Winner:
+    key: Key
+    config: Config
+    us: float
+    spread_us: float
+    floor_us: float
+    default_us: float | None
+    cold_l2: bool
+    source_hash: str
+    compiler: str
+    driver: str
+    state: State = "final"
+    at: float = field(default_factory=time.time, compare=False)
+
+    @property
+    def status(self) -> str:
+        """One of SERVING, or else "failed", "illegal" or "unknown family"."""
+        from fp4tune.codegen.render import source_hash
+
+        problem, target = self.key.problem, self.key.target
+        try:
+            family = get_family(problem.family)
+        except ValueError:
+            return "unknown family"
+        if self.state == "failed":
+            return "failed"
+        if not is_current(problem) or family.illegal(problem, target, self.config):
+            return "illegal"
+        if source_hash(problem, target, self.config) != self.source_hash:
+            return "stale"
+        return "ok" if self.state == "final" else "interrupted"
+
+
+def is_current(problem: Problem) -> bool:
+    """Whether a stored problem is one that its family still makes."""
+    try:
+        return get_family(problem.family).problem(dict(problem.dims), **dict(problem.variant)) == problem
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class History:
+    """What a search starts from."""
+
+    trials: tuple[Trial, ...] = ()  # oldest first
+    compilers: tuple[str, ...] = ()  # the compiler of each trial
+    winner: Winner | None = None
+    neighbours: tuple[Config, ...] = ()  # the winners of other shapes, nearest first

@@ -1,0 +1,113 @@
+"""Writes. Each is one transaction, so a kill, a full disk or a lock leaves the file as it was before."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import sqlite_utils
+
+from fp4tune.db import schema
+from fp4tune.db.reader import SAME_KEY, Reader, key_columns
+from fp4tune.db.records import Key, Search, Trial, Winner
+
+
+def _columns(record: Search | Trial | Winner) -> dict[str, Any]:
+    columns = {name: value for name, value in vars(record).items() if name != "key"}
+    return columns | ({"config": json.dumps(dict(columns["config"]))} if "config" in columns else {})
+
+
+class Store(Reader):
+    """A store opened for writing, and created or migrated if need be."""
+
+    _writes = True
+
+    def __init__(self, path: str | os.PathLike[str], patience: float | None = None) -> None:
+        super().__init__(path, patience)
+        self._db = sqlite_utils.Database(self._connection, execute_plugins=False)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make all the writes inside one transaction."""
+        joined = self._connection.in_transaction
+        with schema.explained(self.path), contextlib.nullcontext() if joined else schema.transaction(self._connection):
+            yield
+
+    def require_writable(self) -> None:
+        """Fail now, not after the first measurement."""
+        with self.writing():
+            self._db.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
+
+    def _problem_id(self, key: Key) -> int:
+        columns = key_columns(key)
+        self._db.table("problems").insert(columns, ignore=True)
+        return int(self._db.execute(f"SELECT id FROM problems WHERE {SAME_KEY}", columns).fetchone()[0])
+
+    def _search_id(self, search: Search) -> int | None:
+        row = self._db.execute("SELECT id FROM searches WHERE uid = ?", [search.uid]).fetchone()
+        return row and int(row[0])
+
+    def _trial_count(self, search_id: int | None) -> int:
+        return int(self._db.execute("SELECT count(*) FROM trials WHERE search_id = ?", [search_id]).fetchone()[0])
+
+    def add_trials(self, search: Search, trials: Sequence[Trial]) -> None:
+        """Append to a search, which is stored with its first trial."""
+        with self.writing():
+            if self._search_id(search) is None:
+                self._db.table("searches").insert(_columns(search) | {"problem_id": self._problem_id(search.key)})
+            search_id = self._search_id(search)
+            self._db.table("trials").insert_all(
+                _columns(trial) | {"search_id": search_id, "number": number}
+                for number, trial in enumerate(trials, self._trial_count(search_id))
+            )
+
+    def put_winner(self, winner: Winner) -> None:
+        with self.writing():
+            row = _columns(winner) | {"problem_id": self._problem_id(winner.key)}
+            self._db.table("winners").insert(row, replace=True)
+
+    def merge(self, other: Reader) -> Counter[str]:
+        """Add what another store has and this one lacks. Returns how many searches, trials and winners that was."""
+        added = Counter(searches=0, trials=0, winners=0)
+        searches, winners = other.searches(), other.winners()
+        with self.writing():
+            for search in searches:
+                search_id = self._search_id(search)
+                if trials := other.trials(search)[self._trial_count(search_id) :]:
+                    self.add_trials(search, trials)
+                    added.update(searches=int(search_id is None), trials=len(trials))
+            for winner in winners:
+                if _supersedes(winner, self.winner(winner.key)):
+                    self.put_winner(winner)
+                    added.update(winners=1)
+        return added
+
+
+def merge_files(destination: Path, sources: Sequence[Path]) -> Counter[str]:
+    """Merge all the sources, or none of them."""
+    if missing := [source for source in sources if not source.exists()]:
+        raise ValueError(f"there is no store {missing[0]}")
+    added = Counter(searches=0, trials=0, winners=0)
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(Reader(source)) for source in sources]
+        with Store(destination) as store, store.writing():
+            for reader in readers:
+                if not reader.path.samefile(store.path):
+                    added.update(store.merge(reader))
+    return added
+
+
+def _supersedes(theirs: Winner, ours: Winner | None) -> bool:
+    """Of one config, the later word holds. Of two, the sounder one, and then the faster."""
+    if ours is None:
+        return True
+    if theirs.config == ours.config:
+        return theirs.at > ours.at
+
+    def rank(winner: Winner) -> tuple[bool, int, float]:
+        return winner.state == "failed", {"ok": 0, "interrupted": 1, "stale": 2}.get(winner.status, 3), winner.us
+
+    return rank(theirs) < rank(ours)
