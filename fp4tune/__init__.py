@@ -10,15 +10,21 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Fp4tuneError": "errors",
+    "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
+    "search": "tuner.api",
+    "use_store": "runtime.choice",
 }
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from fp4tune.errors import Fp4tuneError as Fp4tuneError
+    from fp4tune.runtime.choice import use_store as use_store
+    from fp4tune.runtime.explain import explain as explain
     from fp4tune.runtime.ops import int4_gemv as int4_gemv
     from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
+    from fp4tune.tuner.api import search as search
 
 
 def __getattr__(name: str) -> Any:

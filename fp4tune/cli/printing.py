@@ -1,0 +1,66 @@
+"""Results go to standard output, and all else to standard error."""
+
+import json
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.kernel import config_text
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.db.records import Winner
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Never wrapped or cut, so that a row can be found with grep and a shape can be copied."""
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    for row in (titles, *rows):
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def subject_json(problem: Problem, target: Target) -> dict[str, Any]:
+    return {
+        "family": problem.family,
+        "shape": dict(problem.dims),
+        "variant": dict(problem.variant),
+        "gpu": target.name,
+        "arch": target.arch,
+        "sms": target.sms,
+    }
+
+
+def winner_json(winner: Winner) -> dict[str, Any]:
+    names = ("us", "spread_us", "floor_us", "default_us", "cold_l2", "source_hash", "compiler", "driver", "status")
+    return (
+        subject_json(winner.key.problem, winner.key.target)
+        | {"origin": winner.key.origin, "config": dict(winner.config)}
+        | {name: getattr(winner, name) for name in names}
+        | {"stored_at": datetime.fromtimestamp(winner.at, UTC).isoformat(timespec="seconds")}
+    )
+
+
+def winner_lines(winner: Winner) -> list[str]:
+    problem = winner.key.problem
+    rate = get_family(problem.family).read_bytes(problem) / winner.us / 1000
+    figures = [f"{winner.us:.2f} us", f"{rate:.0f} GB/s"]
+    figures.append(f"{winner.us / winner.floor_us:.2f} x the floor ({winner.floor_us:.2f} us)")
+    if winner.default_us:
+        figures.append(f"{winner.us / winner.default_us:.2f} x the default ({winner.default_us:.2f} us)")
+    lines = [f"config  {config_text(winner.config)}", f"time    {', '.join(figures)}"]
+    if not winner.cold_l2:
+        lines.append("note    The weights are so small that they stayed in the L2 cache while they were timed.")
+    return lines
+
+
+def heading(problem: Problem, target: Target) -> str:
+    return f"{problem} on {target.name or target.arch}"

@@ -1,0 +1,196 @@
+"""The commands that measure."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from fp4tune.cli import options as o
+from fp4tune.cli.printing import heading, print_json, print_table, say, winner_json, winner_lines
+from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
+from fp4tune.codegen.problem import Problem
+from fp4tune.db.records import Winner
+from fp4tune.runtime import devices as local
+from fp4tune.tuner.settings import SAMPLERS, Settings, parse_budget
+
+if TYPE_CHECKING:
+    from fp4tune.tuner.ledger import Observer, Run
+
+
+def search(
+    shape: o.Shapes = None,
+    shapes: o.ShapesFile = None,
+    family: o.FamilyName = DEFAULT_FAMILY,
+    trials: Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")] = None,
+    budget: Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Of the sampler.")] = 0,
+    sampler: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(SAMPLERS)}.")] = SAMPLERS[0],
+    fresh: Annotated[bool, Option("--fresh", help="Measure stored trials again.")] = False,
+    replay: Annotated[str | None, Option(metavar="NAME", help="Use recorded times: h100, or a file.")] = None,
+    devices: Annotated[
+        str | None, Option("--devices", "--device", metavar="LIST", help="Local GPUs: 0,1 or 0-3 or all. Default: 0.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster: auto or HOST:PORT.")] = None,
+    dtype: o.Dtype = None,
+    weights: o.Weights = None,
+    group_size: o.GroupSize = None,
+    zero_points: o.ZeroPoints = None,
+    scale_dtype: o.ScaleDtype = None,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
+    """Find and store the fastest correct config of each shape.
+
+    With neither --trials nor --budget, it tries a quarter of the configs within 30 s. Run it again to resume.
+    """
+    started = time.monotonic()
+    settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler.lower(), fresh)
+    if devices is not None and (replay is not None or ray is not None):
+        raise ValueError("--devices names GPUs of this machine, which --replay and --ray do not use: leave it out")
+    problems = _problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+
+    from fp4tune.tuner import api, campaign, cluster, recording
+
+    def run_all(observer: Observer) -> list[Run]:
+        if ray is not None:
+            recorded = None if replay is None else recording.find_recording(replay)
+            return cluster.run_on_ray(ray, problems, settings, recorded, db, observer)
+        with api.open_meters(_device_list(devices), replay) as meters:
+            return campaign.run_campaign(problems, meters, settings, db, observer, started)
+
+    with api.suggesting_replay():
+        _run_and_print(run_all, json)
+
+
+def record(
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The recording to create or add to.")],
+    shape: o.Shapes = None,
+    shapes: o.ShapesFile = None,
+    family: o.FamilyName = DEFAULT_FAMILY,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    weights: o.Weights = None,
+    group_size: o.GroupSize = None,
+    zero_points: o.ZeroPoints = None,
+    scale_dtype: o.ScaleDtype = None,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
+    """Time every config of each shape, for `search --replay`."""
+    problems = _problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+
+    from fp4tune.tuner import api
+
+    with api.open_meters([device or 0]) as (meter,):
+        _run_and_print(lambda observer: api.record(problems, meter, output.expanduser(), db, observer), json)
+
+
+def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:
+    """Check and time this GPU's stored winners again.
+
+    One that fails stops serving, and the exit status is 1.
+    """
+    from fp4tune.cli.progress import Watcher
+    from fp4tune.tuner import api
+
+    with api.open_meters([device or 0]) as (meter,), Watcher() as watcher:
+        checked = api.verify(meter, db, watcher)
+    rows = [_verdict(winner, run) for winner, run in checked]
+    if json:
+        print_json(rows)
+    elif rows:
+        cells = [
+            (str(winner.key.problem), f"{winner.us:.2f}", f"{row['us']:.2f}" if row["us"] else "", row["result"])
+            for (winner, _), row in zip(checked, rows, strict=True)
+        ]
+        print_table(("problem", "stored us", "now us", "result"), cells)
+    else:
+        say(f"No winners are stored for {meter.target.name}.")
+    if any(row["result"] not in ("ok", "unknown family") for row in rows):
+        raise Exit(1)
+
+
+def _verdict(before: Winner, run: Run | None) -> dict[str, Any]:
+    if run and run.winner:
+        return winner_json(run.winner) | {"stored_us": before.us, "result": "ok"}
+    outcomes = [trial.outcome for trial in run.trials.values() if trial.config == before.config] if run else []
+    result = outcomes[0] if outcomes else "not checked" if run else before.status
+    status = "failed" if outcomes else before.status
+    return winner_json(before) | {"us": None, "status": status, "stored_us": before.us, "result": result}
+
+
+def _problems(shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]) -> list[Problem]:
+    """The distinct problems that the user names, each echoed with its named dimensions."""
+    from fp4tune.tuner.shape_file import read_shapes
+
+    named = get_family(family)
+    problems = [named.problem(each, **variant) for each in shape or ()]
+    if file is not None:
+        content = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
+        found = read_shapes(content, str(file), family, variant)
+        problems += found.problems
+        for note in found.notes:
+            say(f"note: {note}")
+    if not problems:
+        raise ValueError("no shape: give one, as in --shape 7168x16384x1, or a file of them with --shapes")
+    for problem in (distinct := list(dict.fromkeys(problems))):
+        say(str(problem))
+    return distinct
+
+
+def _device_list(text: str | None) -> list[int]:
+    if text is None:
+        return [0]
+    if text.strip().lower() == "all":
+        return list(range(max(1, local.device_count())))
+    spans = [re.fullmatch(r"(?:cuda:)?(\d{1,4})(?:-(\d{1,4}))?", part) for part in re.split(r"[,\s]+", text.strip())]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
+    if not all(ranges):
+        raise ValueError(f"bad device list {text!r}: write 0 or 0,2 or 0-3 or all")
+    return list(dict.fromkeys(index for indices in ranges for index in indices))
+
+
+@contextlib.contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> None:
+    from fp4tune.cli.progress import Watcher
+    from fp4tune.tuner.api import compile_winner
+
+    status, watcher = 0, Watcher()
+    try:
+        with watcher, _sigterm_interrupts():
+            runs = run_all(watcher)
+    except KeyboardInterrupt:
+        status, runs = 130, list(watcher.runs.values())
+        say("Interrupted. The finished trials and the best so far are stored; the same command resumes.")
+    results, show = [], say if json else print
+    for run in runs:
+        if not (winner := run.winner):
+            continue
+        results.append(winner_json(winner) | {"trials": run.outcomes, "warnings": run.notices})
+        outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in run.outcomes.items())
+        lines = [] if json else [*winner_lines(winner), f"trials  {outcomes}"]
+        if winner.key.origin == "replayed":
+            lines.append("note    These times are recorded. Nothing was measured on this machine.")
+            lines.append(f"note    {compile_winner(winner)}")
+        if lines:
+            show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
+    if json:
+        print_json(results)
+    raise Exit(status or int(any(run.error for run in runs)))

@@ -1,0 +1,137 @@
+"""Searching, recording and verifying, as the library and the command line offer them."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.kernel import Config, TemplateKernel
+from fp4tune.codegen.problem import Problem, Shape
+from fp4tune.codegen.render import render
+from fp4tune.codegen.target import Target
+from fp4tune.db.reader import Reader
+from fp4tune.db.records import SERVING, Winner, config_id
+from fp4tune.errors import Fp4tuneError, NoGpuError
+from fp4tune.runtime.choice import StorePath, store_path
+from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.tuner.campaign import run_campaign
+from fp4tune.tuner.engine import Event
+from fp4tune.tuner.files import require_output
+from fp4tune.tuner.ledger import Observer, Run
+from fp4tune.tuner.live import GpuMeter
+from fp4tune.tuner.meter import Floor, Meter
+from fp4tune.tuner.recording import Recording, ReplayMeter, Sweep, default_hash, find_recording, shipped_names
+from fp4tune.tuner.settings import Settings, parse_budget
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    problem: Problem
+    target: Target
+    origin: str  # "measured", or "replayed" if the times come from a recording
+    config: Config
+    us: float
+    floor_us: float  # to read the operands and do nothing else
+    default_us: float | None  # None if the default config failed
+    trials: Mapping[str, int]  # how many had each outcome, resumed ones included
+
+
+@contextlib.contextmanager
+def open_meters(devices: Sequence[int] = (0,), replay: str | os.PathLike[str] | None = None) -> Iterator[list[Meter]]:
+    if replay is not None:
+        yield [ReplayMeter(find_recording(replay))]
+        return
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(GpuMeter(device, len(devices))) for device in devices]
+
+
+@contextlib.contextmanager
+def suggesting_replay() -> Iterator[None]:
+    try:
+        yield
+    except NoGpuError as error:
+        if not str(error).startswith("no GPU:"):
+            raise
+        name = next(iter(shipped_names()), "RECORDING")
+        raise NoGpuError(f"{error}. To search on recorded times instead, add --replay {name}") from None
+
+
+def search(
+    family: str,
+    shape: Shape,
+    *,
+    trials: int | None = None,
+    budget: str | float | None = None,
+    seed: int = 0,
+    sampler: str = "optuna",
+    fresh: bool = False,
+    replay: str | os.PathLike[str] | None = None,
+    device: int = 0,
+    db: StorePath = None,
+    **variant: object,
+) -> SearchResult:
+    """Find the fastest correct config of one shape and store it. Later calls of that shape launch it.
+
+    With neither `trials` nor `budget` (seconds, or text such as "2m"), it tries a quarter of the configs within 30 s.
+    Trials that are already stored count, and are not measured again unless `fresh` is set.
+    """
+    started, problem = time.monotonic(), get_family(family).problem(shape, **variant)
+    settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler, fresh)
+    with suggesting_replay(), open_meters((device,), replay) as meters:
+        (run,) = run_campaign([problem], meters, settings, db, started=started)
+    for notice in run.notices:
+        logging.getLogger("fp4tune").warning("fp4tune: %s", notice)
+    if run.error:
+        raise run.error
+    assert run.winner
+    winner, key = run.winner, run.winner.key
+    return SearchResult(
+        problem, key.target, key.origin, winner.config, winner.us, winner.floor_us, winner.default_us, run.outcomes
+    )
+
+
+def compile_winner(winner: Winner) -> str:
+    """Compile a replayed winner, which nothing else has. Returns a sentence on how that went."""
+    problem, target = winner.key.problem, winner.key.target
+    if not isinstance(get_family(problem.family).kernel(winner.config), TemplateKernel):
+        return "The winner is a library call, with nothing to compile."
+    try:
+        cubin = cubin_for(render(problem, target, winner.config).text, target.arch)
+    except Fp4tuneError as error:
+        return f"The winner was not compiled. {error}"
+    return f"The winner compiles for {target.arch}, to {len(cubin)} bytes."
+
+
+def verify(meter: Meter, db: StorePath = None, observer: Observer | None = None) -> list[tuple[Winner, Run | None]]:
+    """Check each winner stored for the meter's GPU again. Returns each as it was, and its run if it served."""
+    with Reader(store_path(db)) as store:
+        winners = [each for each in store.winners() if (each.key.target, each.key.origin) == (meter.target, "measured")]
+    problems = [winner.key.problem for winner in winners if winner.status in SERVING]
+    runs = {run.problem: run for run in run_campaign(problems, [meter], None, db, observer)} if problems else {}
+    return [(winner, runs.get(winner.key.problem)) for winner in winners]
+
+
+def record(
+    problems: Sequence[Problem], meter: Meter, path: Path, db: StorePath = None, observer: Observer | None = None
+) -> list[Run]:
+    """Sweep each problem's whole space, and add it to the recording at `path` as soon as it is done."""
+    require_output(path)
+    recording = Recording.load(path) if path.exists() else Recording(meter.target, meter.compiler, meter.driver)
+    if (recording.target, recording.compiler) != (meter.target, meter.compiler):
+        raise ValueError(f"{path} was recorded on {recording.target.name} with {recording.compiler}: name another file")
+
+    def save_when_done(run: Run, event: Event | Exception) -> None:
+        nonlocal recording
+        if (winner := run.winner) is event and winner and winner.state == "final":
+            trials = tuple(run.trials[config_id(config)] for config in meter.space(run.problem))
+            sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), default_hash(run.problem, meter.target), trials)
+            recording = recording.with_sweep(run.problem, sweep)
+            recording.save(path)
+        if observer:
+            observer(run, event)
+
+    return run_campaign(problems, [meter], Settings(sampler="exhaustive"), db, save_when_done)

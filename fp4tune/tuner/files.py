@@ -1,0 +1,30 @@
+"""Writing the files that users ask for."""
+
+import tempfile
+from pathlib import Path
+
+_SQLITE = b"SQLite format 3\0"
+
+
+def require_output(path: Path) -> None:
+    """Fail before the work that is to fill a file, and never take a store's place."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: name a file to write")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_SQLITE)) == _SQLITE:
+                raise ValueError(f"{path} is a database, and would be overwritten: name another file")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    require_output(path)
+    if path.exists() and not path.is_file():  # a pipe or a terminal
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
