@@ -64,6 +64,7 @@ def beats(challenger: Time, holder: Time) -> bool:
 
 class Engine:
     def __init__(self, meter: Meter, problem: Problem, history: History) -> None:
+        meter.begin(problem)
         self._meter, self._problem, self._history = meter, problem, history
         self._key, self._family = Key(problem, meter.target, meter.origin), get_family(problem.family)
         self._default = self._family.default(problem, meter.target)
@@ -77,7 +78,6 @@ class Engine:
 
     def search(self, settings: Settings, started: float) -> Iterator[Event]:
         """`started` is when the budget began, by `time.monotonic`."""
-        self._meter.begin(self._problem)
         if not settings.fresh:
             self._trials = valid_trials(self._history, self._key, self._meter.compiler)
         yield from self._explore(settings, started)
@@ -94,8 +94,8 @@ class Engine:
 
     def verify(self) -> Iterator[Event]:
         """Check and time the stored winner again, beside the default, and put no other in its place."""
-        assert self._stored
-        self._meter.begin(self._problem)
+        if not self._stored:  # another process has withdrawn it
+            return
         yield self._started("verify", 0, 1, 1)
         yield from (Notice(text) for text in self._meter.warnings())
         rivals = [self._stored.config, *([self._default] if self._default != self._stored.config else [])]
