@@ -12,17 +12,23 @@ _HOMES = {
     "Fp4tuneError": "errors",
     "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
+    "nvfp4_dual_gemm": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
+    "swizzle_scales": "codegen.swizzle",
+    "unswizzle_scales": "codegen.swizzle",
     "search": "tuner.api",
     "use_store": "runtime.choice",
 }
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from fp4tune.codegen.swizzle import swizzle_scales as swizzle_scales
+    from fp4tune.codegen.swizzle import unswizzle_scales as unswizzle_scales
     from fp4tune.errors import Fp4tuneError as Fp4tuneError
     from fp4tune.runtime.choice import use_store as use_store
     from fp4tune.runtime.explain import explain as explain
     from fp4tune.runtime.ops import int4_gemv as int4_gemv
+    from fp4tune.runtime.ops import nvfp4_dual_gemm as nvfp4_dual_gemm
     from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
     from fp4tune.tuner.api import search as search
 

@@ -12,13 +12,17 @@ from fp4tune.codegen.operands import Arguments
 OPS = {
     "nvfp4-gemv": lambda a, out: fp4tune.nvfp4_gemv(*a.inputs[:4], alpha=a.factors[0], out=out),
     "int4-gemv": lambda a, out: fp4tune.int4_gemv(*a.inputs, out=out),
+    "nvfp4-dual-gemm": lambda a, out: fp4tune.nvfp4_dual_gemm(
+        *a.inputs[:6], alpha1=a.factors[0], alpha2=a.factors[1], out=out
+    ),
 }
-# The second shape of each needs a workspace.
+# The last shape of each needs a workspace.
 SHAPES = [
     ("nvfp4-gemv", "130x576x2"),
     ("nvfp4-gemv", "3x131072"),
     ("int4-gemv", "130x576"),
     ("int4-gemv", "3x65536"),
+    ("nvfp4-dual-gemm", "77x232x576x2"),
 ]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 C = 32  # covers float32 sums in any order, and tensor cores, which truncate as they accumulate
 ACCUMULATION = C * 2.0**-24
+_STEEPEST_SILU = 1.1
 _CHUNK_ELEMENTS = 1 << 26  # of weights expanded to float64 at a time
 
 
@@ -53,3 +54,10 @@ def product(x: Tensor, rows: int, weights: Callable[[slice], Tensor], error: flo
         exact.append(x @ part)
         magnitude.append(x.abs() @ part.abs())
     return Expected(torch.cat(exact, -1), error * torch.cat(magnitude, -1))
+
+
+def gated(gate: Expected, up: Expected) -> Expected:
+    """silu(gate) * up, with the errors of both carried through."""
+    activated = torch.nn.functional.silu(gate.exact)
+    slack = _STEEPEST_SILU * gate.slack * (up.exact.abs() + up.slack) + activated.abs() * up.slack
+    return Expected(activated * up.exact, slack)

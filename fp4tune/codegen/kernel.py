@@ -57,20 +57,20 @@ class Schedule:
     workspace_bytes: int = 0
 
 
-class Kernel(ABC):
+class Kernel:
     name: str
     knobs: tuple[Knob, ...] = ()
 
-    @abstractmethod
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        """Why this config cannot run, or None if it can."""
+        """Why this config cannot run, or None if it can. Launch limits are checked elsewhere."""
+        return None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         """Why this legal config is not worth a trial, or None if it is."""
         return None
 
 
-class TemplateKernel(Kernel):
+class TemplateKernel(Kernel, ABC):
     """CUDA that is rendered from a template."""
 
     template: str  # under fp4tune/templates, or an absolute path
@@ -79,7 +79,7 @@ class TemplateKernel(Kernel):
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule: ...
 
 
-class LibraryKernel(Kernel):
+class LibraryKernel(Kernel, ABC):
     """A call into another library. It competes in a search, but has no source and cannot be exported."""
 
     @abstractmethod

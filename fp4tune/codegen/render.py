@@ -16,8 +16,8 @@ from fp4tune.codegen.target import Target
 TEMPLATES = Path(__file__).parent.parent / "templates"
 # In the order that they are pasted. A definition may use those before it.
 _TYPES = ("types.cuh",)
-_PTX = ("ptx.cuh",)
-_HELPERS = ("numbers.cuh",)
+_PTX = ("ptx.cuh", "ptx_hopper.cuh", "ptx_wgmma.cuh.j2")
+_HELPERS = ("numbers.cuh", "ring.cuh")
 _DEFINED = re.compile(
     r"^(?:template <.*> )?(?:(?:INLINE|CONSTANT) [^(]*?(\w+)\(|(?:struct(?: alignas\(.*?\))?|using|#define) (\w+))",
     re.M,
@@ -76,7 +76,7 @@ def _definitions(text: str) -> list[tuple[str, frozenset[str], frozenset[str]]]:
 
 @cache
 def _library(name: str) -> str:
-    return _load(f"lib/{name}")
+    return environment().get_template(f"lib/{name}").render() if name.endswith(".j2") else _load(f"lib/{name}")
 
 
 def link(constants: str, code: str) -> Source:
@@ -110,6 +110,7 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
         "signature": family.signature(problem),
         "knobs": kernel.knobs,
         "config": config,
+        "schedule": kernel.schedule(problem, target, config),
     }
     constants, operands, body = (
         environment().get_template(name).render(context)

@@ -1,9 +1,9 @@
 """From a call's tensors to a launch. After the first call of its kind, that is one dictionary lookup."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,19 @@ from fp4tune.runtime import choice
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.plan import Plan, load_plan
 
+
+class _Call(NamedTuple):
+    """What is worked out once for tensors of certain shapes, strides, dtypes and devices."""
+
+    fits: Callable[..., bool]  # whether some tensors are of that kind
+    plan: Plan
+    integers: tuple[int, ...]
+    allocate: Callable[[], Tensor]
+
+
 _MOST_CALLS = 1 << 14  # kinds of call to remember; each token count of a layer is one
-_calls: dict[tuple[Any, ...], tuple[Plan, tuple[int, ...], Any]] = {}
+_calls: dict[tuple[Any, ...], _Call] = {}
+_latest: dict[tuple[Any, ...], _Call] = {}  # by a key that is quick to make, and so tells less
 _plans: dict[tuple[Problem, int], Plan] = {}
 _lock = threading.RLock()
 
@@ -26,41 +37,58 @@ def dispatch(
     family: str, inputs: tuple[Any, ...], out: Tensor | None, factors: tuple[float, ...] = (), layout: Hashable = None
 ) -> Tensor:
     """Run a family's operation. An input that is absent is None."""
-    described = [family, layout]
-    for t in (*inputs, out):
-        described += (None,) if t is None else (t.shape, t.stride(), t.dtype, t.device)
-    key = tuple(described)
-    plan, integers, allocate = _calls.get(key) or _prepare(key, family, Arguments(inputs, factors, layout), out)
+    operands = (*inputs, out)
+    key = (family, layout, inputs[0].shape, inputs[1].shape, *map(type, operands))
+    call = _latest.get(key)
+    if call is None or not call[0](*[t for t in operands if t is not None]):
+        with _lock:
+            call = _latest[key] = _look_up(family, Arguments(inputs, factors, layout), out)
+    _, plan, integers, allocate = call
     if out is None:
         out = allocate()
     plan(inputs, out, integers, factors)
     return out
 
 
+def _look_up(family: str, arguments: Arguments, out: Tensor | None) -> _Call:
+    described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*arguments.inputs, out))
+    key = (family, arguments.layout, *described)
+    if len(_calls) >= _MOST_CALLS:
+        _calls.clear()
+        _latest.clear()
+    if key not in _calls:
+        _calls[key] = _prepare(get_family(family), arguments, out)
+    return _calls[key]
+
+
+def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """torch.compile's check of sizes, strides, dtypes and devices, which is ten times as quick as ours in Python.
+
+    It is private to torch. Where it is missing or says no, the full key decides.
+    """
+    try:
+        sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    except (AttributeError, TypeError):
+        return lambda *_: False
+
+
 def allocator(binding: Binding, device: torch.device) -> partial[Tensor]:
     return partial(torch.empty_strided, binding.out_shape, binding.out_strides, dtype=binding.out_dtype, device=device)
 
 
-def _prepare(
-    key: tuple[Any, ...], name: str, arguments: Arguments, out: Tensor | None
-) -> tuple[Plan, tuple[int, ...], Any]:
-    family = get_family(name)
-    binding = family.bind(arguments, out)
-    with _lock:
-        device = arguments.inputs[0].device
-        if binding.problem is None:
-            plan: Plan = _do_nothing
+def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
+    binding, device, operands = family.bind(arguments, out), arguments.inputs[0].device, (*arguments.inputs, out)
+    plan: Plan = _do_nothing
+    if binding.problem is not None:
+        names = [operand.name.removesuffix("_device") for operand in family.signature(binding.problem).inputs]
+        _require_one_device(dict(zip((*names, "out"), operands, strict=True)))
+        if device.type == "cuda":
+            plan = _plan_for(binding.problem, device.index)
         else:
-            names = [operand.name.removesuffix("_device") for operand in family.signature(binding.problem).inputs]
-            _require_one_device(dict(zip((*names, "out"), (*arguments.inputs, out), strict=True)))
-            if device.type == "cuda":
-                plan = _plan_for(binding.problem, device.index)
-            else:
-                plan = partial(_run_reference, family, arguments.layout)
-        if len(_calls) >= _MOST_CALLS:
-            _calls.clear()
-        call = _calls[key] = (plan, binding.integers, allocator(binding, device))
-        return call
+            plan = partial(_run_reference, family, arguments.layout)
+    return _Call(_guard([t for t in operands if t is not None]), plan, binding.integers, allocator(binding, device))
 
 
 def _require_one_device(tensors: dict[str, Tensor | None]) -> None:
@@ -98,6 +126,7 @@ def _do_nothing(*_: object) -> None:
 def _forget() -> None:
     with _lock:
         _calls.clear()
+        _latest.clear()
         _plans.clear()
 
 

@@ -38,6 +38,32 @@ def int4_gemv(weights: Tensor, scales: Tensor, x: Tensor, *, out: Tensor | None 
         raise
 
 
+def nvfp4_dual_gemm(
+    a: Tensor,
+    b1: Tensor,
+    b2: Tensor,
+    sfa: Tensor,
+    sfb1: Tensor,
+    sfb2: Tensor,
+    *,
+    alpha1: float | Tensor = 1.0,
+    alpha2: float | Tensor = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`silu(alpha1 * a @ b1.T) * (alpha2 * a @ b2.T)` for NVFP4 operands, as fp16 `[m, n, l]`.
+
+    The operands are laid out as for `nvfp4_gemv`: `a` has m rows, and `b1` and `b2` have n.
+    """
+    factor1, on_device1 = (alpha1, None) if type(alpha1) is float else _split_alpha("alpha1", alpha1)
+    factor2, on_device2 = (alpha2, None) if type(alpha2) is float else _split_alpha("alpha2", alpha2)
+    inputs = (a, b1, b2, sfa, sfb1, sfb2, on_device1, on_device2)
+    try:
+        return (traced if is_compiling() else dispatch)("nvfp4-dual-gemm", inputs, out, (factor1, factor2))
+    except AttributeError:
+        _require_tensors(out, a=a, b1=b1, b2=b2, sfa=sfa, sfb1=sfb1, sfb2=sfb2)
+        raise
+
+
 def _split_alpha(name: str, alpha: float | Tensor) -> tuple[float, Tensor | None]:
     """A kernel takes a number and, so that it need not be fetched to the host, one in device memory."""
     if isinstance(alpha, Tensor):

@@ -47,7 +47,7 @@ class Emulator:
         )
         program = self.folder / f"case{len(self.built)}"
         program.with_suffix(".cpp").write_text(
-            f'#include "device.h"\n{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx.h"\n'
+            f'#include "device.h"\n{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx_hopper.h"\n'
             f"{source.code}\nconst emulation::Launch emulation::LAUNCHES[] = {{{launches}}};\n"
             f"const int emulation::LAUNCH_COUNT = {len(schedule.launches)};\n"
         )

@@ -70,17 +70,13 @@ void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long lo
   const Slots& slots = exchange(a, sizeof a);
   Wgmma op{d, columns, {}, b, accumulate, bf16};
   for (int h = 0; h < 2; ++h) gather(slots, threadIdx.x % 32 / 4, h, 2 + h, bf16, op.a[h]);
-  this_thread().open.push_back(op);
+  this_thread().wgmmas.open.push_back(op);
 }
 
-void commit_wgmma() {
-  this_thread().committed.push_back(std::move(this_thread().open));
-  this_thread().open.clear();
-}
+void commit_wgmma() { this_thread().wgmmas.commit(); }
 
 void wait_wgmma(int pending) {
-  for (auto& groups = this_thread().committed; int(groups.size()) > pending; groups.pop_front())
-    for (const Wgmma& op : groups.front()) finish(op);
+  this_thread().wgmmas.wait(pending, finish);
   __syncwarp();
 }
 }  // namespace emulation

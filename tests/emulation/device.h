@@ -41,6 +41,9 @@ void mma(float* d, const unsigned (&ab)[6], bool bf16);
 void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16);
 void commit_wgmma();
 void wait_wgmma(int pending);
+void start_copy(void* to, const void* data, int bytes);
+void commit_copies();
+void wait_for_copies(int pending);
 
 template <class To, class From> To bits_as(const From& from) {
   To to;

@@ -29,6 +29,10 @@ inline int dp4a(u32 a, u32 b, int c) {
   return c;
 }
 
+inline u32 high_half(u32 v) { return v >> 16; }
+
+inline u32 both_halves(u32 pair, int i) { return (pair >> 16 * i & 0xffff) * 0x10001; }
+
 template <class T> u32 round2(double low, double high) {
   return emulation::to_16_bits(low, IS_BF16<T>) | emulation::to_16_bits(high, IS_BF16<T>) << 16;
 }
@@ -39,6 +43,10 @@ template <class T> u32 fma2(u32 a, u32 b, u32 c) {
 }
 
 inline float f16_to_float(u16 bits) { return emulation::from_16_bits(bits, false); }
+
+inline float power_of_two(float v) { return __builtin_exp2f(v); }
+
+inline float reciprocal(float v) { return 1 / v; }
 
 inline u32 cvt_e4m3x2(u16 two_bytes) {
   const auto value = [](u8 byte) -> double {
@@ -61,3 +69,26 @@ template <class T> void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b
 // Launches run one after another here.
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
+
+inline u32 shared_address(const void* p) { return (const u8*)p - emulation::shared_memory(emulation::cluster_rank()); }
+
+template <class T> T& dynamic_shared() { return *(T*)emulation::shared_memory(emulation::cluster_rank()); }
+
+inline Bytes<16> ldmatrix(const void* row) {
+  require_aligned(row, 16);
+  const Bytes<16> mine = *(const Bytes<16>*)row;
+  const emulation::Slots& rows = emulation::exchange(&mine, 16);
+  Bytes<16> v;
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(v.word + i, rows[8 * i + threadIdx.x % 32 / 4] + 4 * (threadIdx.x % 4), 4);
+  return v;
+}
+
+template <int BYTES> void copy_async(void* to, const void* from, bool wanted = true) {
+  require_aligned(to, BYTES);
+  const Bytes<BYTES> data = wanted ? load<BYTES>(from) : Bytes<BYTES>{};
+  emulation::start_copy(to, &data, BYTES);
+}
+
+inline void commit_copies() { emulation::commit_copies(); }
+
+template <int PENDING> void wait_for_copies() { emulation::wait_for_copies(PENDING); }

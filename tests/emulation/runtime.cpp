@@ -129,6 +129,19 @@ int cluster_rank() { return current->rank; }
 unsigned shared_bytes() { return launch->shared_bytes; }
 Thread& this_thread() { return current->state; }
 
+// Until it is waited for, a copy leaves NaN in its destination.
+void start_copy(void* to, const void* data, int bytes) {
+  memset(to, 0xff, bytes);
+  Copy& copy = current->state.copies.open.emplace_back(Copy{to, {}, bytes});
+  memcpy(copy.data, data, bytes);
+}
+
+void commit_copies() { current->state.copies.commit(); }
+
+void wait_for_copies(int pending) {
+  current->state.copies.wait(pending, [](const Copy& copy) { memcpy(copy.to, copy.data, copy.bytes); });
+}
+
 unsigned char* shared_memory(int rank) {
   if (!blocks.at(rank).running) fail("access to the shared memory of a block that has ended");
   return blocks[rank].shared;

@@ -1,6 +1,7 @@
-// What the emulation keeps for each thread: the wgmma operations that it has started and not yet waited for.
+// What the emulation keeps for each thread: the asynchronous work that it has started and not yet waited for.
 #pragma once
 #include <deque>
+#include <utility>
 #include <vector>
 
 namespace emulation {
@@ -11,9 +12,24 @@ struct Wgmma {
   unsigned long long b;
   bool accumulate, bf16;
 };
+struct Copy {
+  void* to;
+  unsigned char data[16];
+  int bytes;
+};
+template <class Work> struct Groups {
+  std::vector<Work> open;
+  std::deque<std::vector<Work>> committed;
+
+  void commit() { committed.push_back(std::exchange(open, {})); }
+  template <class Finish> void wait(int pending, Finish finish) {
+    for (; int(committed.size()) > pending; committed.pop_front())
+      for (const Work& work : committed.front()) finish(work);
+  }
+};
 struct Thread {
-  std::vector<Wgmma> open;
-  std::deque<std::vector<Wgmma>> committed;
+  Groups<Wgmma> wgmmas;
+  Groups<Copy> copies;
 };
 Thread& this_thread();
 unsigned shared_bytes();

@@ -32,12 +32,11 @@ if TYPE_CHECKING:
 
 GROUP = 128
 DTYPE = Option("dtype", ("float32", "float16", "bfloat16"), "of the vector and the result")
-_STAGED_BYTES = 960  # of shared memory for a warp's copy of one group of x
 
 
 def _pieces(problem: Problem) -> int:
-    """The most groups that one row touches."""
-    return ceil_div(problem["k"] + GROUP - math.gcd(problem["k"], GROUP), GROUP)
+    """The most pairs of groups that one row touches."""
+    return ceil_div(problem["k"] + GROUP - math.gcd(problem["k"], GROUP), 2 * GROUP)
 
 
 def _row_blocks(problem: Problem, config: Config) -> int:
@@ -50,7 +49,7 @@ class MmaKernel(TemplateKernel):
     name = "mma"
     template = "int4_gemv.cu.j2"
     knobs = (
-        Knob("rows", (16, 32, 64), "rows in a block"),
+        Knob("rows", (8, 16, 32, 64), "rows in a block"),
         gemv.K_WARPS,
         gemv.UNROLL,
         gemv.VECTOR,
@@ -59,15 +58,10 @@ class MmaKernel(TemplateKernel):
         gemv.SPLIT,
     )
 
-    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if config["k_warps"] * (config["unroll"] * _STAGED_BYTES + 4 * config["rows"]) > 48 << 10:
-            return "the staged vector would not fit in shared memory"
-        return None
-
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if config["rows"] * config["unroll"] * (1 + config["prefetch"]) > 128:
+        if config["rows"] * config["unroll"] * (1 + config["prefetch"]) > 64:
             return "the loads would take too many registers"
-        if config["rows"] >= 2 * max(problem["m"], 16):
+        if config["rows"] >= 2 * max(problem["m"], 8):
             return "a smaller block holds all the rows"
         return gemv.wasteful(_pieces(problem), _row_blocks(problem, config), target, config)
 
@@ -97,7 +91,7 @@ class Int4Gemv(Family):
                     "weights", "u32", "[M][K / 8] two's-complement nibbles, lowest first", m * k // 2, 16, cold=True
                 ),
                 Operand("scales", "float", scales_doc, 4 * ceil_div(m * k, GROUP), 4, cold=True),
-                Operand("x", element, "[K]", size * k, 2 * size),
+                Operand("x", element, "[K]", size * k, 16),
             ),
             Operand("out", element, "[M]", size * m, size),
             {"out_stride": 1},

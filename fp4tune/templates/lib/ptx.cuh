@@ -38,6 +38,20 @@ INLINE int dp4a(u32 a, u32 b, int c) {
   return c;
 }
 
+// v >> 16, on the multiplier, for code that has the logic unit full.
+INLINE u32 high_half(u32 v) {
+  u32 d;
+  asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(d) : "r"(v));
+  return d;
+}
+
+// Half i of a pair, twice. Arithmetic on pairs selects it at no cost.
+INLINE u32 both_halves(u32 pair, int i) {
+  u32 d;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(d) : "h"(u16(pair >> 16 * i)));
+  return d;
+}
+
 // a * b + c on pairs of f16 or bf16, subnormals included.
 template <class T> INLINE u32 fma2(u32 a, u32 b, u32 c) {
   u32 d;
@@ -50,6 +64,16 @@ INLINE float f16_to_float(u16 bits) {
   float d;
   asm("cvt.f32.f16 %0, %1;" : "=f"(d) : "h"(bits));
   return d;
+}
+
+INLINE float power_of_two(float v) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+
+INLINE float reciprocal(float v) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
 }
 
 // Two floats, rounded to a pair of f16 or bf16.
@@ -85,6 +109,37 @@ template <class T> INLINE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
+
+INLINE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// Dynamic shared memory. In a kernel with no other, it starts at a multiple of 1024 bytes.
+template <class T> INLINE T& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *reinterpret_cast<T*>(memory);
+}
+
+// Four matrices of 8 rows of 16 bytes. Lane i names row i % 8 of matrix i / 8, and gets word i % 4 of row i / 4 of each.
+INLINE Bytes<16> ldmatrix(const void* row) {
+  Bytes<16> v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "r"(shared_address(row)) : "memory");
+  return v;
+}
+
+// Starts a copy from global to shared memory. If `wanted` is false it reads nothing and writes zeros.
+template <int BYTES> INLINE void copy_async(void* to, const void* from, bool wanted = true) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                 ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(wanted ? BYTES : 0) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last PENDING groups of this thread's copies.
+template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Lets the next kernel start early, if it was launched to overlap.
 INLINE void let_next_kernel_start() {

@@ -1,0 +1,93 @@
+// Wrappers for the instructions that need sm_90. tests/emulation/ptx_hopper.h has a host version of each.
+
+INLINE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Waits for the threads of the cluster that have not ended.
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+INLINE u32 address_in_block(const void* p, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
+  return address;
+}
+
+INLINE Bytes<16> load_from_block(const void* p, u32 rank) {
+  Bytes<16> v;
+  asm volatile("ld.shared::cluster.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "r"(address_in_block(p, rank)) : "memory");
+  return v;
+}
+
+// An mbarrier. A phase ends when its count has arrived and the bytes that it expects have been copied.
+struct Barrier { u64 state; };
+
+INLINE void init_barrier(Barrier& barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(count) : "memory");
+}
+
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+INLINE void arrive_in_block(Barrier& barrier, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&barrier, rank)) : "memory");
+}
+
+INLINE void arrive_expecting(Barrier& barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
+// Arrives once the asynchronous copies that this thread has started are done.
+INLINE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+INLINE void wait_for_phase(Barrier& barrier, u32 parity) {
+  asm volatile("{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT; }"
+               ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+}
+
+// From global to shared memory, by the copy engine. Addresses and size are multiples of 16 bytes.
+INLINE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
+// A bulk copy to the same place, and barrier, in each block of the cluster.
+template <int BLOCKS> INLINE void multicast_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(u16((1 << BLOCKS) - 1))
+               : "memory");
+}
+
+// Lets wgmma see what this thread has stored to shared memory.
+INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Keeps the compiler from moving work on these registers across this point, and so into a running wgmma.
+template <class T, int COUNT> INLINE void pin(T (&registers)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    if constexpr (Same<T, float>::value) asm volatile("" : "+f"(registers[i])::"memory");
+    else if constexpr (Same<T, u32>::value) asm volatile("" : "+r"(registers[i])::"memory");
+    else pin(registers[i]);
+  }
+}
+
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

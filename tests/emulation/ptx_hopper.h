@@ -1,0 +1,64 @@
+// Host versions of the wrappers that need sm_90: clusters, barriers in memory, bulk copies and wgmma.
+#include "ptx.h"
+
+inline u32 cluster_rank() { return emulation::cluster_rank(); }
+inline void sync_cluster() { emulation::sync_cluster(); }
+inline void sync_threads(int barrier, int threads) { emulation::sync_some(barrier, threads); }
+
+template <class T> T* in_block(T* p, u32 rank) { return (T*)(emulation::shared_memory(rank) + shared_address(p)); }
+
+inline Bytes<16> load_from_block(const void* p, u32 rank) { return load<16>(in_block(p, rank)); }
+
+struct Barrier {
+  u32 parity;  // in bit 0, under the count
+  int bytes : 18, awaited : 14;
+  u32 count() const { return parity >> 1; }
+
+  void change(int arrivals, int more_bytes) {
+    awaited -= arrivals, bytes += more_bytes;
+    if (awaited < 0) emulation::fail("too many arrivals at a barrier");
+    if (!awaited && !bytes) parity ^= 1, awaited = count();
+  }
+};
+
+inline void init_barrier(Barrier& barrier, int count) { barrier = {u32(count) << 1, 0, count}; }
+inline void publish_barriers() {}
+inline void arrive(Barrier& barrier) { barrier.change(1, 0); }
+inline void arrive_in_block(Barrier& barrier, u32 rank) { arrive(*in_block(&barrier, rank)); }
+inline void arrive_expecting(Barrier& barrier, u32 bytes) { barrier.change(1, bytes); }
+inline void wait_for_phase(Barrier& barrier, u32 parity) {
+  emulation::wait_while_equal(barrier.parity, barrier.count() << 1 | parity);
+}
+
+inline void arrive_after_copies(Barrier& barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  arrive(barrier);
+}
+
+inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+  require_aligned(to, 16), require_aligned(from, 16);
+  if (bytes % 16) emulation::fail("a bulk copy is no multiple of 16 bytes");
+  __builtin_memcpy(to, from, bytes);
+  barrier.change(0, -int(bytes));
+}
+
+template <int BLOCKS> void multicast_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+  for (int rank = 0; rank < BLOCKS; ++rank) copy_bulk(in_block(to, rank), from, bytes, *in_block(&barrier, rank));
+}
+
+inline void publish_to_async() {}
+template <int> void lower_registers() {}
+template <int> void raise_registers() {}
+template <class T, int COUNT> void pin(T (&)[COUNT]) {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulation::commit_wgmma(); }
+template <int PENDING> void wgmma_wait() { emulation::wait_wgmma(PENDING); }
+
+#define WGMMA(T, COLUMNS)                                                                                  \
+  inline void wgmma_##T##_n##COLUMNS(float (&d)[COLUMNS / 2], const u32 (&a)[4], u64 b, bool accumulate) { \
+    emulation::start_wgmma(d, COLUMNS, a, b, accumulate, IS_BF16<T>);                                      \
+  }
+#define WGMMAS(T) WGMMA(T, 16) WGMMA(T, 32) WGMMA(T, 64) WGMMA(T, 128) WGMMA(T, 192) WGMMA(T, 256)
+WGMMAS(f16)
+WGMMAS(bf16)
