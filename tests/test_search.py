@@ -74,7 +74,7 @@ def test_an_exception_in_the_worker_is_a_crash_with_its_cause(family, script):
 
 def test_no_config_or_binary_is_measured_twice_and_nothing_illegal_is_compiled(family, script):
     problem = family.problem("128")
-    with ScriptedMeter(script) as meter:
+    with ScriptedMeter(script, really_compile=True) as meter:
         for _ in range(2):
             (run,) = run_campaign([problem], [meter], Settings())
     assert len(run.trials) == len(stored(problem).trials) == 7
@@ -143,7 +143,6 @@ def test_trials_counts_those_already_stored(script, sampler):
 
 
 def test_the_budget_ends_a_search_but_never_without_a_winner(script):
-    script.seconds = 0.05
     run = tune(GEMV, script, Settings(budget=0.001))
     assert len(run.trials) == 1 and run.winner.state == "final"
 

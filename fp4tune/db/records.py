@@ -53,7 +53,7 @@ class Trial:
     spread_us: float | None = None
     detail: str = ""
     source_hash: str = ""
-    binary_hash: str = ""  # of the cubin and its launches; empty when there is none
+    binary_hash: str = ""  # of the machine code and its launches; empty when there is none
     at: float = field(default_factory=time.time, compare=False)
 
 

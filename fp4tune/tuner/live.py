@@ -1,6 +1,5 @@
 """Measuring on a GPU: threads here compile, and a worker process checks and times. This does not import torch."""
 
-import hashlib
 import os
 import subprocess
 import time
@@ -18,6 +17,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError, CudaError, Fp4tuneError
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.tuner.machine_code import fingerprint
 from fp4tune.tuner.meter import Candidate, Floor, Meter, Rejected, Time
 from fp4tune.tuner.worker import Worker, WorkerLost, WorkerStalled
 
@@ -97,8 +97,7 @@ class WorkerMeter(Meter):
             cubin = self._compile(render(problem, self.target, config).text)
         except CompileError as error:
             raise Rejected("compile_failed", str(error)[:2000], config) from None
-        launches = repr(kernel.schedule(problem, self.target, config)).encode()
-        return Candidate(config, cubin, hashlib.sha256(cubin + launches).hexdigest()[:16])
+        return Candidate(config, cubin, fingerprint(cubin, repr(kernel.schedule(problem, self.target, config))))
 
     def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
         self.floor()

@@ -1,0 +1,28 @@
+"""Telling when two cubins would run alike.
+
+Their bytes do not tell: NVRTC keeps each `constexpr` as a global variable, so a knob that changes no instruction
+still changes the file.
+"""
+
+import hashlib
+import struct
+
+_SECTION = struct.Struct("<I20xQQ24x")  # of an ELF64 section header: its name, offset and size
+
+
+def fingerprint(cubin: bytes, launches: str) -> str:
+    """A hash of the instructions, the static shared memory and how they are launched."""
+    digest = hashlib.sha256(launches.encode())
+    if not cubin.startswith(b"\x7fELF\x02"):
+        digest.update(cubin)
+        return digest.hexdigest()[:16]
+    table, count, names_index = struct.unpack_from("<Q12xHH", cubin, 40)
+    sections = [_SECTION.unpack_from(cubin, table + i * _SECTION.size) for i in range(count)]
+    names = sections[names_index][1]
+    for name_at, offset, size in sections:
+        name = cubin[names + name_at : cubin.index(0, names + name_at)]
+        if name.startswith((b".text.", b".nv.constant2", b".nv.constant3")):  # code, and constants that it reads
+            digest.update(name + cubin[offset : offset + size])
+        elif name.startswith(b".nv.shared."):
+            digest.update(b"%s %d" % (name, size))
+    return digest.hexdigest()[:16]
