@@ -22,6 +22,7 @@ NOISE = 0.01  # the least gain for which a stored winner is replaced
 _NEIGHBOURS = 3
 _EARLY_BUILDS = 32  # the most candidates to compile while the worker starts
 _SPARE_SECONDS = 3.0  # of the budget, for starting Python and for ending the worker
+_LAST_CHANCES = 8  # trials that may run over the budget while none has passed
 _UNSTEADY = 0.1
 
 
@@ -71,6 +72,7 @@ class Engine:
         stored = history.winner
         self._stored = stored if stored and stored.state != "failed" and self._runs(stored.config) else None
         self._trials: dict[str, Trial] = {}
+        self._built: dict[str, Future[Candidate]] = {}  # so that the final need not wait for a free compiler
         self._seconds: deque[float] = deque(maxlen=32)  # that the last measurements took
 
     def _runs(self, config: Config) -> bool:
@@ -132,6 +134,8 @@ class Engine:
         for config in openers:
             sampler.withhold(config)
         building: dict[Future[Candidate], Config] = {}
+        blind = max(4, planned // 5)  # the most proposals that may be ahead of their results
+        ahead = min(blind, meter.lookahead)
 
         def build_more(wanted: int) -> None:
             while len(building) < wanted and len(self._trials) + len(building) < planned:
@@ -140,14 +144,14 @@ class Engine:
                 building[meter.build(config)] = config
 
         try:
-            build_more(meter.lookahead)
+            build_more(ahead)
             while not meter.ready():
-                build_more(min(_EARLY_BUILDS, meter.lookahead + sum(future.done() for future in building)))
+                build_more(min(_EARLY_BUILDS, blind, ahead + sum(future.done() for future in building)))
                 time.sleep(0.02)
             yield self._started(settings.sampler, settings.seed, len(space), planned)
             while building:
                 left = budget - (time.monotonic() - started) - self._reserve()
-                if not fastest_first(self._trials.values()) and left <= 0:
+                if left <= 0 and len(self._trials) < _LAST_CHANCES and not fastest_first(self._trials.values()):
                     left = 1.0  # no budget is too short for one result
                 if left <= 0:
                     return
@@ -156,7 +160,7 @@ class Engine:
                     trial = self._try(building.pop(future), future)
                     yield from self._noted(trial)
                     sampler.tell(trial.config, trial.us)
-                    build_more(meter.lookahead)
+                    build_more(ahead)
         finally:
             for future in building:
                 future.cancel()
@@ -177,6 +181,7 @@ class Engine:
         binary_hash = ""
         try:
             candidate = future.result()
+            self._built[config_id(config)] = future
             binary_hash = candidate.binary_hash
             if twin := next((t for t in self._trials.values() if binary_hash and t.binary_hash == binary_hash), None):
                 own_hash = source_hash(self._problem, self._key.target, config)
@@ -220,7 +225,8 @@ class Engine:
         """Yield the winner, or else return the trial of a rival that failed. A stored winner is the first rival."""
         candidates: list[Candidate] = []
         try:
-            candidates += (future.result() for future in [self._meter.build(config) for config in rivals])
+            futures = [self._built.get(config_id(config)) or self._meter.build(config) for config in rivals]
+            candidates += (future.result() for future in futures)
             times, floor_us = self._meter.final(candidates)
         except Rejected as error:
             assert error.config

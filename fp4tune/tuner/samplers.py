@@ -1,5 +1,6 @@
 """Which config to try next. A sampler proposes only configs of its space, and none of them twice."""
 
+import bisect
 import math
 import random
 import warnings
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from fp4tune.codegen.kernel import Config
 from fp4tune.db.records import config_id
@@ -49,12 +51,17 @@ class AtRandom(InOrder):
 
 
 class Guided(AtRandom):
-    """Optuna's TPE names a point among all settings of the knobs, and the nearest untried config is taken.
+    """Aims at a point among all settings of the knobs, and takes the nearest untried config.
 
-    Few of those points are legal and TPE repeats itself, so asking again until one fits would take most of the time.
+    Half the aims are those of optuna's TPE, which finds the good region. Few of its points are legal and it repeats
+    itself, so asking until one fits would take most of the time. The other half are the fastest configs so far: the
+    best is often a lone config, one knob away from a good one, and TPE alone passes it by.
     """
 
-    _RANDOM_TRIALS = 12
+    _RANDOM_TRIALS = 12  # before TPE has enough to go on
+    _TRIALS_OF_EACH_KERNEL = 4
+    _LEADERS = 3
+    _IN_THE_RUNNING = 1.5  # a kernel whose best is within this of the best of all is explored too
 
     def __init__(self, space: Sequence[Config], seed: int) -> None:
         super().__init__(space, seed)
@@ -62,17 +69,16 @@ class Guided(AtRandom):
         for config in space:
             for name, value in self._named(config).items():
                 values.setdefault(name, set()).add(value)
-        self._values = {name: sorted(each) for name, each in values.items() if len(each) > 1}
-        self._distributions: dict[str, optuna.distributions.BaseDistribution] = {
-            name: optuna.distributions.IntDistribution(0, len(each) - 1)
-            if isinstance(each[0], int)
-            else optuna.distributions.CategoricalDistribution(range(len(each)))
+        self._values = {name: sorted(each) for name, each in values.items() if len(each) > 1 or name == "kernel"}
+        self._distributions: dict[str, BaseDistribution] = {
+            name: IntDistribution(0, len(each) - 1)
+            if self._ordered(name)
+            else CategoricalDistribution(range(len(each)))
             for name, each in self._values.items()
         }
         self._points = [self._point(config) for config in space]
         self._places = {name: np.array([point.get(name, -1) for point in self._points]) for name in self._values}
-        self._kernels = np.array([config["kernel"] for config in space])
-        self._told = 0
+        self._ranking: list[tuple[float, int]] = []  # each time told, with the index of its config
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
@@ -85,30 +91,55 @@ class Guided(AtRandom):
         """Two kernels' knobs of one name are different parameters."""
         return {name if name == "kernel" else f"{config['kernel']}.{name}": value for name, value in config.items()}
 
+    def _ordered(self, name: str) -> bool:
+        return isinstance(self._values[name][0], int)
+
     def _point(self, config: Config) -> dict[str, int]:
+        """The place of each of a config's values among that knob's values."""
         named = self._named(config)
         return {name: values.index(named[name]) for name, values in self._values.items() if name in named}
 
     def _pick(self, untried: np.ndarray) -> int:
-        if self._told < self._RANDOM_TRIALS:
+        kernels = self._places["kernel"]
+        tried = np.bincount(kernels[~self._untried], minlength=len(self._values["kernel"]))[kernels[untried]]
+        if tried.min() < self._TRIALS_OF_EACH_KERNEL:
+            return super()._pick(untried[tried == tried.min()])
+        if self._random.random() < 0.5:
+            aim = self._leader()
+        elif len(self._ranking) < self._RANDOM_TRIALS:
             return super()._pick(untried)
+        else:
+            aim = self._proposal()
+        distance = np.where(kernels[untried] == aim["kernel"], 0.0, math.inf)
+        for name, place in aim.items():
+            steps = np.abs(self._places[name][untried] - place)
+            distance += np.sqrt(steps) if self._ordered(name) else steps > 0  # one knob far, before two a little
+        return super()._pick(untried[distance <= distance.min() + 1e-9])
+
+    def _leader(self) -> dict[str, int]:
+        """One of the fastest configs, or the default while there are none."""
+        if not self._ranking:
+            return self._points[0]
+        ranked = [self._points[i] for us, i in self._ranking if us <= self._IN_THE_RUNNING * self._ranking[0][0]]
+        if self._random.random() < 0.5:
+            kernel = self._random.choice(sorted({point["kernel"] for point in ranked}))
+            ranked = [point for point in ranked if point["kernel"] == kernel]
+        return self._random.choice(ranked[: self._random.randint(1, self._LEADERS)])
+
+    def _proposal(self) -> dict[str, int]:
         trial = self._study.ask()
 
         def suggest(name: str) -> int:
             count = len(self._values[name])
-            if isinstance(self._values[name][0], int):
+            if self._ordered(name):
                 return trial.suggest_int(name, 0, count - 1)
             return trial.suggest_categorical(name, range(count))
 
-        kernel = self._values["kernel"][suggest("kernel")] if "kernel" in self._values else self._kernels[0]
-        distance = np.zeros(len(untried))
-        for name, values in self._values.items():
-            if name.startswith(f"{kernel}."):
-                steps = np.abs(self._places[name][untried] - suggest(name))
-                distance += steps if isinstance(values[0], int) else steps > 0
-        distance[self._kernels[untried] != kernel] = math.inf
+        point = {"kernel": suggest("kernel")}
+        kernel = self._values["kernel"][point["kernel"]]
+        point |= {name: suggest(name) for name in self._values if name.startswith(f"{kernel}.")}
         self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # it is the config taken that TPE learns from
-        return super()._pick(untried[distance == distance.min()])
+        return point
 
     def tell(self, config: Config, us: float | None) -> None:
         super().tell(config, us)
@@ -117,7 +148,7 @@ class Guided(AtRandom):
             distributions = {name: self._distributions[name] for name in point}
             value = math.inf if us is None else us  # TPE learns nothing from a trial that is marked as failed
             self._study.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=value))
-            self._told += 1
+            bisect.insort(self._ranking, (value, i))
 
 
 def make_sampler(name: str, space: Sequence[Config], seed: int) -> InOrder:
