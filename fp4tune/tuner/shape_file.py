@@ -18,6 +18,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_TOTAL = r"\W*(grand )?(total|sum|average)s?\W*?(?:[,;\t|:]|$)"
+_COMMENT = r'\s*"?(#(?!n/a|[a-z/0]+[!?][,;\t"])|//)'  # but not a spreadsheet's #REF!
 _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
@@ -35,21 +37,24 @@ class _Header:
 
 def read_shapes(content: bytes, name: str, family: str, variant: Mapping[str, object]) -> ShapeFile:
     """`family` and `variant` hold where a line names no others. Raises ValueError with the line that cannot be read."""
-    found, header = ShapeFile(), None
+    found, header, margins = ShapeFile(), None, set()
     for number, raw in enumerate(re.split(r"\r*\n|\r", _decode(content, name)), 1):
         line = _content(raw)
-        if not line.strip(_BLANKS) or re.fullmatch(r'"?sep=.?"?|[|:\s-]*---[|:\s-]*', line.strip()):
+        if not line.strip(_BLANKS) or re.fullmatch(r'"?sep=.?"?|[|:\s-]*---[|:\s-]*|```\w*', line.strip()):
             continue
         try:
             if columns := _header(line):
                 header = columns
                 if unused := [each for each in header.names if each and each not in _column_names()]:
                     found.notes.append(f"{name}, line {number}: ignoring the columns {', '.join(unused)}")
-            elif not header and not found.problems and _is_title(line):
+            elif re.match(_TOTAL, line) or (not header and not found.problems and _is_title(line)):
                 found.notes.append(f"{name}, line {number}: skipping {raw.strip()[:60]!r}, which is no shape")
             elif header and not re.match(r"[\w-]+ \w+=", line):  # the dispatcher may have added lines to a table
                 found.problems.append(_table_row(line, header, family, variant))
             else:
+                margins.add(len(re.findall("[,;]", re.split(r"\w", line)[0])))
+                if len(margins) > 1:
+                    raise ValueError("it starts in another column than the lines above: is a cell empty?")
                 found.problems.append(_plain_line(line, family, variant))
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{name}, line {number}: {str(error)[:400]}") from None
@@ -72,7 +77,7 @@ def _decode(content: bytes, name: str) -> str:
 def _content(line: str) -> str:
     """A line in lower case, without its comment and invisible characters."""
     line = re.sub("[\ufeff\u200b\x1a]", "", unicodedata.normalize("NFKC", line)).lower()
-    return "" if re.match(r'\s*"?(#|//)', line) else re.sub(r"\s(#|//)(?!.*[\"]).*", "", line).rstrip(" ")
+    return "" if re.match(_COMMENT, line) else re.sub(r"\s(#|//)(?!.*[\"]).*", "", line).rstrip(" ")
 
 
 def _option_names() -> set[str]:
@@ -155,6 +160,8 @@ def _plain_line(line: str, family: str, variant: Mapping[str, object]) -> Proble
     line = re.sub(r"([a-z][\w-]+)\s*[=:]\s*([\w.]+)[\s,;]*", take_option, line.replace('"', "")).strip(_BLANKS)
     named = re.match(r"([a-z][\w-]{2,})[\s,;:|]+(?!=)", line)
     shape = re.sub(r"(?<=\d)\.0+\b(?<!\.000)", "", line[named.end() :] if named else line).replace("|", ";")
+    if re.search("[;\t]", shape):  # cells, in which a space or a point may separate thousands
+        shape = ";".join(_number(cell.strip()) for cell in re.split(" *[;\t] *", shape))
     return _problem(named[1] if named else None, shape, options, family, variant)
 
 
