@@ -12,7 +12,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
-from fp4tune.db.schema import StoreError, default_path
+from fp4tune.db.schema import default_path
 
 StorePath = str | os.PathLike[str] | None
 REACH = 8  # a shape more than this many times off in any dimension says less than the family's default does
@@ -48,7 +48,7 @@ def choose(problem: Problem, target: Target) -> Choice:
     try:
         with Reader(store_path(), _PATIENCE) as store:
             choice = next(choices(store, problem, target))
-    except StoreError as error:
+    except RuntimeError as error:  # a StoreError, or there is no home folder to look in
         _complain(f"using default configs, because {error}")
         choice = _default(problem, target)
     if choice.source != "tuned":
@@ -85,7 +85,7 @@ def _log_untuned(problem: Problem) -> None:
     if not (name := os.environ.get("FP4TUNE_UNTUNED")):
         return
     try:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+", encoding="utf-8", errors="replace") as file:
             file.seek(0)
