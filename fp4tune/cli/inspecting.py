@@ -1,5 +1,6 @@
 """The commands that need no GPU."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +11,10 @@ from fp4tune.cli.printing import heading, print_json, print_table, say, subject_
 from fp4tune.codegen.families import DEFAULT_FAMILY, all_families, get_family
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader
-from fp4tune.db.records import Winner
+from fp4tune.db.records import Key, Winner
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation, find_target, names_gpu
-from fp4tune.tuner.files import write_atomically
+from fp4tune.tuner.files import require_output, write_atomically
 
 _Shapes = Annotated[list[str], Option("--shape", metavar="SHAPE", help="Such as 7168x16384x1 or m=7168,k=16384.")]
 _OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Only this family.")]
@@ -89,15 +90,16 @@ def show(
         print(f"  config  {config_text(each.config)}\n  source  {each.source}. {each.reason}")
 
 
+def _filter(family: str | None, gpu: str | None) -> Callable[[Key], bool]:
+    name = None if family is None else get_family(family).name
+    return lambda key: name in (None, key.problem.family) and (gpu is None or names_gpu(gpu, key.target.name))
+
+
 def list_winners(family: _OnlyFamily = None, gpu: _OnlyGpu = None, db: o.Db = None, json: o.Json = False) -> None:
     """List the stored winners."""
-    name = family and get_family(family).name
+    wanted = _filter(family, gpu)
     with Reader(store_path(db)) as store:
-        winners = [
-            winner
-            for winner in store.winners()
-            if name in (None, winner.key.problem.family) and (gpu is None or names_gpu(gpu, winner.key.target.name))
-        ]
+        winners = [winner for winner in store.winners() if wanted(winner.key)]
     if json:
         print_json([winner_json(winner) for winner in winners])
     elif winners:
@@ -143,6 +145,22 @@ def families(json: o.Json = False) -> None:
             print(f"  kernel {kernel.name}")
             for knob in kernel.knobs:
                 print(f"    {knob.name} {'|'.join(map(str, knob.values))}: {knob.doc}")
+
+
+def report(
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page to write.")] = Path("report.html"),
+    family: _OnlyFamily = None,
+    gpu: _OnlyGpu = None,
+    db: o.Db = None,
+) -> None:
+    """Write one HTML page about the stored searches."""
+    from fp4tune.tuner.report import report as page
+
+    require_output(output.expanduser())
+    with Reader(store_path(db)) as store:
+        text = page(store, _filter(family, gpu))
+    write_atomically(output.expanduser(), text)
+    say(f"Wrote {output}.")
 
 
 def merge(
