@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fakes
 import pytest
 
-import fakes
 import fp4tune
 from fp4tune.runtime.cubin_cache import cubin_for
 

@@ -6,6 +6,7 @@ import sys
 
 import fakes
 import pytest
+import torch
 import toy
 
 import fp4tune
@@ -13,7 +14,10 @@ from fp4tune.codegen.families import get_family
 from fp4tune.db.reader import Reader
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
+from fp4tune.runtime.dispatch import dispatch
 from fp4tune.tuner.live import GpuMeter, WorkerMeter
+
+N = 1 << 18
 
 
 def test_the_toy_compiles_unless_it_is_meant_not_to():
@@ -24,22 +28,24 @@ def test_the_toy_compiles_unless_it_is_meant_not_to():
     assert failed == ["broken"]
 
 
+def threads_launched(device="cuda"):
+    """The toy's kernel adds a trace of its block size to the result. The reference adds none."""
+    x = torch.arange(N, device=device).float() % 7
+    (threads,) = ((dispatch("toy", (x, x), None, (), (("faults", "yes"),)) - 2 * x) * 65536).unique().tolist()
+    return threads
+
+
+def test_the_toy_dispatches():
+    with toy.registered():
+        assert threads_launched("cpu") == 0
+
+
 @pytest.mark.gpu
 def test_faulty_kernels_cost_a_trial_each_and_the_winner_is_what_runs(monkeypatch):
-    import torch
-
-    from fp4tune.runtime.dispatch import dispatch
-
     monkeypatch.setattr(WorkerMeter, "least_deadline", 2.0)
-    x = torch.arange(1 << 18, device="cuda").float() % 7
-
-    def threads_launched():
-        (threads,) = ((dispatch("toy", (x,), None, (), (("faults", "yes"),)) - 2 * x) * 65536).unique().tolist()
-        return threads
-
     with toy.registered():
         assert threads_launched() == 32
-        result = fp4tune.search("toy", [len(x)], faults="yes", sampler="exhaustive")
+        result = fp4tune.search("toy", [N], faults="yes", sampler="exhaustive")
         assert result.config["conduct"] == "good" and result.config["threads"] > 32
         assert 0 < result.us < result.default_us and result.floor_us > 0
         assert threads_launched() == result.config["threads"]

@@ -13,8 +13,8 @@ from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 FAULTS = {"trap": "crashed", "hang": "timed_out", "half": "wrong", "broken": "compile_failed"}
 
 
-class Doubler(TemplateKernel):
-    name = "double"
+class Adder(TemplateKernel):
+    name = "add"
     template = str(Path(__file__).with_name("toy.cu.j2"))
     knobs = (
         Knob("conduct", ("slow", "good", *FAULTS), "how it behaves"),
@@ -42,15 +42,15 @@ class Library(LibraryKernel):
         return None if problem.option("library") == "yes" else "not asked for"
 
     def run(self, problem, arguments, out):
-        out.copy_(arguments.inputs[0]).mul_(2)
+        out.copy_(arguments.inputs[0]).add_(arguments.inputs[1])
 
 
 class Toy(Family):
     name = "toy"
-    summary = "out = 2 x"
+    summary = "out = x + y"
     dimensions = MappingProxyType({"n": None})
     options = (Option("faults", ("no", "yes"), "try the faulty configs"), Option("library", ("no", "yes"), "try torch"))
-    kernels = (Doubler(), Library())
+    kernels = (Adder(), Library())
 
     def validate(self, problem):
         return problem
@@ -58,7 +58,7 @@ class Toy(Family):
     def signature(self, problem):
         nbytes = 4 * problem["n"]
         x, out = Operand("x", "float", "[N]", nbytes, 4, cold=True), Operand("out", "float", "[N]", nbytes, 4)
-        return Signature((x,), out, {})
+        return Signature((x, Operand("y", "float", "[N]", nbytes, 4)), out, {})
 
     def default(self, problem, target):
         return config("slow", 32)
@@ -67,24 +67,24 @@ class Toy(Family):
         return problem["n"]
 
     def bind(self, arguments, out):
-        (x,) = arguments.inputs
+        x, _ = arguments.inputs
         return Binding(self.problem(x.shape, **dict(arguments.layout or ())), (), tuple(x.shape), (1,), x.dtype)
 
     def example(self, problem, generator):
         import torch
 
-        x = torch.randint(-8, 8, (problem["n"],), generator=generator, device=generator.device).float()
-        return Arguments((x,), (), problem.variant)
+        x, y = (torch.randint(-8, 8, (problem["n"],), generator=generator, device=generator.device) for _ in "xy")
+        return Arguments((x.float(), y.float()), (), problem.variant)
 
     def expected(self, arguments):
         from fp4tune.codegen.accuracy import Expected
 
-        exact = 2 * arguments.inputs[0].double()
+        exact = sum(tensor.double() for tensor in arguments.inputs)
         return Expected(exact, 0 * exact + 0.01)
 
 
 def config(conduct, threads, spare=0):
-    return {"kernel": "double", "conduct": conduct, "threads": threads, "spare": spare}
+    return {"kernel": "add", "conduct": conduct, "threads": threads, "spare": spare}
 
 
 @contextlib.contextmanager
