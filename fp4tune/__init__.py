@@ -12,8 +12,13 @@ _HOMES = {
     "Fp4tuneError": "errors",
     "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
+    "linear": "runtime.ops",
     "nvfp4_dual_gemm": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
+    "quantize": "codegen.quantize",
+    "quantize_nvfp4": "codegen.quantize",
+    "QuantizedWeight": "codegen.weight",
+    "swiglu": "runtime.ops",
     "swizzle_scales": "codegen.swizzle",
     "unswizzle_scales": "codegen.swizzle",
     "search": "tuner.api",
@@ -22,14 +27,19 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from fp4tune.codegen.quantize import quantize as quantize
+    from fp4tune.codegen.quantize import quantize_nvfp4 as quantize_nvfp4
     from fp4tune.codegen.swizzle import swizzle_scales as swizzle_scales
     from fp4tune.codegen.swizzle import unswizzle_scales as unswizzle_scales
+    from fp4tune.codegen.weight import QuantizedWeight as QuantizedWeight
     from fp4tune.errors import Fp4tuneError as Fp4tuneError
     from fp4tune.runtime.choice import use_store as use_store
     from fp4tune.runtime.explain import explain as explain
     from fp4tune.runtime.ops import int4_gemv as int4_gemv
+    from fp4tune.runtime.ops import linear as linear
     from fp4tune.runtime.ops import nvfp4_dual_gemm as nvfp4_dual_gemm
     from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
+    from fp4tune.runtime.ops import swiglu as swiglu
     from fp4tune.tuner.api import search as search
 
 

@@ -76,7 +76,7 @@ class Card(Backend):
         if key not in self.programs:
             code = compile_source(key[0], local.arch if target.arch == local.arch else f"compute_{target.capability}")
             schedule = family.kernel(config).schedule(problem, target, config)
-            self.programs[key] = Program(code, schedule, family.signature(problem).struct_format, 0)
+            self.programs[key] = Program(code, schedule, family.signature(problem), 0)
         return self.programs[key]
 
     def run(self, target, config, problem, arguments, out, second):

@@ -7,7 +7,14 @@ from cases import example
 
 import fp4tune
 from fp4tune.codegen.families import get_family
+from fp4tune.codegen.layout import Layout
 from fp4tune.codegen.operands import Arguments
+from fp4tune.codegen.weight import QuantizedWeight
+
+
+def weight(arguments, index):
+    return QuantizedWeight(arguments.inputs[index], Layout.parse(arguments.layout))
+
 
 OPS = {
     "nvfp4-gemv": lambda a, out: fp4tune.nvfp4_gemv(*a.inputs[:4], alpha=a.factors[0], out=out),
@@ -15,14 +22,19 @@ OPS = {
     "nvfp4-dual-gemm": lambda a, out: fp4tune.nvfp4_dual_gemm(
         *a.inputs[:6], alpha1=a.factors[0], alpha2=a.factors[1], out=out
     ),
+    "linear": lambda a, out: fp4tune.linear(a.inputs[0], weight(a, 1), a.inputs[2], out=out),
+    "swiglu": lambda a, out: fp4tune.swiglu(a.inputs[0], weight(a, 1), weight(a, 2), out=out),
 }
-# The last shape of each needs a workspace.
+# Between them, these take a workspace, a second launch, a cluster and a tensor map.
 SHAPES = [
     ("nvfp4-gemv", "130x576x2"),
     ("nvfp4-gemv", "3x131072"),
     ("int4-gemv", "130x576"),
     ("int4-gemv", "3x65536"),
     ("nvfp4-dual-gemm", "77x232x576x2"),
+    ("linear", "128x130x576"),
+    ("linear", "2x9x16384"),
+    ("swiglu", "32x130x576"),
 ]
 
 

@@ -41,6 +41,22 @@ PROBLEMS = {
         ("16x64x2048x3", {}, "sm_90a"),
         ("3x7x96", {}, "sm_89"),
     ],
+    "linear": [
+        ("1x130x48", {}, "sm_90a"),
+        ("16x232x2880", {"dtype": "fp16"}, "sm_90a"),
+        ("4x29x3696", {"weights": "int4", "dtype": "fp16"}, "sm_90a"),
+        ("32x464x576", {"weights": "int4", "group_size": 32, "zero_points": "yes", "scale_dtype": "fp16"}, "sm_90a"),
+        ("192x70x1160", {"weights": "int4", "group_size": 64, "zero_points": "yes", "dtype": "fp16"}, "sm_90a"),
+        ("384x200x200", {"weights": "int4", "group_size": "row", "scale_dtype": "fp32"}, "sm_90a"),
+        ("64x9x1024", {}, "sm_80"),
+    ],
+    "swiglu": [
+        ("2x130x576", {"dtype": "fp16"}, "sm_80"),
+        ("8x33x3696", {}, "sm_90a"),
+        ("64x70x1096", {"weights": "int4", "zero_points": "yes"}, "sm_90a"),
+        ("256x100x520", {"weights": "int4", "group_size": 32, "scale_dtype": "bf16", "dtype": "fp16"}, "sm_90a"),
+        ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
+    ],
 }
 
 

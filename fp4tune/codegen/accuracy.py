@@ -52,7 +52,7 @@ def product(x: Tensor, rows: int, weights: Callable[[slice], Tensor], error: flo
     for first in range(0, rows, step):
         part = weights(slice(first, min(rows, first + step))).mT
         exact.append(x @ part)
-        magnitude.append(x.abs() @ part.abs())
+        magnitude.append(x.abs() @ part.abs() if error else torch.zeros_like(exact[-1]))
     return Expected(torch.cat(exact, -1), error * torch.cat(magnitude, -1))
 
 

@@ -40,6 +40,16 @@ class Knob:
 
 
 @dataclass(frozen=True)
+class Boxes:
+    """A tensor map over a dense input of 16-bit elements, in swizzled boxes of 64 columns."""
+
+    operand: str
+    rows: str  # the name of the integer that counts them
+    columns: int
+    box_rows: int
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of an `extern "C"` function that takes the family's `Operands` struct."""
 
@@ -49,6 +59,7 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1  # blocks along x; the source fixes it with __cluster_dims__
     overlap: bool = False  # may start before the kernel ahead of it ends (sm_90 and later)
+    boxes: Boxes | None = None  # the function takes this tensor map as a second parameter
 
 
 @dataclass(frozen=True)

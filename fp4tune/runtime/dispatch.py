@@ -38,7 +38,7 @@ def dispatch(
 ) -> Tensor:
     """Run a family's operation. An input that is absent is None."""
     operands = (*inputs, out)
-    key = (family, layout, inputs[0].shape, inputs[1].shape, *map(type, operands))
+    key = (family, layout, inputs[0].numel(), inputs[len(inputs) > 1].numel(), *map(type, operands))
     call = _latest.get(key)
     if call is None or not call[0](*[t for t in operands if t is not None]):
         with _lock:

@@ -5,6 +5,7 @@ import numbers
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fp4tune.codegen.weight import QuantizedWeight
 from fp4tune.runtime.dispatch import dispatch
 from fp4tune.runtime.traced import traced
 
@@ -62,6 +63,45 @@ def nvfp4_dual_gemm(
     except AttributeError:
         _require_tensors(out, a=a, b1=b1, b2=b2, sfa=sfa, sfb1=sfb1, sfb2=sfb2)
         raise
+
+
+def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for bf16 or fp16 `x` of shape `[..., k]`. `bias` is `[n]`, in x's dtype or float32."""
+    try:
+        inputs = (_in_stored_order(x, weight), weight._data, bias)
+        return (traced if is_compiling() else dispatch)("linear", inputs, out, (), weight._layout_text)
+    except AttributeError:
+        _require_weights(weight=weight)
+        _require_tensors(out, x=x, **({} if bias is None else {"bias": bias}))
+        raise
+
+
+def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor | None = None) -> Tensor:
+    """`silu(x @ gate.T) * (x @ up.T)`, in one launch. The two weights must agree in shape, format and column order."""
+    try:
+        if gate._layout_text != up._layout_text:
+            raise ValueError(f"gate and up must agree in shape and format, but gate is {gate!r} and up is {up!r}")
+        if gate._order != up._order:
+            raise ValueError("gate and up have different permutations of k: call linear for each")
+        inputs = (_in_stored_order(x, gate), gate._data, up._data)
+        return (traced if is_compiling() else dispatch)("swiglu", inputs, out, (), gate._layout_text)
+    except AttributeError:
+        _require_weights(gate=gate, up=up)
+        _require_tensors(out, x=x)
+        raise
+
+
+def _in_stored_order(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    permutation = weight._permutation
+    if permutation is None or x.shape[-1:] != permutation.shape or x.device != permutation.device:
+        return x.contiguous()  # if x does not fit the weight, the dispatcher says how
+    return x.index_select(-1, permutation)
+
+
+def _require_weights(**weights: object) -> None:
+    for name, value in weights.items():
+        if not isinstance(value, QuantizedWeight):
+            raise TypeError(f"{name} must be a QuantizedWeight, not {type(value).__name__}: see quantize") from None
 
 
 def _split_alpha(name: str, alpha: float | Tensor) -> tuple[float, Tensor | None]:

@@ -26,7 +26,7 @@ def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None
         return lambda inputs, out, _, factors: kernel.run(problem, Arguments(inputs, factors), out)
     assert isinstance(kernel, TemplateKernel)
     cubin = cubin or cubin_for(render(problem, target, config).text, target.arch)
-    launch = Program(cubin, kernel.schedule(problem, target, config), signature.struct_format, device).launch
+    launch = Program(cubin, kernel.schedule(problem, target, config), signature, device).launch
 
     def run(inputs: tuple[Any, ...], out: Tensor, integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
         pointers, low_bits = [], 0

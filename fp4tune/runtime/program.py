@@ -5,17 +5,21 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
-from fp4tune.codegen.kernel import Launch, Schedule
+from fp4tune.codegen.kernel import Boxes, Launch, Schedule
+from fp4tune.codegen.operands import Signature
 from fp4tune.runtime import devices
 from fp4tune.runtime.devices import checked
 
 _OVERLAP = struct.pack("<i4xi60x", 6, 1)  # a CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION is allowed
 _overlap_attribute = ctypes.create_string_buffer(_OVERLAP)
 _CONFIG_BYTES = 56  # of a CUlaunchConfig: the geometry (32), the stream (8) and the attributes (16)
+_TENSOR_MAP_AT = 1024
+_pack_tensor_map = struct.Struct("128s").pack_into
 
 
 def _public_stream(index: int) -> int:
@@ -29,8 +33,8 @@ class _Mailbox(threading.local):
     """Where a thread writes a CUlaunchConfig and, behind it, the kernel's parameters, for the driver to copy."""
 
     def __init__(self) -> None:
-        memory = ctypes.create_string_buffer(1024)
-        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(memory) + _CONFIG_BYTES)
+        memory = ctypes.create_string_buffer(_TENSOR_MAP_AT + 128)
+        parameters = (ctypes.c_void_p * 2)(*(ctypes.addressof(memory) + at for at in (_CONFIG_BYTES, _TENSOR_MAP_AT)))
         context = ctypes.c_void_p()
         self.parts = (memory, ctypes.byref(memory), ctypes.byref(parameters), context, ctypes.byref(context))
 
@@ -38,23 +42,53 @@ class _Mailbox(threading.local):
 _mailbox = _Mailbox()
 
 
-def _entry_point(name: bytes) -> Any:
+@cache
+def _entry_point(name: bytes, prototype: Any = ctypes.CFUNCTYPE) -> Any:
     """A driver function, to be called without the conversions that cuda-bindings makes on each call."""
     address = checked(devices.driver().cuGetProcAddress(name, 12000, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    return prototype(ctypes.c_int)(int(address))
+
+
+class _BoxSource(NamedTuple):
+    """`Boxes`, with positions in the place of names."""
+
+    operand: int
+    rows: int
+    columns: int
+    box_rows: int
+
+    @classmethod
+    def of(cls, boxes: Boxes, signature: Signature) -> "_BoxSource":
+        operand = [each.name for each in signature.inputs].index(boxes.operand)
+        return cls(operand, list(signature.integers).index(boxes.rows), boxes.columns, boxes.box_rows)
+
+
+@lru_cache(4096)
+def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
+    """A CUtensorMap. torch's allocator repeats its addresses, so most calls find theirs here."""
+    memory = ctypes.create_string_buffer(256)
+    start = -ctypes.addressof(memory) % 128
+    wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    matrix = (1, 2, ctypes.c_void_p(address), wide(columns, rows), wide(2 * columns))  # UINT16, of rank 2
+    box = (narrow(64, box_rows), narrow(1, 1), 0, 3, 2, 0)  # not interleaved; SWIZZLE_128B; L2_128B; filled with zeros
+    status = _entry_point(b"cuTensorMapEncodeTiled")(ctypes.byref(memory, start), *matrix, *box)
+    checked((devices.driver().CUresult(status),))
+    return memory.raw[start : start + 128]
 
 
 class Program:
     """The launches of a schedule, all given the same `Operands` struct."""
 
-    def __init__(self, cubin: bytes, schedule: Schedule, struct_format: str, device: int) -> None:
+    def __init__(self, cubin: bytes, schedule: Schedule, signature: Signature, device: int) -> None:
         devices.require_matching_compiler()
         self.device, self.workspace_bytes = device, schedule.workspace_bytes
         self._driver = devices.driver()
         self._context = checked(self._driver.cuDevicePrimaryCtxRetain(devices.device_handle(device)))
         self._context_address = int(self._context)
-        self._launch, self._get_context = _entry_point(b"cuLaunchKernelEx"), _entry_point(b"cuCtxGetCurrent")
-        self._pack = struct.Struct(f"<32sQ16s{struct_format}").pack_into
+        self._launch = _entry_point(b"cuLaunchKernelEx")
+        self._get_context = _entry_point(b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)  # too quick to release the GIL for
+        self._pack = struct.Struct(f"<32sQ16s{signature.struct_format}").pack_into
+        self._boxes = next((_BoxSource.of(each.boxes, signature) for each in schedule.launches if each.boxes), None)
         with self._made_current(), self._outside_capture():
             # Never unloaded: a CUDA graph may refer to it for as long as the process lives.
             module = checked(self._driver.cuModuleLoadData(cubin))
@@ -98,6 +132,9 @@ class Program:
             # The allocator hands a freed block only to later work on the same stream, or in the same graph.
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
             scratch = workspace.data_ptr()
+        if boxes := self._boxes:
+            encoded = _tensor_map(pointers[boxes.operand], integers[boxes.rows], boxes.columns, boxes.box_rows)
+            _pack_tensor_map(memory, _TENSOR_MAP_AT, encoded)
         stream = _current_stream(self.device)
         for function, geometry, attributes in self._launches:
             self._pack(memory, 0, geometry, stream, attributes, *pointers, scratch, *integers, *factors)

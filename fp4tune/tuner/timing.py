@@ -10,6 +10,7 @@ from functools import cache
 import torch
 
 from fp4tune.codegen.kernel import Launch, Schedule, ceil_div
+from fp4tune.codegen.operands import Operand, Signature
 from fp4tune.codegen.render import environment, link
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
@@ -103,9 +104,13 @@ def read_floor(nbytes: int) -> Replay:
     data = torch.randint(0, 256, (copies, 256 * ceil_div(nbytes, 256)), dtype=torch.uint8, device=device)
     sink = torch.zeros(1, dtype=torch.int32, device=device)
 
+    signature = Signature(
+        (Operand("data", "u8", "", nbytes, 16),), Operand("sink", "u32", "", 4, 4), {"vectors": vectors}
+    )
+
     def replay(threads: int, unroll: int, cubin: bytes) -> Replay:
         schedule = Schedule((Launch("read_floor", (ceil_div(vectors, threads * unroll), 1, 1), threads),))
-        program = Program(cubin, schedule, "3Qq", device)
+        program = Program(cubin, schedule, signature, device)
         return Replay(lambda i: program.launch([data[i].data_ptr(), sink.data_ptr()], (vectors,), ()), copies)
 
     replays = [replay(*program) for program in _floor_programs(devices.local_target(device).arch)]

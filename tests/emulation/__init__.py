@@ -32,6 +32,11 @@ def _memory(tensor):
     return tensor.as_strided((span,), (1,)).view(torch.uint8)
 
 
+def _tensor_map(launch):
+    boxes = launch.boxes
+    return f", {{(const u16*)op.{boxes.operand}, op.{boxes.rows}, {boxes.columns}, {boxes.box_rows}}}" if boxes else ""
+
+
 class Emulator:
     def __init__(self, folder):
         self.folder, self.built = Path(folder), {}
@@ -41,7 +46,8 @@ class Emulator:
         if (source, schedule, capability) in self.built:
             return self.built[source, schedule, capability]
         launches = ",\n".join(
-            f"{{[](const void* p) {{ {launch.function}(*(const Operands*)p); }}, {{{str(launch.grid)[1:-1]}}}, "
+            f"{{[](const void* p) {{ const Operands& op = *(const Operands*)p; "
+            f"{launch.function}(op{_tensor_map(launch)}); }}, {{{str(launch.grid)[1:-1]}}}, "
             f"{launch.threads}, {launch.shared_bytes}, {launch.cluster}}}"
             for launch in schedule.launches
         )

@@ -29,7 +29,8 @@ extern const int LAUNCH_COUNT;
 const Slots& exchange(const void* value, int bytes);  // every lane's value, once the whole warp has called
 void sync_block();
 void sync_some(int barrier, int threads);
-void sync_cluster();
+void arrive_in_cluster();
+void wait_for_cluster();
 void wait_while_equal(const unsigned& word, unsigned value);
 unsigned char* shared_memory(int rank);  // the dynamic shared memory of a block of this cluster
 int cluster_rank();

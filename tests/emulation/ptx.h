@@ -13,6 +13,8 @@ template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p)
   return v;
 }
 
+inline void prefetch_to_l2(const void* p) { load<1>(p); }
+
 inline u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
@@ -83,7 +85,7 @@ inline Bytes<16> ldmatrix(const void* row) {
   return v;
 }
 
-template <int BYTES> void copy_async(void* to, const void* from, bool wanted = true) {
+template <int BYTES, bool = false> void copy_async(void* to, const void* from, bool wanted = true) {
   require_aligned(to, BYTES);
   const Bytes<BYTES> data = wanted ? load<BYTES>(from) : Bytes<BYTES>{};
   emulation::start_copy(to, &data, BYTES);

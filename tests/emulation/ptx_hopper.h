@@ -1,17 +1,15 @@
 // Host versions of the wrappers that need sm_90: clusters, barriers in memory, bulk copies and wgmma.
 #include "ptx.h"
 
-inline u32 cluster_rank() { return emulation::cluster_rank(); }
-inline void sync_cluster() { emulation::sync_cluster(); }
+inline void arrive_in_cluster() { emulation::arrive_in_cluster(); }
+inline void wait_for_cluster() { emulation::wait_for_cluster(); }
 inline void sync_threads(int barrier, int threads) { emulation::sync_some(barrier, threads); }
 
 template <class T> T* in_block(T* p, u32 rank) { return (T*)(emulation::shared_memory(rank) + shared_address(p)); }
 
-inline Bytes<16> load_from_block(const void* p, u32 rank) { return load<16>(in_block(p, rank)); }
-
 struct Barrier {
   u32 parity;  // in bit 0, under the count
-  int bytes : 18, awaited : 14;
+  int bytes : 21, awaited : 11;
   u32 count() const { return parity >> 1; }
 
   void change(int arrivals, int more_bytes) {
@@ -45,6 +43,27 @@ inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
 
 template <int BLOCKS> void multicast_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
   for (int rank = 0; rank < BLOCKS; ++rank) copy_bulk(in_block(to, rank), from, bytes, *in_block(&barrier, rank));
+}
+
+inline void expect_bytes(Barrier& barrier, u32 bytes) { barrier.change(0, bytes); }
+
+inline void send_to_block(void* to, const float* four, Barrier& barrier, u32 rank) {
+  const Bytes<16> data = emulation::bits_as<Bytes<16>>(*(const float(*)[4])four);
+  copy_bulk(in_block(to, rank), &data, 16, *in_block(&barrier, rank));
+}
+
+// A dense matrix of 16-bit elements. A box is 64 columns wide, and lands with the 128-byte swizzle.
+struct TensorMap { const u16* data; i64 rows, columns, box_rows; };
+
+template <int BLOCKS> void copy_box(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
+  require_aligned(to, 1024);
+  for (int r = 0; r < map.box_rows; ++r) {
+    alignas(16) u16 line[64];
+    for (int c = 0; c < 64; ++c)
+      line[c ^ r % 8 * 8] = row + r < map.rows && column + c < map.columns ? map.data[(row + r) * map.columns + column + c] : 0;
+    if constexpr (BLOCKS > 1) multicast_bulk<BLOCKS>((u8*)to + 128 * r, line, 128, barrier);
+    else copy_bulk((u8*)to + 128 * r, line, 128, barrier);
+  }
 }
 
 inline void publish_to_async() {}

@@ -26,9 +26,9 @@ struct Fiber {
   ucontext_t context;
   std::vector<char> stack = std::vector<char>(STACK_BYTES);
   Thread state;
-  unsigned rank, thread, awaited_value;
+  unsigned rank, thread, awaited_value, cluster_generation;
   const unsigned* awaited;
-  bool done;
+  bool done, in_cluster_barrier;
 };
 
 std::vector<Block> blocks;
@@ -53,6 +53,7 @@ void arrive_and_wait(Barrier& barrier, unsigned expected) {
 
 void run_thread() {
   launch->kernel(parameters);
+  if (current->in_cluster_barrier) fail("a thread ends between its arrival and its wait for the cluster");
   current->done = true;
   Block& block = blocks[current->rank];
   release_if_full(block.barriers[0], --block.running);  // as on a GPU, a thread that has ended holds nobody up
@@ -73,7 +74,7 @@ void run_cluster(Index first, bool reverse) {
   for (unsigned i = 0; i < count; ++i) {
     Fiber& fiber = fibers[i];
     fiber.rank = i / launch->threads, fiber.thread = i % launch->threads, fiber.awaited = nullptr, fiber.done = false;
-    fiber.state = {};
+    fiber.state = {}, fiber.in_cluster_barrier = false;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.data(), 0, STACK_BYTES}, fiber.context.uc_link = &scheduler;
     makecontext(&fiber.context, run_thread, 0);
@@ -124,7 +125,18 @@ const Slots& exchange(const void* value, int bytes) {
 
 void sync_block() { arrive_and_wait(blocks[current->rank].barriers[0], blocks[current->rank].running); }
 void sync_some(int barrier, int threads) { arrive_and_wait(blocks[current->rank].barriers[barrier], threads); }
-void sync_cluster() { arrive_and_wait(cluster_barrier, cluster_running); }
+
+void arrive_in_cluster() {
+  current->cluster_generation = cluster_barrier.generation, current->in_cluster_barrier = true;
+  ++cluster_barrier.arrived;
+  release_if_full(cluster_barrier, cluster_running);
+}
+
+void wait_for_cluster() {
+  if (!std::exchange(current->in_cluster_barrier, false)) fail("a wait for the cluster without an arrival");
+  wait_while_equal(cluster_barrier.generation, current->cluster_generation);
+}
+
 int cluster_rank() { return current->rank; }
 unsigned shared_bytes() { return launch->shared_bytes; }
 Thread& this_thread() { return current->state; }

@@ -1,12 +1,15 @@
 """The registry of families."""
 
 from fp4tune.codegen.families.int4_gemv import Int4Gemv
+from fp4tune.codegen.families.linear import Linear, Swiglu
 from fp4tune.codegen.families.nvfp4_dual_gemm import Nvfp4DualGemm
 from fp4tune.codegen.families.nvfp4_gemv import Nvfp4Gemv
 from fp4tune.codegen.family import Family
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
-_FAMILIES: dict[str, Family] = {family.name: family for family in (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm())}
+_FAMILIES: dict[str, Family] = {
+    family.name: family for family in (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu())
+}
 
 
 def register_family(family: Family) -> None:

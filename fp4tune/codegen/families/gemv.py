@@ -1,4 +1,4 @@
-"""What the two GEMV kernels share: warps and blocks that divide a row, and the launch that adds up the blocks."""
+"""What the kernels for one or a few vectors share: how warps and blocks divide a row."""
 
 from typing import NamedTuple
 
@@ -39,14 +39,25 @@ def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> st
     return None
 
 
+def add_splits(outputs: int, target: Target) -> Launch:
+    return Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
+
+
 def schedule(function: str, row_blocks: int, threads: int, outputs: int, target: Target, config: Config) -> Schedule:
     main = Launch(function, (row_blocks, config["split"], 1), threads)
     if config["split"] == 1:
         return Schedule((main,))
-    finish = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
-    return Schedule((main, finish), 4 * outputs * config["split"])
+    return Schedule((main, add_splits(outputs, target)), 4 * outputs * config["split"])
 
 
 def power_of_two(limit: float, values: tuple[int, ...] | tuple[str, ...]) -> int:
     """The largest of a knob's values that is within the limit, or else the smallest."""
     return max((int(value) for value in values if int(value) <= limit), default=int(values[0]))
+
+
+def one_wave(pieces: int, row_blocks: int, target: Target, warps_per_sm: int = 16) -> dict[str, int | str]:
+    """Divide rows so that all blocks run at once and stream until the end, which is most often the fastest way."""
+    k_warps = power_of_two(min(2 * pieces - 1, max(2, warps_per_sm * target.sms / row_blocks)), K_WARPS.values)
+    split = power_of_two(min(target.sms / row_blocks, pieces / 24), SPLIT.values)
+    prefetch = int(pieces > k_warps * split)
+    return {"k_warps": k_warps, "unroll": 1, "vector": 16, "cache": "stream", "prefetch": prefetch, "split": split}

@@ -98,19 +98,9 @@ class Int4Gemv(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        m, pieces = problem["m"], _pieces(problem)
-        rows = 32 if m >= 48 * target.sms else 16
-        blocks = _row_blocks(problem, {"rows": rows})
-        return {
-            "kernel": "mma",
-            "rows": rows,
-            "k_warps": gemv.power_of_two(min(2 * pieces - 1, max(4, 32 * target.sms / blocks)), gemv.K_WARPS.values),
-            "unroll": 1,
-            "vector": 16,
-            "cache": "stream",
-            "prefetch": 0,
-            "split": gemv.power_of_two(min(2 * target.sms / blocks, pieces / 32), gemv.SPLIT.values),
-        }
+        rows = 16 if problem["m"] >= 16 * target.sms else 8
+        division = gemv.one_wave(_pieces(problem), _row_blocks(problem, {"rows": rows}), target)
+        return {"kernel": "mma", "rows": rows} | division
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"]

@@ -1,5 +1,6 @@
 """The Hopper pipeline in wgmma_pipeline.cu.j2, which every family that multiplies many tokens shares."""
 
+import math
 from abc import abstractmethod
 
 from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel, ceil_div
@@ -10,7 +11,7 @@ TOKENS = Knob("tokens", (16, 32, 64, 128, 192, 256), "tokens in a tile")
 KNOBS = (
     TOKENS,
     Knob("groups", (1, 2, 3), "consumer warp groups, each with 64 rows of weights"),
-    Knob("stages", (3, 4, 5, 6, 8, 12), "panels of activations in shared memory"),
+    Knob("stages", (2, 3, 4, 5, 6), "of activations in shared memory"),
     Knob("weight_stages", (2, 3, 4, 6), "chunks of weights in shared memory"),
     Knob("unroll", (2, 4, 8), "panels of 64 k in a chunk"),
     Knob("multicast", (1, 2), "blocks in a cluster that share their activations"),
@@ -21,6 +22,11 @@ KNOBS = (
 
 def _round_up(size: int, unit: int) -> int:
     return ceil_div(size, unit) * unit
+
+
+def _span(config: Config) -> int:
+    """Panels in a stage of activations."""
+    return min(config["unroll"], ceil_div(128, config["tokens"]))
 
 
 class WgmmaKernel(TemplateKernel):
@@ -40,12 +46,14 @@ class WgmmaKernel(TemplateKernel):
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         """The size of the template's `Shared`, which asserts that this is enough."""
-        tokens, groups, split = config["tokens"], config["groups"], config["split"] > 1
-        stages = config["stages"] * tokens * 128 + config["weight_stages"] * self.chunk_bytes(problem, config)
-        sums = 4 * tokens * (64 * groups + 4) if split else 0
-        results = 2 * (1 if split else min(tokens, 64)) * (self._columns(config) + 8 * groups)
-        barriers = 16 * (config["stages"] + config["weight_stages"])
-        return _round_up(max(stages, sums), 1024) + _round_up(results + barriers, 1024)
+        tokens, groups, split = config["tokens"], config["groups"], config["split"]
+        owned = tokens // math.gcd(tokens // 8, split)
+        panels = config["stages"] * _span(config) * tokens * 128
+        stages = _round_up(panels + config["weight_stages"] * self.chunk_bytes(problem, config), 1024)
+        inbox = 256 * (split - 1) * owned * groups
+        results = 2 * math.gcd(owned, 64) * (self._columns(config) + 8 * groups)
+        barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
+        return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + _round_up(results + barriers, 1024)
 
     def launch(self, function: str, problem: Problem, target: Target, config: Config, *, overlap: bool) -> Launch:
         cluster, blocks = config["multicast"] * config["split"], self.tiles(problem, config) * config["split"]
@@ -83,7 +91,11 @@ class WgmmaKernel(TemplateKernel):
             return "the tensor cores, not the weights, set the pace"
         if tokens > 64 and config["groups"] == 1 and tiles > target.sms:
             return "one group cannot keep the tensor cores busy"
-        if not config["unroll"] <= config["stages"] <= config["weight_stages"] * config["unroll"] + 2:
+        if (
+            not max(4, config["unroll"])
+            <= config["stages"] * _span(config)
+            <= config["weight_stages"] * config["unroll"]
+        ):
             return "the two rings are out of proportion"
         return None
 
@@ -101,9 +113,9 @@ class WgmmaKernel(TemplateKernel):
             config = {"kernel": self.name, "tokens": tokens, "groups": groups, "stages": 0}
             config |= {"weight_stages": 2 if tokens > 64 else 3, "unroll": 4, "multicast": 1, "split": split}
             config |= {"persistent": int(split == 1 and self.tiles(problem, config) > target.sms), **others}
-            roomy = (config | {"stages": stages} for stages in (8, 6, 5, 4, 3))
-            return next(each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes)
+            roomy = (config | {"stages": stages} for stages in (4, 3, 2))
+            return next((each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes), {})
 
         configs = [configure(int(t), g, s) for t in TOKENS.values for g in (1, 2, 3) for s in (1, 2, 4, 8)]
-        legal = (config for config in configs if not self.illegal(problem, target, config))
+        legal = (config for config in configs if config and not self.illegal(problem, target, config))
         return min(legal, key=lambda config: self.estimate(problem, target, config))

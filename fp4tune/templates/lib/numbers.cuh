@@ -14,6 +14,11 @@ template <class T> INLINE float half_of(u32 pair, int i) {
   else return __uint_as_float(i ? pair & 0xffff0000u : pair << 16);
 }
 
+template <class T> INLINE float to_float(T v) {
+  if constexpr (Same<T, float>::value) return v;
+  else return half_of<T>(v.bits, 0);
+}
+
 template <class T> INLINE T round_to(float v) {
   if constexpr (Same<T, float>::value) return v;
   else return {u16(round2<T>(v, 0.f))};

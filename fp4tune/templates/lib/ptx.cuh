@@ -18,6 +18,8 @@ template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load
   return v;
 }
 
+INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 // Each nibble of the selector's low half picks one of the eight bytes of b:a. Its top bit spreads that byte's sign.
 INLINE u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d;
@@ -127,8 +129,8 @@ INLINE Bytes<16> ldmatrix(const void* row) {
 }
 
 // Starts a copy from global to shared memory. If `wanted` is false it reads nothing and writes zeros.
-template <int BYTES> INLINE void copy_async(void* to, const void* from, bool wanted = true) {
-  if constexpr (BYTES == 16)
+template <int BYTES, bool L1 = false> INLINE void copy_async(void* to, const void* from, bool wanted = true) {
+  if constexpr (BYTES == 16 && !L1)
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
                  ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
   else

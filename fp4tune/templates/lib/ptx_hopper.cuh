@@ -1,13 +1,9 @@
 // Wrappers for the instructions that need sm_90. tests/emulation/ptx_hopper.h has a host version of each.
 
-INLINE u32 cluster_rank() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
+// The barrier of the cluster's threads that have not ended. It orders no stores, and so need not wait for them.
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-// Waits for the threads of the cluster that have not ended.
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
@@ -16,13 +12,6 @@ INLINE u32 address_in_block(const void* p, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
   return address;
-}
-
-INLINE Bytes<16> load_from_block(const void* p, u32 rank) {
-  Bytes<16> v;
-  asm volatile("ld.shared::cluster.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "r"(address_in_block(p, rank)) : "memory");
-  return v;
 }
 
 // An mbarrier. A phase ends when its count has arrived and the bytes that it expects have been copied.
@@ -46,6 +35,17 @@ INLINE void arrive_expecting(Barrier& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
 
+INLINE void expect_bytes(Barrier& barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
+// Sends four floats to another block of the cluster, where they count as 16 bytes at its barrier.
+INLINE void send_to_block(void* to, const float* four, Barrier& barrier, u32 rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
+               ::"r"(address_in_block(to, rank)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+               "r"(address_in_block(&barrier, rank)) : "memory");
+}
+
 // Arrives once the asynchronous copies that this thread has started are done.
 INLINE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
@@ -67,6 +67,20 @@ template <int BLOCKS> INLINE void multicast_bulk(void* to, const void* from, u32
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(u16((1 << BLOCKS) - 1))
                : "memory");
+}
+
+// A CUtensorMap: it describes a matrix, and the box of it that one copy takes, to the copy engine.
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// Copies the box that starts at (row, column) to each of BLOCKS blocks. What lies outside the matrix becomes zero.
+template <int BLOCKS> INLINE void copy_box(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
+  if constexpr (BLOCKS > 1)
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)),
+                 "h"(u16((1 << BLOCKS) - 1)) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)) : "memory");
 }
 
 // Lets wgmma see what this thread has stored to shared memory.

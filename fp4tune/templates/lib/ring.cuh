@@ -18,3 +18,5 @@ template <int SLOTS> struct Ring {
   INLINE void wait_until_full(Cursor<SLOTS> at) { wait_for_phase(full[at.slot], at.parity); }
   INLINE void wait_until_empty(Cursor<SLOTS> at) { wait_for_phase(empty[at.slot], at.parity ^ 1); }  // at once, in lap 0
 };
+
+INLINE void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
