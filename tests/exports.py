@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+from functools import cache
 
 import pytest
 import torch
@@ -19,13 +20,18 @@ from fp4tune.codegen.render import TEMPLATES
 
 FAMILIES = [family.name for family in all_families()]
 CONTESTS = [name for name in FAMILIES if (TEMPLATES / "export" / f"{name}.gpumode.py.j2").exists()]
+VARIANTS = {"linear": {"weights": "int4", "group_size": 32, "zero_points": "yes", "dtype": "fp16"}}  # not the default
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
-def problem_of(family, **sizes):
+def problem_of(family, variant=(), **sizes):
     """The sizes that the family has a dimension for."""
     family = get_family(family)
-    return family.problem({name: sizes[name] for name in family.dimensions})
+    return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))
+
+
+def templates_of(family):
+    return [kernel.name for kernel in get_family(family).kernels if isinstance(kernel, TemplateKernel)]
 
 
 def schedule_of(problem, target, config):
@@ -36,18 +42,19 @@ def default_of(problem, target):
     return get_family(problem.family).default(problem, target)
 
 
+@cache
 def elaborate_configs(problem, target):
-    """For each template that can run, a config with the most launches and the most workspace."""
-    family, best = get_family(problem.family), {}
+    """For each template that can run, a config with the most launches, workspace, cluster and overlap."""
+    family = get_family(problem.family)
 
     def elaborateness(config):
         schedule = schedule_of(problem, target, config)
-        return len(schedule.launches), schedule.workspace_bytes
+        launches = schedule.launches
+        return len(launches), schedule.workspace_bytes, launches[-1].cluster, sum(each.overlap for each in launches)
 
-    for config in family.space(problem, target):
-        if isinstance(family.kernel(config), TemplateKernel):
-            best[config["kernel"]] = max(best.get(config["kernel"], config), config, key=elaborateness)
-    return list(best.values())
+    space = family.space(problem, target)
+    groups = ([config for config in space if config["kernel"] == name] for name in templates_of(family.name))
+    return [max(configs, key=elaborateness) for configs in groups if configs]
 
 
 def run(command, **options):
@@ -64,7 +71,8 @@ def build(folder, problem, target, config, *instead):
     command = shlex.split(re.search(r"^//\s+(nvcc .*)", text, re.M)[1])
     at = command.index("-DFP4TUNE_MAIN")
     command[at : at + 1] = instead or command[at : at + 1]
-    assert run(command, cwd=folder).stderr == ""
+    warnings = re.sub(r"ptxas info.*\n", "", run(command, cwd=folder).stderr)  # remarks on the config's speed
+    assert not warnings, warnings
     return folder / command[-1]
 
 
@@ -91,13 +99,17 @@ class Launcher:
         self.scratch = torch.full((size() + 256,), 0xFF, dtype=torch.uint8, device=device)
         workspace = self.scratch.data_ptr() + -self.scratch.data_ptr() % 256 if size() else 0
         self.pointers = [0 if t is None else t.data_ptr() for t in (*inputs, self.out)] + [workspace]
-        self.family = family
+        self.family, self.most_tokens = family, self.signature.integers.get("tokens")
 
-    def __call__(self, pointers=None, stream=0):
-        return self.function(*map(ctypes.c_void_p, (*(pointers or self.pointers), stream)))
+    def __call__(self, pointers=None, stream=0, tokens=None):
+        *operands, workspace = map(ctypes.c_void_p, pointers or self.pointers)
+        counts = [ctypes.c_int64(self.most_tokens if tokens is None else tokens)] if self.most_tokens else []
+        return self.function(*operands, *counts, workspace, ctypes.c_void_p(stream))
 
-    def mismatch(self):
-        return self.family.expected(self.arguments).mismatch(self.out)
+    def mismatch(self, tokens=None):
+        if tokens and not self.out[tokens:].isnan().all():
+            return "rows beyond the token count were written"
+        return self.family.expected(self.arguments).map(lambda tensor: tensor[:tokens]).mismatch(self.out[:tokens])
 
 
 def load_submission(path, problem, target, config, others=()):

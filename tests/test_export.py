@@ -1,13 +1,27 @@
 """The text of an export, and that nvcc builds it."""
 
 import ast
+import itertools
 import re
 import shlex
 import sys
 
 import pytest
-from exports import CONTESTS, FAMILIES, build, default_of, elaborate_configs, needs_nvcc, problem_of, run
+from exports import (
+    CONTESTS,
+    FAMILIES,
+    VARIANTS,
+    build,
+    default_of,
+    elaborate_configs,
+    needs_nvcc,
+    problem_of,
+    run,
+    schedule_of,
+)
+from typer.testing import CliRunner
 
+from fp4tune.cli import app
 from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import LibraryKernel
@@ -41,7 +55,7 @@ def test_the_banner_describes_the_kernel_that_follows_unchanged(family):
     banner = text.partition("\n\n")[0]
     assert all(line.startswith("//") for line in banner.splitlines())
     words = " ".join(banner.replace("//", "").split())
-    layouts = [operand.doc for operand in (*signature.inputs, signature.output)]
+    layouts = [operand.doc for operand in (*signature.inputs, signature.output) if operand.name != "bias"]
     for fact in (get_family(family).summary, "K = 16384", HOPPER.name, "tuned, 12.3 us", "code=sm_90a", *layouts):
         assert fact in words
 
@@ -59,6 +73,13 @@ def test_the_launchers_name_is_kept():
     assert launcher_name(PROBLEM, HOPPER) == "nvfp4_gemv_40x16384x2_sm90a"
     problem = get_family("int4-gemv").problem("8x64", dtype="bf16")
     assert launcher_name(problem, Target.for_arch("80")) == "int4_gemv_8x64_bfloat16_sm80"
+
+
+def test_exports_that_are_nearly_alike_have_private_names_of_their_own():
+    texts = [export(PROBLEM, Target.for_arch(arch), CONFIG, provenance="") for arch in ARCHITECTURES]
+    texts.append(export(PROBLEM, HOPPER, elaborate_configs(PROBLEM, HOPPER)[0], provenance=""))
+    for pattern in (r"namespace (fp4tune_\w+) \{", r"#define nvfp4_gemv (\w+)"):
+        assert len({re.search(pattern, text)[1] for text in texts}) == len(texts)
 
 
 def code_of(text, format):
@@ -127,21 +148,33 @@ def test_a_family_without_a_contest_has_no_submission(family):
         export(problem, HOPPER, default_of(problem, HOPPER), format="gpumode", provenance="")
 
 
+def test_the_command_names_its_output_in_the_nvcc_line_and_takes_several_shapes(tmp_path):
+    def exported(arguments, name):
+        done = CliRunner().invoke(app, ["export", "--arch", "90", *arguments.split(), "-o", str(tmp_path / name)])
+        assert done.exit_code == 0, done.output
+        return (tmp_path / name).read_text()
+
+    assert "-DFP4TUNE_MAIN mlp.cu -o mlp_check\n" in exported("--family swiglu --shape 4x64x256", "mlp.cu")
+    text = exported("--shape 8x64 --shape 16x32x2 --format gpumode", "submission.py")
+    assert re.findall(r"^KERNELS\[(.*)\] =", text, re.M) == ["8, 64, 1", "16, 32, 2"]
+
+
 def test_exporting_does_not_import_torch():
     run([sys.executable, "-c", "import sys, fp4tune.codegen.export; sys.exit('torch' in sys.modules)"])
 
 
 @needs_nvcc
-@pytest.mark.parametrize("family", FAMILIES)
-def test_exports_for_every_architecture_build_and_link_into_one_c_program(family, tmp_path):
-    problem, objects, names = problem_of(family, **SIZES), [], []
-    for i, target in enumerate(map(Target.for_arch, ARCHITECTURES)):
-        configs = elaborate_configs(problem, target)
-        config = default_of(problem, target) if target.arch == "sm_90a" else configs[i % len(configs)]
+def test_exports_of_every_family_and_architecture_build_and_link_into_one_c_program(tmp_path):
+    """Each takes another family, and the next test has Hopper. test_compiles.py has the kernels of all pairs."""
+    objects, names = [], []
+    targets = [Target.for_arch(arch) for arch in ARCHITECTURES if arch != HOPPER.arch]
+    assert len(targets) >= len(FAMILIES)
+    for i, (target, family) in enumerate(zip(targets, itertools.cycle(FAMILIES))):
+        problem = problem_of(family, **SIZES)
+        config = elaborate_configs(problem, target)[0]
         objects.append(build(tmp_path / target.arch, problem, target, config, "-c").rename(tmp_path / f"{i}.o"))
         names.append(f"{launcher_name(problem, target)}_workspace_bytes")
 
-    # No symbol is shared even between exports that are nearly alike, so none is with another family's.
     symbols = re.findall(r" [TDB] (\w+)", run(["nm", "--extern-only", *objects]).stdout)
     assert len(symbols) == len(set(symbols)) > 2 * len(objects)
     declarations, calls = "".join(f"unsigned long {name}(void);" for name in names), "(), ".join(names)
@@ -153,6 +186,8 @@ def test_exports_for_every_architecture_build_and_link_into_one_c_program(family
 @needs_nvcc
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_banners_line_builds_the_self_check_with_no_warning(family, tmp_path):
-    problem = problem_of(family, **SIZES)
-    program = build(tmp_path / "export", problem, HOPPER, elaborate_configs(problem, HOPPER)[0])
+    problem = problem_of(family, VARIANTS.get(family, ()), **SIZES)
+    configs = elaborate_configs(problem, HOPPER)  # the test above has the kernels without clusters
+    config = max(configs, key=lambda config: schedule_of(problem, HOPPER, config).launches[-1].cluster)
+    program = build(tmp_path / "export", problem, HOPPER, config)
     assert " T main\n" in run(["nm", program]).stdout

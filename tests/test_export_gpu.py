@@ -8,6 +8,7 @@ import torch
 from exports import (
     CONTESTS,
     FAMILIES,
+    VARIANTS,
     Launcher,
     build,
     contest_data,
@@ -17,6 +18,7 @@ from exports import (
     needs_nvcc,
     problem_of,
     run,
+    templates_of,
 )
 
 from fp4tune.runtime.devices import local_target
@@ -26,16 +28,26 @@ LARGE = {"m": 512, "n": 3072, "k": 4096, "l": 2}
 RAGGED = {"m": 77, "n": 232, "k": 11520, "l": 2}
 
 
+def ragged_of(family):
+    return problem_of(family, VARIANTS.get(family, ()), **RAGGED)
+
+
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
-    """For each family, futures of its self-checking programs and of its libraries. All are built at once."""
+    """For each family, futures of its libraries and of what its self-checks print. All are made at once."""
     folder, target, futures = tmp_path_factory.mktemp("exports"), local_target(), {}
-    with ThreadPoolExecutor() as pool:
+
+    def checked(*arguments):
+        return run([build(*arguments)]).stdout
+
+    with ThreadPoolExecutor(32) as pool:
         for family in FAMILIES:
-            large, ragged = problem_of(family, **LARGE), problem_of(family, **RAGGED)
+            large, ragged = problem_of(family, **LARGE), ragged_of(family)
             elaborate = [(ragged, config) for config in elaborate_configs(ragged, target)]
+            if target.arch == "sm_90a":
+                assert [config["kernel"] for _, config in elaborate] == templates_of(family)
             futures[family, "checks"] = [
-                pool.submit(build, folder / f"{family}-check{i}", problem, target, config)
+                pool.submit(checked, folder / f"{family}-check{i}", problem, target, config)
                 for i, (problem, config) in enumerate([(large, default_of(large, target)), *elaborate])
             ]
             futures[family, "libraries"] = [
@@ -49,22 +61,16 @@ def builds(tmp_path_factory):
 
 @needs_nvcc
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_self_check_passes(family, builds):
-    with ThreadPoolExecutor() as pool:
-        for done in pool.map(lambda program: run([program.result()]), builds[family, "checks"]):
-            assert "PASSED" in done.stdout and float(re.search(r"([\d.]+) us", done.stdout)[1]) > 0
-
-
-@needs_nvcc
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_launcher_runs_on_a_side_stream_and_in_a_graph(family, builds):
+def test_the_launcher_runs_on_a_new_thread_and_a_side_stream_and_in_a_graph(family, builds):
     for library in builds[family, "libraries"]:
-        launcher = Launcher(library.result(), problem_of(family, **RAGGED), local_target(), "cuda")
+        launcher = Launcher(library.result(), ragged_of(family), local_target(), "cuda")
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        tokens = launcher.most_tokens and RAGGED["m"]  # fewer than the export's M
         torch.cuda.synchronize()
-        assert launcher(stream=side.cuda_stream) == 0
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(launcher, stream=side.cuda_stream, tokens=tokens).result() == 0
         side.synchronize()
-        assert launcher.mismatch() is None
+        assert launcher.mismatch(tokens) is None
 
         launcher.out.fill_(float("nan"))
         with torch.cuda.graph(graph):
@@ -77,13 +83,14 @@ def test_the_launcher_runs_on_a_side_stream_and_in_a_graph(family, builds):
 
 
 @pytest.mark.filterwarnings("error:using plain torch")
-@pytest.mark.parametrize("family", CONTESTS)
-def test_the_submission_is_right(family, tmp_path):
-    target, ragged, plain = local_target(), problem_of(family, **RAGGED), problem_of(family, m=128, n=256, k=512, l=1)
+@pytest.mark.parametrize(("family", "template"), [(name, each) for name in CONTESTS for each in templates_of(name)])
+def test_the_submission_is_right(family, template, tmp_path):
+    target, ragged, plain = local_target(), ragged_of(family), problem_of(family, m=128, n=256, k=512, l=1)
+    config = next((config for config in elaborate_configs(ragged, target) if config["kernel"] == template), None)
+    if not config:
+        pytest.skip(f"{target.name} cannot run {template}")
     others = [(plain, default_of(plain, target), "a test")]
-    submission = load_submission(
-        tmp_path / "submission.py", ragged, target, elaborate_configs(ragged, target)[0], others
-    )
+    submission = load_submission(tmp_path / "submission.py", ragged, target, config, others)
     for problem in (plain, ragged):
         data, expected = contest_data(problem, "cuda")
         assert expected.mismatch(submission["custom_kernel"](data)) is None
@@ -100,3 +107,11 @@ def test_the_submission_is_right(family, tmp_path):
     data, expected = contest_data(problem_of(family, m=130, n=24, k=272, l=3), "cuda")
     with pytest.warns(UserWarning, match="plain torch"):
         assert expected.mismatch(submission["custom_kernel"](data)) is None
+
+
+@needs_nvcc
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_self_check_passes(family, builds):
+    """Last, so that they run while the other tests do."""
+    for printed in (check.result() for check in builds[family, "checks"]):
+        assert "PASSED" in printed and float(re.search(r"([\d.]+) us", printed)[1]) > 0

@@ -4,124 +4,95 @@ import math
 import os
 import re
 import subprocess
-from functools import cache
-from pathlib import Path
 from types import MappingProxyType
 
+import host_exports
 import numpy as np
 import pytest
 import torch
 from backends import target_for
 from cases import CASES, example
-from emulation import COMPILER, HERE
-from exports import FAMILIES, Launcher, run, schedule_of
+from exports import FAMILIES, Launcher, schedule_of
 
 from fp4tune.codegen import families
 from fp4tune.codegen.export import export
 from fp4tune.codegen.families import get_family
+from fp4tune.codegen.families.linear_kernels import FEW_TOKENS
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.kernel import Knob, Launch, Schedule, TemplateKernel
+from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
-from fp4tune.codegen.render import TEMPLATES, render
 from fp4tune.tuner import timing
 
-MOCK = Path(__file__).parent / "mock_cuda"
 DTYPES = {element: getattr(torch, name) for name, (element, _) in ELEMENTS.items()}
 
-# Given an argument, the program writes the self-check's data, results and tolerances into files instead.
-DUMPING_MAIN = """
-#undef main
-template <class T> void dump(const char* name, const std::vector<T>& values) {
-  FILE* file = fopen(name, "wb");
-  fwrite(values.data(), sizeof(T), values.size(), file), fclose(file);
-}
-int main(int argc, char**) {
-  if (argc == 1) return check_main();
-  using check::Case;
-  const Case data{};
-  std::vector<double> exact, tolerance;
-  for (int64_t i = 0; i < check::OUTPUTS; ++i) {
-    const int64_t row = i / Case::COLUMNS;
-    const auto expected = data.expected(row / Case::ROWS, row %% Case::ROWS, i %% Case::COLUMNS);
-    exact.push_back(expected.exact), tolerance.push_back(expected.tolerance());
-  }
-  dump("exact", exact), dump("tolerance", tolerance);
-  %s
-}
-"""
+
+def launches_of(case):
+    return schedule_of(case.problem, target_for(case.arch), case.config).launches
 
 
-def elaborateness(case):
-    """First the dimensions and launches that it uses, then how quickly it is emulated."""
-    launches = schedule_of(case.problem, target_for(case.arch), case.config).launches
-    return (
-        sum(size > 1 for _, size in case.problem.dims),
-        len(launches),
-        -math.prod(launches[0].grid) * launches[0].threads,
-    )
+def signature_of(case):
+    return get_family(case.problem.family).signature(case.problem)
 
 
-def chosen_cases(family):
-    """One for each pair of a template and an output type."""
-    best = {}
-    for case in sorted((case for case in CASES if case.problem.family == family), key=elaborateness):
-        best[case.config["kernel"], get_family(family).signature(case.problem).output.element] = case
-    return list(best.values())
+def features(case):
+    """What a case shows of the launcher and the self-check."""
+    problem, launches = case.problem, launches_of(case)
+    found = {(problem.family, case.config["kernel"]), *problem.variant}
+    found |= {(problem.family, each.function) for each in launches}
+    found |= {(problem.family, name) for name, size in problem.dims if size > 1}
+    found |= {("cluster", each.cluster > 1, bool(each.boxes)) for each in launches}
+    found |= {("boxes shared", each.boxes.box_rows < case.config["tokens"]) for each in launches if each.boxes}
+    if ("weights", "int4") in problem.variant:  # on each side of where the bound changes
+        found.add(("rounded", (problem["m"] > FEW_TOKENS) - (problem["m"] < FEW_TOKENS)))
+    return found
 
 
-CHOSEN = [case for family in FAMILIES for case in chosen_cases(family)]
-ONE_EACH = [max(chosen_cases(family), key=elaborateness) for family in FAMILIES]
+def cost(case):
+    """Roughly the seconds that it takes: to build, to start the emulated threads, and to multiply."""
+    threads = sum(math.prod(each.grid) * each.threads for each in launches_of(case))
+    return 1 + threads / 2e4 + get_family(case.problem.family).flops(case.problem) / 5e7
 
 
-@pytest.fixture(scope="module")
-def host_build(tmp_path_factory):
-    """Builds an export as a program or, with `library`, as a shared library."""
-    common = tmp_path_factory.mktemp("mock")
-    compiler = [*COMPILER, f"-I{MOCK}", "-fPIC"]
-    run([*compiler, "-O1", "-c", MOCK / "runtime.cpp", HERE / "arithmetic.cpp"], cwd=common)
-
-    @cache
-    def built(text, *flags):
-        folder = tmp_path_factory.mktemp("export")
-        (folder / "export.cpp").write_text(text)
-        run([*compiler, *flags, "export.cpp", *common.glob("*.o"), "-o", "export"], cwd=folder)
-        return folder / "export"
-
-    def build(problem, arch, config, library=False):
-        target = target_for(arch)
-        source = render(problem, target, config)
-        on_host = f'{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx.h"\n{source.code}\n'
-        clusters = ", ".join(str(launch.cluster) for launch in schedule_of(problem, target, config).launches)
-        text = export(problem, target, config, provenance="a test").replace(source.text, on_host)
-        text += f"const std::vector<unsigned> mock::CLUSTERS = {{{clusters}}};\n"
-        capability = f"-D__CUDA_ARCH__={target.capability}0"
-        if library:
-            return built(text, capability, "-shared")
-        inputs = get_family(problem.family).signature(problem).inputs
-        text += DUMPING_MAIN % "".join(f'dump("{operand.name}", data.{operand.name});' for operand in inputs)
-        sanitizer = "-fsanitize=address", "--param=asan-stack=0"
-        return built(text, capability, "-DFP4TUNE_MAIN", "-Dmain=check_main", *sanitizer)
-
-    return build
+def chosen_cases():
+    """A cheap set with every feature."""
+    chosen, missing = [], set().union(*map(features, CASES))
+    while missing:
+        chosen.append(max(CASES, key=lambda case: len(features(case) & missing) / cost(case)))
+        missing -= features(chosen[-1])
+    return chosen
 
 
-def self_check(program, *arguments, fault=""):
+def best_of(cases):
+    """One with a workspace and several rows, if there is any."""
+    return min(cases, key=lambda case: (-len(launches_of(case)), case.problem["m"] < 4, cost(case)))
+
+
+CHOSEN = chosen_cases()
+ONE_EACH = [best_of(case for case in CHOSEN if case.problem.family == family) for family in FAMILIES]
+BOXED = max((case for case in CHOSEN if launches_of(case)[0].boxes), key=lambda case: case.problem["m"] / cost(case))
+
+
+def self_check(case, *arguments, fault=""):
+    program = host_exports.program(case)
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0", "MOCK_FAULT": fault}
     command = [program, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, cwd=program.parent)
 
 
+def launcher_of(case):
+    return Launcher(host_exports.library(case), case.problem, target_for(case.arch), "cpu")
+
+
 @pytest.mark.parametrize("case", CHOSEN, ids=str)
-def test_the_self_check_passes_a_right_kernel_and_times_it(case, host_build):
-    done = self_check(host_build(*case))
+def test_the_self_check_passes_a_right_kernel_and_times_it(case):
+    done = self_check(case)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"PASSED: all \d+ outputs are within the bound", done.stdout)
-    launches = schedule_of(case.problem, target_for(case.arch), case.config).launches
+    launches = launches_of(case)
     described = [f"{each.grid} {each.threads} {each.shared_bytes} {each.overlap:d}" for each in launches]
     assert re.findall("^launch (.*)", done.stderr, re.M) == described
-    cold = [operand.cold for operand in get_family(case.problem.family).signature(case.problem).inputs]
     calls, copies = map(int, re.search(r"graph of (\d+) launches on (\d+) copies", done.stderr).groups())
-    assert (calls, copies) == (timing.MOST_COPIES * len(launches), timing.MOST_COPIES if cold[0] else 1)
+    assert (calls, copies) == (timing.MOST_COPIES * len(launches), timing.MOST_COPIES)
     assert f"\n{5 * len(launches)}.000 us" in done.stdout
 
 
@@ -132,22 +103,28 @@ def test_the_self_check_times_with_the_tuners_constants():
         assert re.search(f"{name} = {getattr(timing, name)}[,;]", text)
 
 
-@pytest.mark.parametrize("case", ONE_EACH, ids=str)
 @pytest.mark.parametrize(
-    ("fault", "status", "message"),
-    [("idle", 1, "output 0 is unwritten"), ("drop", 1, r"output \d+ is \S+, not"), ("launch", 2, "launch failure")],
+    ("case", "fault", "status", "message"),
+    [
+        (BOXED, "idle", 1, "output 0 is unwritten"),
+        *((case, "drop", 1, r"output \d+ is \S+, not") for case in ONE_EACH),
+        (BOXED, "launch", 2, "launch failure"),
+        (ONE_EACH[0], "launch", 2, "launch failure"),  # the first of two
+        (BOXED, "driver", 2, "symbol not found"),
+    ],
+    ids=str,
 )
-def test_the_self_check_can_fail(case, fault, status, message, host_build):
-    done = self_check(host_build(*case), fault=fault)
+def test_the_self_check_can_fail(case, fault, status, message):
+    done = self_check(case, fault=fault)
     assert done.returncode == status
     assert re.search(message, done.stdout + done.stderr)
     assert "PASSED" not in done.stdout and " us" not in done.stdout
 
 
 @pytest.mark.parametrize("case", CHOSEN, ids=str)
-def test_the_self_checks_reference_and_bound_are_the_familys(case, host_build):
-    program, family, given = host_build(*case), get_family(case.problem.family), example(case.problem)
-    assert self_check(program, "dump").returncode == 0
+def test_the_self_checks_reference_and_bound_are_the_familys(case):
+    program, family, given = host_exports.program(case), get_family(case.problem.family), example(case.problem)
+    assert self_check(case, "dump").returncode == 0
 
     def dumped(name, dtype):
         return torch.from_numpy(np.fromfile(program.parent / name, np.uint8)).view(dtype)
@@ -168,8 +145,8 @@ def test_the_self_checks_reference_and_bound_are_the_familys(case, host_build):
 
 
 @pytest.mark.parametrize("case", ONE_EACH, ids=str)
-def test_the_launcher_refuses_bad_pointers_and_takes_good_ones(case, host_build):
-    launcher = Launcher(host_build(*case, library=True), case.problem, target_for(case.arch), "cpu")
+def test_the_launcher_refuses_bad_pointers_and_takes_good_ones(case):
+    launcher = launcher_of(case)
     operands = [*launcher.signature.inputs, launcher.signature.output]
     assert launcher.pointers[-1], "the case should have a workspace"
     for i, operand in enumerate([*operands, Operand("workspace", "u8", "", 0, 256)]):
@@ -189,11 +166,25 @@ def test_the_launcher_refuses_bad_pointers_and_takes_good_ones(case, host_build)
     )
 
 
+@pytest.mark.parametrize(
+    "case", [BOXED, *(case for case in ONE_EACH if "tokens" in signature_of(case).integers)], ids=str
+)
+def test_the_launcher_takes_fewer_tokens_and_refuses_more(case):
+    launcher, most = launcher_of(case), case.problem["m"]
+    assert [launcher(tokens=tokens) for tokens in (-1, most + 1, (1 << 32) + 1)] == [1, 1, 1]
+    assert launcher([0] * len(launcher.pointers), tokens=0) == 0
+    assert launcher.out.isnan().all()
+    for tokens in (1, most // 2 + 1):
+        assert launcher(tokens=tokens) == 0
+        assert launcher.mismatch(tokens) is None
+
+
 OUTER_KERNEL = """
 extern "C" __global__ void outer(const Operands op, const float two) {
   const int m = blockIdx.x, n = threadIdx.x;
-  if (FAULT == Fault::hole && m == 20 && n == 30) return;
-  const bool wrong = (FAULT == Fault::row && m == 20) || (FAULT == Fault::column && n == 30);
+  const auto fault = [](const char* name) { return !strcmp(getenv("MOCK_FAULT"), name); };
+  if (fault("hole") && m == 20 && n == 30) return;
+  const bool wrong = (fault("row") && m == 20) || (fault("column") && n == 30);
   op.out[m * N + n] = two * op.x[m] * op.x[n] + wrong;
 }
 """
@@ -217,7 +208,6 @@ struct Case {
 
 class OuterKernel(TemplateKernel):
     name = "outer"
-    knobs = (Knob("fault", ("none", "hole", "row", "column"), "what it gets wrong"),)
 
     def illegal(self, problem, target, config):
         return None
@@ -263,14 +253,14 @@ def outer(tmp_path, monkeypatch):
         ("column", "output 30 is 1.5, not 0.5"),
     ],
 )
-def test_a_sample_finds_a_hole_or_a_wrong_row_or_column(fault, message, outer, host_build, tmp_path):
+def test_a_sample_finds_a_hole_or_a_wrong_row_or_column(fault, message, outer, tmp_path):
     (tmp_path / "outer.cu.j2").write_text(OUTER_EXPORT)
-    done = self_check(host_build(outer, "sm_90a", {"kernel": "outer", "fault": fault}))
+    done = self_check((outer, "sm_90a", {"kernel": "outer"}), fault=fault)
     assert re.search(message, done.stdout), done.stdout + done.stderr
     assert done.returncode == (fault != "none")
 
 
 def test_a_family_with_no_template_of_its_own_gets_a_launcher_and_no_self_check(outer):
-    text = export(outer, target_for("sm_80"), {"kernel": "outer", "fault": "none"}, provenance="", filename="o.cu")
+    text = export(outer, target_for("sm_80"), {"kernel": "outer"}, provenance="", filename="o.cu")
     assert "code=sm_80 -c o.cu\n" in text and 'extern "C" cudaError_t outer_40x64_sm80(' in text
     assert '#error "this family has no self-check"' in text and "int main" not in text

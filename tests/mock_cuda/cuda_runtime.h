@@ -1,17 +1,14 @@
 // The CUDA runtime calls that an export makes, for g++. Kernels run in the host emulation; a graph only takes time.
 // MOCK_FAULT in the environment makes something go wrong: see runtime.cpp.
 #pragma once
-#include <cmath>
-#include <cstddef>
-#include <functional>
-#include <random>
+#include <stddef.h>
 
 #include "device.h"
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure = 719 };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorSymbolNotFound = 500, cudaErrorLaunchFailure = 719 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum { cudaStreamNonBlocking, cudaStreamCaptureModeGlobal, cudaLaunchAttributeProgrammaticStreamSerialization };
+enum { cudaEnableDefault, cudaStreamNonBlocking, cudaStreamCaptureModeGlobal, cudaLaunchAttributeProgrammaticStreamSerialization };
 
 using cudaStream_t = struct Stream*;
 using cudaGraph_t = int;  // its launches
@@ -32,9 +29,9 @@ struct cudaLaunchConfig_t {
 };
 
 namespace mock {
-extern const std::vector<unsigned> CLUSTERS;  // of each launch of a call, which the source's attributes would fix
+extern const unsigned CLUSTERS[];  // of each launch of a call, which the source's attributes would fix; then 0
 cudaError_t allow_shared(void* kernel, int bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, const void* first_input, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, void (*thread)(const void*));
 }  // namespace mock
 
 template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
@@ -43,11 +40,15 @@ template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFun
 
 template <class Kernel, class Operands, class... More>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel, const Operands& op, const More&... more) {
-  return mock::launch(*config, (void*)kernel, emulation::bits_as<void*>(op), [&] { kernel(op, more...); });
+  const auto thread = [&] { kernel(op, more...); };
+  static decltype(thread)* current;
+  current = &thread;
+  return mock::launch(*config, (void*)kernel, (const void* const*)&op, [](const void*) { (*current)(); });
 }
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
+cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsigned long long);
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaMalloc(void**, size_t);
 cudaError_t cudaMemset(void*, int, size_t);

@@ -1,8 +1,10 @@
-// MOCK_FAULT is `idle` (kernels do nothing), `drop` (the first input loses its first 64 bytes) or `launch` (it fails).
-// Launches and graphs are logged to stderr.
+// MOCK_FAULT is `idle` (kernels do nothing), `drop` (the first input loses its first 64 bytes), `launch` (it fails)
+// or `driver` (it has no entry points). Launches and graphs are logged to stderr.
 #include <map>
 #include <set>
+#include <utility>
 
+#include "cuda.h"
 #include "cuda_runtime.h"
 
 #define main emulation_main
@@ -15,38 +17,52 @@ const int emulation::LAUNCH_COUNT = 0;
 struct Stream {
   bool capturing;
   int launches;
-  std::set<const void*> first_inputs;
+  std::set<std::pair<const void*, const void*>> first_inputs;  // the first two: one of them is a weight
   float clock_ms;
 };
 
 namespace {
 Stream created;
 std::map<void*, size_t> allowed_shared;
-std::function<void()> thread_body;
 
 bool fault(const std::string& name) { return getenv("MOCK_FAULT") && getenv("MOCK_FAULT") == name; }
 
 // As on a GPU, memory cannot be allocated or waited for during a capture.
 cudaError_t outside_capture() { return created.capturing ? cudaErrorInvalidValue : cudaSuccess; }
+
+// As in the driver, this needs a context, which a thread has once it has made a runtime call that uses one.
+int encode(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+           const cuuint32_t* box, const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+           CUtensorMapFloatOOBfill) {
+  const bool valid = rank == 2 && uintptr_t(data) % 16 == 0 && sizes[1] && strides[0] % 16 == 0 && box[1] <= 256;
+  const bool emulated = strides[0] == 2 * sizes[0] && box[0] == 64 && steps[0] == 1 && steps[1] == 1;
+  *map = {data, sizes[1], sizes[0], box[1]};
+  return !(valid && emulated && !allowed_shared.empty());
+}
 }  // namespace
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long) {
+  const decltype(&cuTensorMapEncodeTiled) found = fault("driver") || strcmp(name, "cuTensorMapEncodeTiled") ? nullptr : encode;
+  return *function = (void*)found, cudaSuccess;
+}
 
 cudaError_t mock::allow_shared(void* kernel, int bytes) { return allowed_shared[kernel] = bytes, cudaSuccess; }
 
-cudaError_t mock::launch(const cudaLaunchConfig_t& config, void* kernel, const void* first_input, std::function<void()> thread) {
-  static unsigned count = 0;
+cudaError_t mock::launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, void (*thread)(const void*)) {
+  static unsigned turn = 0;
   if (fault("launch")) return cudaErrorLaunchFailure;
   if (config.dynamicSmemBytes > std::max<size_t>(48 << 10, allowed_shared[kernel])) return cudaErrorInvalidValue;
-  const emulation::Launch now = {[](const void*) { thread_body(); }, config.gridDim, config.blockDim.x,
-                                 unsigned(config.dynamicSmemBytes), CLUSTERS[count++ % CLUSTERS.size()]};
+  const emulation::Launch now = {thread, config.gridDim, config.blockDim.x, unsigned(config.dynamicSmemBytes), CLUSTERS[turn]};
+  if (!CLUSTERS[++turn]) turn = 0;
   if (created.capturing) {
     if (config.stream != &created) return cudaErrorInvalidValue;
-    return ++created.launches, created.first_inputs.insert(first_input), cudaSuccess;
+    return ++created.launches, created.first_inputs.emplace(inputs[0], inputs[1]), cudaSuccess;
   }
   const bool overlap = config.numAttrs && config.attrs->val.programmaticStreamSerializationAllowed;
   fprintf(stderr, "launch (%u, %u, %u) %u %u %d\n", now.grid.x, now.grid.y, now.grid.z, now.threads, now.shared_bytes, overlap);
   if (fault("idle")) return cudaSuccess;
-  if (fault("drop")) memset(const_cast<void*>(first_input), 0, 64);
-  emulation::launch = &now, thread_body = thread, gridDim = now.grid;
+  if (fault("drop")) memset(const_cast<void*>(inputs[0]), 0, 64);
+  emulation::launch = &now, gridDim = now.grid;
   for (unsigned z = 0; z < gridDim.z; ++z)
     for (unsigned y = 0; y < gridDim.y; ++y)
       for (unsigned x = 0; x < gridDim.x; x += now.cluster) emulation::run_cluster({x, y, z}, false);
@@ -65,7 +81,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return stream->capturing = false, *graph = stream->launches, cudaSuccess;
 }
 
-const char* cudaGetErrorString(cudaError_t error) { return error == cudaErrorLaunchFailure ? "launch failure" : "invalid value"; }
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorLaunchFailure ? "launch failure" : error == cudaErrorSymbolNotFound ? "symbol not found" : "invalid value";
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int) { return *gpu = {"a mock", 50 << 20}, cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() { return outside_capture(); }
 cudaError_t cudaMalloc(void** p, size_t bytes) { return posix_memalign(p, 256, bytes) ? cudaErrorInvalidValue : outside_capture(); }
