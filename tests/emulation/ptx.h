@@ -13,8 +13,6 @@ template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p)
   return v;
 }
 
-inline void prefetch_to_l2(const void* p) { load<1>(p); }
-
 inline u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
@@ -85,12 +83,18 @@ inline Bytes<16> ldmatrix(const void* row) {
   return v;
 }
 
-template <int BYTES, bool = false> void copy_async(void* to, const void* from, bool wanted = true) {
+template <int BYTES, bool = false> void copy_async(u32 address, const void* from, bool wanted = true, bool skip = false) {
+  if (skip) return;
+  void* to = emulation::shared_memory(emulation::cluster_rank()) + address;
   require_aligned(to, BYTES);
   const Bytes<BYTES> data = wanted ? load<BYTES>(from) : Bytes<BYTES>{};
   emulation::start_copy(to, &data, BYTES);
 }
 
+template <class T> T opaque(T address) { return address; }
+
 inline void commit_copies() { emulation::commit_copies(); }
 
 template <int PENDING> void wait_for_copies() { emulation::wait_for_copies(PENDING); }
+
+inline void sync_threads(int barrier, int threads) { emulation::sync_some(barrier, threads); }

@@ -3,7 +3,6 @@
 
 inline void arrive_in_cluster() { emulation::arrive_in_cluster(); }
 inline void wait_for_cluster() { emulation::wait_for_cluster(); }
-inline void sync_threads(int barrier, int threads) { emulation::sync_some(barrier, threads); }
 
 template <class T> T* in_block(T* p, u32 rank) { return (T*)(emulation::shared_memory(rank) + shared_address(p)); }
 

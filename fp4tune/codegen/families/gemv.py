@@ -8,7 +8,11 @@ from fp4tune.codegen.target import Target
 K_WARPS = Knob("k_warps", (1, 2, 4, 8, 16), "most warps along k; fewer are used if they need no more turns")
 UNROLL = Knob("unroll", (1, 2, 4), "pieces of a row that a warp loads in one turn")
 VECTOR = Knob("vector", (4, 8, 16), "bytes of codes in one load")
-CACHE = Knob("cache", ("stream", "keep", "plain"), "weights bypass or stay in L1, fetching 256 bytes to L2; or no hint")
+CACHE = Knob(
+    "cache",
+    ("bypass", "wide", "plain"),
+    "bypass: codes skip L1, and L2 fetches 256 bytes of them at a time; wide: and of scales; plain: no hints",
+)
 PREFETCH = Knob("prefetch", (0, 1), "load the next turn before working on this one")
 SPLIT = Knob("split", (1, 2, 4, 8, 16, 32, 64), "blocks along k; a second kernel adds their sums in a fixed order")
 
@@ -60,4 +64,4 @@ def one_wave(pieces: int, row_blocks: int, target: Target, warps_per_sm: int = 1
     k_warps = power_of_two(min(2 * pieces - 1, max(2, warps_per_sm * target.sms / row_blocks)), K_WARPS.values)
     split = power_of_two(min(target.sms / row_blocks, pieces / 24), SPLIT.values)
     prefetch = int(pieces > k_warps * split)
-    return {"k_warps": k_warps, "unroll": 1, "vector": 16, "cache": "stream", "prefetch": prefetch, "split": split}
+    return {"k_warps": k_warps, "unroll": 1, "vector": 16, "cache": "bypass", "prefetch": prefetch, "split": split}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.codegen.families.linear_kernels import FEW_TOKENS, MmaKernel, WgmmaKernel, layout_of
+from fp4tune.codegen.families.linear_kernels import FEW_TOKENS, MmaKernel, RingKernel, WgmmaKernel, layout_of
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.layout import SCALE_SIZES, Layout
@@ -60,7 +60,8 @@ class PackedFamily(Family):
 
     def __init__(self) -> None:
         gated = len(self.matrices) == 2
-        self.kernels = self._mma, self._wgmma = MmaKernel(gated=gated), WgmmaKernel(gated=gated)
+        self._mma, self._wgmma = MmaKernel(gated=gated), WgmmaKernel(gated=gated)
+        self.kernels = (self._mma, RingKernel(gated=gated), self._wgmma)
 
     @abstractmethod
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected: ...

@@ -22,7 +22,7 @@ class MmaKernel(TemplateKernel):
     template = "linear_mma.cu.j2"
     knobs = (
         Knob("tokens", (8, 16, 32, 64), "most tokens in a block"),
-        Knob("tiles", (1, 2, 4), "tiles of 16 rows of weights in a block"),
+        Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights in a block"),
         gemv.K_WARPS,
         gemv.UNROLL,
         replace(gemv.VECTOR, values=(8, 16)),
@@ -36,7 +36,7 @@ class MmaKernel(TemplateKernel):
         self.gated = gated
 
     def _blocks(self, problem: Problem, config: Config) -> int:
-        columns = config["tiles"] * (8 if self.gated else 16)
+        columns = config["tiles"] * config.get("row_warps", 1) * (8 if self.gated else 16)
         return ceil_div(problem["n"], columns) * ceil_div(problem["m"], config["tokens"])
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
@@ -61,8 +61,8 @@ class MmaKernel(TemplateKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         warps, tokens = gemv.divide(layout_of(problem).steps, config).warps, min(problem["m"], config["tokens"])
-        staged, sums = 272 * config["unroll"] * (1 + config["prefetch"]), 64 * config["tiles"] + 16
-        grid, shared = (self._blocks(problem, config), config["split"], 1), warps * tokens * max(staged, sums)
+        staged, sums = 256 * config["unroll"] * (1 + config["prefetch"]), 64 * config["tiles"] + 16
+        grid, shared = (self._blocks(problem, config), config["split"], 1), warps * 128 * ceil_div(tokens * max(staged, sums), 128)
         main = Launch("linear", grid, 32 * warps, shared, overlap=bool(config["overlap"]))
         if config["split"] == 1:
             return Schedule((main,))
@@ -84,6 +84,37 @@ class MmaKernel(TemplateKernel):
         while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
             config = {**config, "k_warps": config["k_warps"] // 2}
         return config
+
+
+class RingKernel(MmaKernel):
+    name = "ring"
+    template = "linear_ring.cu.j2"
+    knobs = (
+        *MmaKernel.knobs[:2],
+        Knob("row_warps", (1, 2, 3, 4, 7, 8), "warps that take other tiles and share their activations"),
+        gemv.K_WARPS,
+        replace(gemv.UNROLL, values=(1, 2)),
+        Knob("stages", (2, 3, 4, 6), "turns that shared memory holds"),
+        replace(gemv.SPLIT, values=(1, 2, 4, 8, 16)),
+        OVERLAP,
+    )
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["row_warps"] > 1 and config["k_warps"] > 15:
+            return "a block has too few barriers for this many teams"
+        return super().illegal(problem, target, config)
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        return super().wasteful(problem, target, {**config, "prefetch": 0, "vector": 16, "cache": "bypass"})
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        plain = super().schedule(problem, target, {**config, "prefetch": 0})
+        warps, tokens = gemv.divide(layout_of(problem).steps, config).warps, min(problem["m"], config["tokens"])
+        tiles = config["tiles"] * config["row_warps"]
+        stage = 128 * ceil_div(256 * tokens + 2 * tiles * (CODE_BYTES + layout_of(problem).record_bytes), 128)
+        shared = warps * max(stage * config["stages"] * config["unroll"], 128 * ceil_div(tokens * (64 * tiles + 16), 128))
+        main = replace(plain.launches[0], threads=32 * warps * config["row_warps"], shared_bytes=shared)
+        return replace(plain, launches=(main, *plain.launches[1:]))
 
 
 class WgmmaKernel(wgmma.WgmmaKernel):

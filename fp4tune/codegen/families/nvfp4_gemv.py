@@ -106,7 +106,7 @@ class Nvfp4Gemv(Family):
             "k_warps": k_warps,
             "unroll": 1,
             "vector": vector,
-            "cache": "stream",
+            "cache": "bypass",
             "prefetch": 0,
             "split": gemv.power_of_two(min(2 * target.sms / (m * l), pieces / 32), gemv.SPLIT.values),
             "decode": "table",

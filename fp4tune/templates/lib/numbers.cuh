@@ -1,12 +1,10 @@
 // Conversions and small helpers, in plain CUDA.
 
 // Weights are read once. Unless they bypass L1, they push out the vector and the scales.
-template <int BYTES> INLINE Bytes<BYTES> load_weights(const void* p) {
-  return load<BYTES, CACHE != Cache::stream, CACHE != Cache::plain>(p);
-}
+template <int BYTES> INLINE Bytes<BYTES> load_weights(const void* p) { return load<BYTES, CACHE == Cache::plain>(p); }
 
 // Neighbouring warps share a line of scales, so those always stay in L1.
-template <int BYTES> INLINE Bytes<BYTES> load_scales(const void* p) { return load<BYTES, true, CACHE != Cache::plain>(p); }
+template <int BYTES> INLINE Bytes<BYTES> load_scales(const void* p) { return load<BYTES, true, CACHE == Cache::wide>(p); }
 
 // Half i of a pair of f16 or bf16.
 template <class T> INLINE float half_of(u32 pair, int i) {

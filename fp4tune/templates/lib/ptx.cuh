@@ -18,8 +18,6 @@ template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load
   return v;
 }
 
-INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
 // Each nibble of the selector's low half picks one of the eight bytes of b:a. Its top bit spreads that byte's sign.
 INLINE u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d;
@@ -128,20 +126,29 @@ INLINE Bytes<16> ldmatrix(const void* row) {
   return v;
 }
 
-// Starts a copy from global to shared memory. If `wanted` is false it reads nothing and writes zeros.
-template <int BYTES, bool L1 = false> INLINE void copy_async(void* to, const void* from, bool wanted = true) {
+// Starts a copy from global memory to a shared address, unless `skip`. If not `wanted`, it writes zeros instead.
+template <int BYTES, bool L1 = false> INLINE void copy_async(u32 to, const void* from, bool wanted = true, bool skip = false) {
   if constexpr (BYTES == 16 && !L1)
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }"
+                 ::"r"(to), "l"(from), "r"(wanted ? 16 : 0), "r"(u32(skip)) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
-                 ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(wanted ? BYTES : 0) : "memory");
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %4, %2; }"
+                 ::"r"(to), "l"(from), "r"(wanted ? BYTES : 0), "r"(u32(skip)), "n"(BYTES) : "memory");
+}
+
+// Hides where an address came from. The compiler then adds constants to it, and does not work each one out afresh.
+template <class T> INLINE T opaque(T address) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(address));
+  else asm("" : "+r"(address));
+  return address;
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last PENDING groups of this thread's copies.
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // Lets the next kernel start early, if it was launched to overlap.
 INLINE void let_next_kernel_start() {

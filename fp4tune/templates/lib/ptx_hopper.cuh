@@ -5,8 +5,6 @@ INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"
 
 INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-
 // The same place in the shared memory of another block of the cluster.
 INLINE u32 address_in_block(const void* p, u32 rank) {
   u32 address;

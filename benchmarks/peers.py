@@ -1,0 +1,67 @@
+"""Other people's kernels, as graphs that are timed the same way as ours."""
+
+import json
+
+import torch
+
+from fp4tune.codegen import nvfp4_operands
+from fp4tune.codegen.accuracy import product
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.weight import QuantizedWeight
+from fp4tune.tuner.timing import Replay, copies_needed
+
+HUMMING_FORMATS = {
+    "int4": {"dtype": "uint4", "group_size": 128},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
+
+
+def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Replay:
+    """A matmul on weights that were dequantized beforehand. If gated, torch's SiLU and product follow it."""
+    copies = [weight.clone() for _ in range(copies_needed(weight.nbytes))]
+    out = x.new_empty(len(x), len(weight))
+    gate, up = out.chunk(2, 1)
+
+    def call(i: int) -> torch.Tensor:
+        torch.mm(x, copies[i].T, out=out)
+        return torch.nn.functional.silu(gate) * up if gated else out
+
+    return Replay(call, len(copies))
+
+
+def dual_operands(inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """A dual GEMM's a, and its b1 above its b2, in fp16, which holds them exactly."""
+    a, b1, b2 = (nvfp4_operands.values(inputs[i], inputs[3 + i])[0].half() for i in range(3))
+    return a, torch.cat((b1, b2))
+
+
+class Humming:
+    """Copies of one weight in Humming's layout (humming-kernels 0.1.21.post1)."""
+
+    def __init__(self, problem: Problem, weight: QuantizedWeight, copies: int | None = None) -> None:
+        from humming.layer import HummingLayer
+
+        state, dtype = weight.state_dict(), getattr(torch, problem.option("dtype"))
+        tensors = {"weight": state["codes"].view(torch.int32), "weight_scale": state["scales"]}
+        if weight.format == "nvfp4":
+            tensors["weight_scale_2"] = state["global_scale"].reshape(1)
+        self.values, self.layers = weight.dequantize(), []
+        for _ in range(copies or copies_needed(weight.nbytes)):
+            config = dict(HUMMING_FORMATS[weight.format])
+            layer = HummingLayer(shape_n=problem["n"], shape_k=problem["k"], torch_dtype=dtype, weight_config=config)
+            layer.cuda().load_from_tensors({name: tensor.clone() for name, tensor in tensors.items()})
+            layer.transform()
+            self.layers.append(layer)
+
+    def replay(self, x: torch.Tensor) -> Replay:
+        """The kernel that Humming's own heuristics pick for x, once its result has been checked."""
+        from humming.tune import get_heuristics_config
+
+        ranges = get_heuristics_config(self.layers[0].humming_config)
+        config = json.dumps(next(config for low, high, config in ranges if low < len(x) <= high))
+        out = x.new_empty(len(x), len(self.values))
+        replay = Replay(lambda i: self.layers[i](x, outputs=out, tuning_config=config), len(self.layers))
+        exact = product(x.double(), len(self.values), lambda rows: self.values[rows].double(), 0).exact
+        if not (error := float((out - exact).norm() / exact.norm())) < 1e-2:
+            raise RuntimeError(f"Humming's result is off by {error:.2g} of its norm")
+        return replay
