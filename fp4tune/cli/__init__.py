@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 import fp4tune
-from fp4tune.cli import inspecting, searching
+from fp4tune.cli import inspecting, searching, tuning
 from fp4tune.cli.printing import say
 from fp4tune.errors import Fp4tuneError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(searching.search)
+app.command()(tuning.tune)
 app.command()(inspecting.export)
 app.command("list")(inspecting.list_winners)
 app.command()(inspecting.show)
