@@ -8,7 +8,7 @@ from fp4tune.codegen import nvfp4_operands
 from fp4tune.codegen.accuracy import product
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.weight import QuantizedWeight
-from fp4tune.tuner.timing import Replay, copies_needed
+from fp4tune.tuner.timing import Replay, copies_needed, launches_needed
 
 HUMMING_FORMATS = {
     "int4": {"dtype": "uint4", "group_size": 128},
@@ -26,7 +26,7 @@ def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Rep
         torch.mm(x, copies[i].T, out=out)
         return torch.nn.functional.silu(gate) * up if gated else out
 
-    return Replay(call, len(copies))
+    return Replay(call, len(copies), launches_needed(2 * len(x) * weight.numel()))
 
 
 def dual_operands(inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,7 +13,7 @@ from fp4tune.codegen.weight import QuantizedWeight
 
 
 def weight(arguments, index):
-    return QuantizedWeight(arguments.inputs[index], Layout.parse(arguments.layout))
+    return QuantizedWeight(arguments.inputs[index], Layout.parse.__wrapped__(arguments.layout))
 
 
 OPS = {

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fp4tune.codegen.accuracy import Expected
 
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_MOST_BYTES = 1 << 40
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -95,7 +96,10 @@ class Family(ABC):
             if chosen[name] not in known[name]:
                 raise ValueError(f"{name} of {self.name} must be {' or '.join(known[name])}, not {given!r}")
         sizes = parse_shape(shape, self.dimensions)
-        return self.validate(Problem(self.name, tuple(sizes.items()), tuple(chosen.items())))
+        problem = self.validate(Problem(self.name, tuple(sizes.items()), tuple(chosen.items())))
+        if (nbytes := self.read_bytes(problem) + self.signature(problem).output.nbytes) > _MOST_BYTES:
+            raise ValueError(f"{problem} is too large for any GPU: its operands take {nbytes / 2**30:.0f} GiB")
+        return problem
 
     def kernel(self, config: Config) -> Kernel:
         return next(kernel for kernel in self.kernels if kernel.name == config["kernel"])

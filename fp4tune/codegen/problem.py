@@ -19,7 +19,10 @@ class Problem:
     variant: tuple[tuple[str, str], ...] = ()
 
     def __getitem__(self, dimension: str) -> int:
-        return dict(self.dims)[dimension]
+        for name, size in self.dims:
+            if name == dimension:
+                return size
+        raise KeyError(dimension)
 
     def option(self, name: str) -> str:
         return dict(self.variant)[name]

@@ -92,9 +92,14 @@ class QuantizedWeight:
         return cls(data, layout, permutation, order)
 
     def __getstate__(self) -> dict[str, Tensor]:
-        return self.state_dict()
+        state = self.state_dict()
+        if self.format == "nvfp4":  # torch cannot load float8 from a plain pickle
+            state["scales"] = state["scales"].view(torch.uint8)
+        return state
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
+        if state["scales"].dtype == torch.uint8:
+            state = state | {"scales": state["scales"].view(torch.float8_e4m3fn)}
         self.__dict__.update(self.from_state_dict(state).__dict__)
 
     def __repr__(self) -> str:

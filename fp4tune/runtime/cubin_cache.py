@@ -14,7 +14,7 @@ _CHECKSUM_BYTES = 32
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("FP4TUNE_CACHE") or platformdirs.user_cache_dir("fp4tune")).expanduser()
+    return Path(os.path.expanduser(os.environ.get("FP4TUNE_CACHE") or platformdirs.user_cache_dir("fp4tune")))
 
 
 def cubin_for(source: str, arch: str) -> bytes:

@@ -46,7 +46,8 @@ class Bench:
         return None if torch.equal(first, self.out) else "two runs gave different results"
 
     def replay(self, plan: Plan) -> timing.Replay:
-        return timing.Replay(lambda copy: self._run(plan, copy), len(self.copies))
+        launches = timing.launches_needed(self.family.flops(self.problem))
+        return timing.Replay(lambda copy: self._run(plan, copy), len(self.copies), launches)
 
     def floor(self) -> timing.Replay:
         return timing.read_floor(self.family.read_bytes(self.problem))

@@ -38,6 +38,11 @@ def copies_needed(nbytes: int) -> int:
     return min(MOST_COPIES, ceil_div(wanted, nbytes))
 
 
+def launches_needed(flops: int) -> int:
+    """Long kernels need fewer launches in a graph to hide its gaps: 3 TFLOP is some milliseconds on any card."""
+    return min(LEAST_LAUNCHES, ceil_div(3 * 10**12, max(1, flops)))
+
+
 def l2_is_cold(nbytes: int) -> bool:
     """False for weights so small that even the most copies we make stay in the L2."""
     return nbytes * copies_needed(nbytes) >= 2 * devices.l2_bytes(torch.cuda.current_device())

@@ -83,7 +83,8 @@ inline Bytes<16> ldmatrix(const void* row) {
   return v;
 }
 
-template <int BYTES, bool = false> void copy_async(u32 address, const void* from, bool wanted = true, bool skip = false) {
+template <int BYTES, bool = false, bool = false>
+void copy_async(u32 address, const void* from, bool wanted = true, bool skip = false) {
   if (skip) return;
   void* to = emulation::shared_memory(emulation::cluster_rank()) + address;
   require_aligned(to, BYTES);

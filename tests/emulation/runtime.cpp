@@ -7,6 +7,7 @@
 #include <cstring>
 #include <fstream>
 #include <iterator>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -22,9 +23,10 @@ constexpr int STACK_BYTES = 64 << 10;
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Warp { Barrier barrier; Slots slots[2]; };
 struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; };
+using Place = void* [5];  // for __builtin_setjmp, which is far quicker than swapcontext
 struct Fiber {
-  ucontext_t context;
-  std::vector<char> stack = std::vector<char>(STACK_BYTES);
+  Place place = {};
+  std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   Thread state;
   unsigned rank, thread, awaited_value, cluster_generation;
   const unsigned* awaited;
@@ -32,11 +34,11 @@ struct Fiber {
 };
 
 std::vector<Block> blocks;
-std::vector<Fiber> fibers;
+std::deque<Fiber> fibers;
 Barrier cluster_barrier;
 unsigned cluster_running;
 Fiber* current;
-ucontext_t scheduler;
+Place scheduler;
 const Launch* launch;
 alignas(64) char parameters[1024];
 
@@ -51,13 +53,32 @@ void arrive_and_wait(Barrier& barrier, unsigned expected) {
   wait_while_equal(barrier.generation, generation);
 }
 
-void run_thread() {
-  launch->kernel(parameters);
-  if (current->in_cluster_barrier) fail("a thread ends between its arrival and its wait for the cluster");
-  current->done = true;
-  Block& block = blocks[current->rank];
-  release_if_full(block.barriers[0], --block.running);  // as on a GPU, a thread that has ended holds nobody up
-  release_if_full(cluster_barrier, --cluster_running);
+[[gnu::noinline]] void jump(Place& to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] void yield() {
+  if (!__builtin_setjmp(current->place)) jump(scheduler);
+}
+
+// A fiber is a thread of one cluster after another.
+void run_threads() {
+  for (;; yield()) {
+    launch->kernel(parameters);
+    if (current->in_cluster_barrier) fail("a thread ends between its arrival and its wait for the cluster");
+    current->done = true;
+    Block& block = blocks[current->rank];
+    release_if_full(block.barriers[0], --block.running);  // as on a GPU, a thread that has ended holds nobody up
+    release_if_full(cluster_barrier, --cluster_running);
+  }
+}
+
+[[gnu::noinline]] void resume() {
+  if (__builtin_setjmp(scheduler)) return;
+  if (current->place[0] || current->place[1]) jump(current->place);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {current->stack.get(), 0, STACK_BYTES};
+  makecontext(&start, run_threads, 0);
+  setcontext(&start);
 }
 
 void run_cluster(Index first, bool reverse) {
@@ -75,9 +96,6 @@ void run_cluster(Index first, bool reverse) {
     Fiber& fiber = fibers[i];
     fiber.rank = i / launch->threads, fiber.thread = i % launch->threads, fiber.awaited = nullptr, fiber.done = false;
     fiber.state = {}, fiber.in_cluster_barrier = false;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.data(), 0, STACK_BYTES}, fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_thread, 0);
   }
   while (cluster_running) {
     bool progress = false;
@@ -88,7 +106,7 @@ void run_cluster(Index first, bool reverse) {
           current = &fibers[reverse ? count - 1 - i : i];
           if (current->done || (current->awaited && *current->awaited == current->awaited_value)) continue;
           threadIdx = {current->thread, 0, 0}, blockIdx = blocks[current->rank].index;
-          swapcontext(&scheduler, &current->context);
+          resume();
           again = progress = true;
         }
       }
@@ -111,7 +129,7 @@ void fail(const char* why) {
 void wait_while_equal(const unsigned& word, unsigned value) {
   if (word != value) return;
   current->awaited = &word, current->awaited_value = value;
-  swapcontext(&current->context, &scheduler);
+  yield();
   current->awaited = nullptr;
 }
 

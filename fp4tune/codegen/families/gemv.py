@@ -25,18 +25,23 @@ class Division(NamedTuple):
 
 
 def divide(pieces: int, config: Config) -> Division:
-    loads = ceil_div(pieces, config["split"] * config["unroll"])
+    loads = ceil_div(pieces, config["split"] * config.get("unroll", 1))
     turns = ceil_div(loads, config["k_warps"])
     return Division(turns, ceil_div(loads, turns))
+
+
+def is_large(elements: int, target: Target) -> bool:
+    """Whether a matrix takes long enough to read that bandwidth, not latency, sets its time."""
+    return elements > target.sms << 15
 
 
 def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> str | None:
     division = divide(pieces, config)
     if division.warps <= config["k_warps"] // 2:
         return "a smaller k_warps gives the same kernel"
-    if config["unroll"] * config["split"] > pieces:
+    if config.get("unroll", 1) * config["split"] > pieces:
         return "the row is too short for this unroll and split"
-    if config["prefetch"] and division.turns == 1:
+    if config.get("prefetch") and division.turns == 1:
         return "there is no next turn to prefetch"
     if config["split"] > 1 and row_blocks * config["split"] > 4 * target.sms:
         return "fewer blocks along k fill the GPU"
@@ -57,11 +62,3 @@ def schedule(function: str, row_blocks: int, threads: int, outputs: int, target:
 def power_of_two(limit: float, values: tuple[int, ...] | tuple[str, ...]) -> int:
     """The largest of a knob's values that is within the limit, or else the smallest."""
     return max((int(value) for value in values if int(value) <= limit), default=int(values[0]))
-
-
-def one_wave(pieces: int, row_blocks: int, target: Target, warps_per_sm: int = 16) -> dict[str, int | str]:
-    """Divide rows so that all blocks run at once and stream until the end, which is most often the fastest way."""
-    k_warps = power_of_two(min(2 * pieces - 1, max(2, warps_per_sm * target.sms / row_blocks)), K_WARPS.values)
-    split = power_of_two(min(target.sms / row_blocks, pieces / 24), SPLIT.values)
-    prefetch = int(pieces > k_warps * split)
-    return {"k_warps": k_warps, "unroll": 1, "vector": 16, "cache": "bypass", "prefetch": prefetch, "split": split}

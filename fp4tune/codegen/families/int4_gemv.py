@@ -61,6 +61,8 @@ class MmaKernel(TemplateKernel):
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         if config["rows"] * config["unroll"] * (1 + config["prefetch"]) > 64:
             return "the loads would take too many registers"
+        if config["vector"] < 16 and gemv.is_large(problem["m"] * problem["k"], target):
+            return "a matrix this large needs loads of whole cache lines"
         if config["rows"] >= 2 * max(problem["m"], 8):
             return "a smaller block holds all the rows"
         return gemv.wasteful(_pieces(problem), _row_blocks(problem, config), target, config)
@@ -98,9 +100,21 @@ class Int4Gemv(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        rows = 16 if problem["m"] >= 16 * target.sms else 8
-        division = gemv.one_wave(_pieces(problem), _row_blocks(problem, {"rows": rows}), target)
-        return {"kernel": "mma", "rows": rows} | division
+        """All blocks run at once and stream until the end, which is most often the fastest way."""
+        rows, pieces = 16 if problem["m"] >= 16 * target.sms else 8, _pieces(problem)
+        blocks = _row_blocks(problem, {"rows": rows})
+        k_warps = gemv.power_of_two(min(2 * pieces - 1, max(2, 16 * target.sms / blocks)), gemv.K_WARPS.values)
+        split = gemv.power_of_two(min(target.sms / blocks, pieces / 24), gemv.SPLIT.values)
+        return {
+            "kernel": "mma",
+            "rows": rows,
+            "k_warps": k_warps,
+            "unroll": 1,
+            "vector": 16,
+            "cache": "wide",
+            "prefetch": int(pieces > k_warps * split),
+            "split": split,
+        }
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"]

@@ -60,8 +60,8 @@ class PackedFamily(Family):
 
     def __init__(self) -> None:
         gated = len(self.matrices) == 2
-        self._mma, self._wgmma = MmaKernel(gated=gated), WgmmaKernel(gated=gated)
-        self.kernels = (self._mma, RingKernel(gated=gated), self._wgmma)
+        self._mma, self._ring, self._wgmma = MmaKernel(gated=gated), RingKernel(gated=gated), WgmmaKernel(gated=gated)
+        self.kernels = (self._mma, self._ring, self._wgmma)
 
     @abstractmethod
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected: ...
@@ -92,6 +92,8 @@ class PackedFamily(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         if target.arch == "sm_90a" and problem["m"] > 16:
             return self._wgmma.default(problem, target, overlap=1)
+        if problem["m"] > 4 and self._mma.tiles(problem) > 3 * target.sms:
+            return self._ring.default(problem, target)
         return self._mma.default(problem, target)
 
     def flops(self, problem: Problem) -> int:

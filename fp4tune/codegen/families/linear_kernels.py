@@ -1,6 +1,10 @@
 """The kernels that multiply 16-bit activations by packed weights, for `linear` and `swiglu` alike."""
 
+import math
+from abc import abstractmethod
 from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
 from fp4tune.codegen.families import gemv, wgmma
 from fp4tune.codegen.kernel import Boxes, Config, Knob, Launch, Schedule, TemplateKernel, ceil_div
@@ -10,34 +14,37 @@ from fp4tune.codegen.target import Target
 
 FEW_TOKENS = 64  # up to here, no weight is ever rounded
 OVERLAP = Knob("overlap", (0, 1), "start while the kernel before still runs, and fetch weights meanwhile")
+_TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
+_TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
+_SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
 
 
+@lru_cache(1024)
 def layout_of(problem: Problem) -> Layout:
     options = (problem.option(name) for name in ("weights", "group_size", "zero_points", "scale_dtype"))
     return Layout.of(problem["n"], problem["k"], *options)
 
 
-class MmaKernel(TemplateKernel):
-    name = "mma"
-    template = "linear_mma.cu.j2"
-    knobs = (
-        Knob("tokens", (8, 16, 32, 64), "most tokens in a block"),
-        Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights in a block"),
-        gemv.K_WARPS,
-        gemv.UNROLL,
-        replace(gemv.VECTOR, values=(8, 16)),
-        gemv.CACHE,
-        gemv.PREFETCH,
-        replace(gemv.SPLIT, values=(1, 2, 4, 8, 16)),
-        OVERLAP,
-    )
+def _whole_lines(nbytes: int) -> int:
+    return 128 * ceil_div(nbytes, 128)
+
+
+class FewTokensKernel(TemplateKernel):
+    """What linear_mma_common.cu.j2 gives both of the mma.sync kernels."""
 
     def __init__(self, *, gated: bool) -> None:
         self.gated = gated
 
-    def _blocks(self, problem: Problem, config: Config) -> int:
-        columns = config["tiles"] * config.get("row_warps", 1) * (8 if self.gated else 16)
-        return ceil_div(problem["n"], columns) * ceil_div(problem["m"], config["tokens"])
+    @abstractmethod
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        """The shared memory that each team of warps along k stages its operands in."""
+
+    def tiles(self, problem: Problem) -> int:
+        return ceil_div(problem["n"], 8 if self.gated else 16)
+
+    def blocks(self, problem: Problem, config: Config) -> int:
+        across = ceil_div(self.tiles(problem), config["tiles"] * config.get("row_warps", 1))
+        return across * ceil_div(problem["m"], config["tokens"])
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if config["overlap"] and target.capability < 90:
@@ -47,57 +54,97 @@ class MmaKernel(TemplateKernel):
         return None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        m, tiles, loaded = problem["m"], config["tiles"], config["unroll"] * (1 + config["prefetch"])
+        m = problem["m"]
         if config["tokens"] != min(max(m, 8), 64) and (m <= 32 or config["tokens"] != 32):
             return "the block's tokens do not match the problem's"
-        if tiles * loaded > 8 or (tiles * (config["tokens"] + 8 * loaded) > 96 and config["k_warps"] > 8):
-            return "the loads and sums would take too many registers"
-        if problem["n"] * problem["k"] > target.sms << 15:
-            if config["vector"] < 16 or config["cache"] == "plain":
-                return "a matrix this large needs the widest loads"
+        blocks, tiles = self.blocks(problem, config), config["tiles"] * config.get("row_warps", 1)
+        if tiles >= 2 * self.tiles(problem):
+            return "a smaller block holds all the rows"
+        if gemv.is_large(problem["n"] * problem["k"], target):
+            waves, warps = blocks * config["split"] / target.sms, config["k_warps"] * config.get("row_warps", 1)
             if target.arch == "sm_90a" and m > FEW_TOKENS:
                 return "wgmma is far faster on this many tokens"
-        return gemv.wasteful(layout_of(problem).steps, self._blocks(problem, config), target, config)
+            if waves < 0.7 * math.ceil(waves) and (tiles > 1 or config["split"] > 1):
+                return "the blocks would leave too many SMs idle"
+            if math.ceil(waves) * warps < 7:
+                return "too few warps would be at work"
+            if 8 * tiles < min(m, config["tokens"]) and self.tiles(problem) > 1.4 * target.sms:
+                return "the activations would outweigh the weights too far"
+        return gemv.wasteful(layout_of(problem).steps, blocks, target, config)
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        warps, tokens = gemv.divide(layout_of(problem).steps, config).warps, min(problem["m"], config["tokens"])
-        staged, sums = 256 * config["unroll"] * (1 + config["prefetch"]), 64 * config["tiles"] + 16
-        grid, shared = (self._blocks(problem, config), config["split"], 1), warps * 128 * ceil_div(tokens * max(staged, sums), 128)
-        main = Launch("linear", grid, 32 * warps, shared, overlap=bool(config["overlap"]))
+        teams, row_warps = gemv.divide(layout_of(problem).steps, config).warps, config.get("row_warps", 1)
+        sums = _whole_lines(min(problem["m"], config["tokens"]) * (64 * config["tiles"] * row_warps + 16))
+        grid, shared = (self.blocks(problem, config), config["split"], 1), max(self.staged_bytes(problem, config), sums)
+        main = Launch("linear", grid, 32 * teams * row_warps, teams * shared, overlap=bool(config["overlap"]))
         if config["split"] == 1:
             return Schedule((main,))
         outputs = problem["m"] * problem["n"]
         return Schedule((main, gemv.add_splits(outputs, target)), 4 * outputs * config["split"] * (1 + self.gated))
 
-    def default(self, problem: Problem, target: Target) -> Config:
-        m, rows = problem["m"], problem["n"] * (1 + self.gated)
-        tiles = 1 if m <= 4 else gemv.power_of_two(min(4 if m <= 32 else 2, rows / (15 * target.sms)), (1, 2, 4))
-        config: Config = {"kernel": self.name, "tokens": min(max(m, 8), 64), "tiles": tiles}
-        warps_per_sm = 32 if m <= 4 else 16 if config["tokens"] * tiles <= 32 else 8
-        division = gemv.one_wave(layout_of(problem).steps, self._blocks(problem, config), target, warps_per_sm)
-        config = {
-            **config,
-            **division,
-            "split": min(16, int(division["split"])),
-            "overlap": int(target.capability >= 90),
-        }
+    def _fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
+        """A config with these knobs, a split if it has few blocks, and only the warps that k and memory allow."""
+        config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
+        config |= knobs
+        loads = ceil_div(layout_of(problem).steps, config.get("unroll", 1))
+        config["k_warps"] = gemv.power_of_two(min(config["k_warps"], 2 * loads - 1), gemv.K_WARPS.values)
+        config["split"] = gemv.power_of_two(min(target.sms / self.blocks(problem, config), loads / 24), _SPLIT.values)
         while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
-            config = {**config, "k_warps": config["k_warps"] // 2}
-        return config
+            config["k_warps"] //= 2
+        return {"kernel": self.name} | {knob.name: config[knob.name] for knob in self.knobs}
 
 
-class RingKernel(MmaKernel):
+class MmaKernel(FewTokensKernel):
+    name = "mma"
+    template = "linear_mma.cu.j2"
+    knobs = (
+        _TOKENS,
+        _TILES,
+        gemv.K_WARPS,
+        gemv.UNROLL,
+        replace(gemv.VECTOR, values=(8, 16)),
+        gemv.CACHE,
+        gemv.PREFETCH,
+        _SPLIT,
+        OVERLAP,
+    )
+
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        return 256 * min(problem["m"], config["tokens"]) * config["unroll"] * (1 + config["prefetch"])
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        tiles, loaded = config["tiles"], config["unroll"] * (1 + config["prefetch"])
+        if tiles * loaded > 8 or (tiles * (config["tokens"] + 8 * loaded) > 96 and config["k_warps"] > 8):
+            return "the loads and sums would take too many registers"
+        if gemv.is_large(problem["n"] * problem["k"], target) and (config["vector"] < 16 or config["cache"] == "plain"):
+            return "a matrix this large needs the widest loads"
+        return super().wasteful(problem, target, config)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        for_each_sm, loads = ceil_div(self.tiles(problem), target.sms), {"vector": 16, "cache": "wide"}
+        if problem["m"] <= 4:
+            k_warps = 16 if for_each_sm <= 2 else 8
+            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=2, prefetch=0, **loads)
+        tiles, k_warps = (min(3, for_each_sm), 16) if problem["m"] <= 16 else (min(2, for_each_sm), 8)
+        return self._fitted(problem, target, tiles=tiles, k_warps=k_warps, unroll=1, prefetch=1, **loads)
+
+
+class RingKernel(FewTokensKernel):
     name = "ring"
     template = "linear_ring.cu.j2"
     knobs = (
-        *MmaKernel.knobs[:2],
-        Knob("row_warps", (1, 2, 3, 4, 7, 8), "warps that take other tiles and share their activations"),
+        _TOKENS,
+        _TILES,
+        Knob("row_warps", (1, 2, 3, 4, 5, 6, 7, 8), "warps that take other tiles and share their activations"),
         gemv.K_WARPS,
-        replace(gemv.UNROLL, values=(1, 2)),
-        Knob("stages", (2, 3, 4, 6), "turns that shared memory holds"),
-        replace(gemv.SPLIT, values=(1, 2, 4, 8, 16)),
+        Knob("stages", (2, 3, 4), "turns that shared memory holds"),
+        _SPLIT,
         OVERLAP,
     )
+
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        weights = 2 * config["tiles"] * config["row_warps"] * (CODE_BYTES + layout_of(problem).record_bytes)
+        return config["stages"] * _whole_lines(256 * min(problem["m"], config["tokens"]) + weights)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if config["row_warps"] > 1 and config["k_warps"] > 15:
@@ -105,16 +152,25 @@ class RingKernel(MmaKernel):
         return super().illegal(problem, target, config)
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        return super().wasteful(problem, target, {**config, "prefetch": 0, "vector": 16, "cache": "bypass"})
+        if problem["m"] < 8:
+            return "with so few activations to stage, registers are quicker"
+        if config["tiles"] * config["row_warps"] * config["k_warps"] > 32:
+            return "the block would take too many registers"
+        return super().wasteful(problem, target, config)
 
-    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        plain = super().schedule(problem, target, {**config, "prefetch": 0})
-        warps, tokens = gemv.divide(layout_of(problem).steps, config).warps, min(problem["m"], config["tokens"])
-        tiles = config["tiles"] * config["row_warps"]
-        stage = 128 * ceil_div(256 * tokens + 2 * tiles * (CODE_BYTES + layout_of(problem).record_bytes), 128)
-        shared = warps * max(stage * config["stages"] * config["unroll"], 128 * ceil_div(tokens * (64 * tiles + 16), 128))
-        main = replace(plain.launches[0], threads=32 * warps * config["row_warps"], shared_bytes=shared)
-        return replace(plain, launches=(main, *plain.launches[1:]))
+    def default(self, problem: Problem, target: Target) -> Config:
+        """As few blocks as can be on each SM, and equally many on all."""
+        for_each_sm = ceil_div(self.tiles(problem), target.sms)
+        tiles = 1 if for_each_sm % 2 and for_each_sm < 8 else 2
+        row_warps = ceil_div(for_each_sm, tiles * ceil_div(for_each_sm, 16))
+        return self._fitted(
+            problem,
+            target,
+            tiles=tiles,
+            row_warps=row_warps,
+            k_warps=min(8, 16 // row_warps),
+            stages=3 if problem["m"] <= 16 else 2,
+        )
 
 
 class WgmmaKernel(wgmma.WgmmaKernel):
@@ -133,7 +189,7 @@ class WgmmaKernel(wgmma.WgmmaKernel):
         return super().illegal(problem, target, config)
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if problem["m"] < 8:
+        if problem["m"] < 16:
             return "most of the narrowest wgmma would be idle"
         return super().wasteful(problem, target, config)
 

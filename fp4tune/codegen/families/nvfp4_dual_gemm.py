@@ -26,7 +26,7 @@ class WgmmaKernel(wgmma.WgmmaKernel):
     knobs = (*wgmma.KNOBS, Knob("vector", (8, 16), "bytes of codes in one copy"))
 
     def chunk_bytes(self, problem: Problem, config: Config) -> int:
-        return 64 * config["groups"] * (36 * config["unroll"] + 32)
+        return 64 * config["groups"] * 36 * config["unroll"]
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if problem["k"] % (2 * config["vector"]):

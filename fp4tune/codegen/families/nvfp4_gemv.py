@@ -59,8 +59,11 @@ class DotKernel(TemplateKernel):
         in_flight = config["rows"] * config["unroll"] * config["vector"]
         if in_flight * (1 + config["prefetch"]) > 128:
             return "the loads would take too many registers"
-        if in_flight < 32 and problem["m"] * problem["k"] * problem["l"] > target.sms << 16:
-            return "too few bytes are in flight for a matrix this large"
+        if gemv.is_large(problem["m"] * problem["k"] * problem["l"], target):
+            if in_flight < 32:
+                return "too few bytes are in flight for a matrix this large"
+            if config["vector"] == 4 and problem["k"] > 512:
+                return "each scale would be loaded twice"
         if config["row_warps"] > 1 and config["row_warps"] * config["k_warps"] > 4:
             return "the block is large enough without more rows"
         return gemv.wasteful(_pieces(problem, config), _row_blocks(problem, config), target, config)
@@ -97,18 +100,24 @@ class Nvfp4Gemv(Family):
         m, k, l = problem["m"], problem["k"], problem["l"]
         vector = gemv.power_of_two(min(8 if k % 32 else 16, k / 64), gemv.VECTOR.values)
         pieces = ceil_div(k // 2, 32 * vector)
-        rows = gemv.power_of_two(min(4, m, m * l / (2 * target.sms)), ROWS.values)
-        k_warps = gemv.power_of_two(min(8, 2 * pieces - 1), gemv.K_WARPS.values)
+        # Large matrices keep bytes in flight through many resident warps, and small ones through prefetching.
+        for_each_sm = m * l / target.sms
+        large = for_each_sm >= 48 or (for_each_sm >= 8 and for_each_sm * k >= 1 << 18)
+        rows = gemv.power_of_two(min(m, 4 if large else 2 if for_each_sm >= 4 else 1), ROWS.values)
+        room = (32 if large else 16) * rows / for_each_sm  # for warps along k, if all blocks are to run at once
+        k_warps = gemv.power_of_two(min(pieces - 1, room), gemv.K_WARPS.values)
+        split = gemv.power_of_two(min(room / 8, pieces / 16) if pieces >= 64 else 1, gemv.SPLIT.values)
+        unroll = 2 if (vector < 16 or not large) and pieces > 3 * k_warps * split else 1
         return {
             "kernel": "dot",
             "rows": rows,
-            "row_warps": 2 if k_warps == 1 else 1,
+            "row_warps": 1 if k_warps > 1 else 2 if m * l < 1 << 24 else 4,
             "k_warps": k_warps,
-            "unroll": 1,
+            "unroll": unroll,
             "vector": vector,
             "cache": "bypass",
-            "prefetch": 0,
-            "split": gemv.power_of_two(min(2 * target.sms / (m * l), pieces / 32), gemv.SPLIT.values),
+            "prefetch": int(not large and pieces > k_warps * unroll * split),
+            "split": split,
             "decode": "table",
         }
 

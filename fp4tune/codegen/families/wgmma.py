@@ -26,7 +26,7 @@ def _round_up(size: int, unit: int) -> int:
 
 def _span(config: Config) -> int:
     """Panels in a stage of activations."""
-    return min(config["unroll"], ceil_div(128, config["tokens"]))
+    return min(config["unroll"] // 2, ceil_div(128, config["tokens"]))
 
 
 class WgmmaKernel(TemplateKernel):
@@ -76,11 +76,16 @@ class WgmmaKernel(TemplateKernel):
         return None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        tokens, tiles, m = config["tokens"], self.tiles(problem, config), problem["m"]
-        if any(ceil_div(m, fewer) == ceil_div(m, tokens) for fewer in map(int, TOKENS.values) if fewer < tokens):
+        tokens, m, place = config["tokens"], problem["m"], TOKENS.values.index(config["tokens"])
+        if place and ceil_div(m, int(TOKENS.values[place - 1])) == ceil_div(m, tokens):
             return "fewer tokens need no more tiles"
+        tiles = self.tiles(problem, config)
         if tokens < min(m, 64) or (tokens < min(m, 128) and tiles > 2 * target.sms):
             return "the weights would be decoded too many times"
+        if m <= 64 and (
+            config["unroll"] < 4 or config["weight_stages"] > 4 or tiles * config["split"] < target.sms / 4
+        ):
+            return "too few weights would be on their way"
         if config["multicast"] > 1 and tokens < 128:
             return "there are too few activations to be worth sharing"
         if config["persistent"] and tiles <= target.sms:
@@ -104,7 +109,7 @@ class WgmmaKernel(TemplateKernel):
         tokens, groups, split = config["tokens"], config["groups"], config["split"]
         usable = target.sms if split <= 2 else 0.91 * target.sms  # large clusters leave SMs over
         waves = -(-self.tiles(problem, config) * split // usable)
-        panel = max(2 * tokens * groups + 40, 4.4 * tokens, 170 * groups + 60)  # tensor cores, L2, decoding
+        panel = max(2 * tokens * groups + 40 * groups, 4.4 * tokens, 170 * groups + 60)  # tensor cores, L2, decoding
         finish = 500 + tokens * groups * 6 + (1500 + tokens * groups * 4 if split > 1 else 0)
         return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
 
@@ -113,6 +118,7 @@ class WgmmaKernel(TemplateKernel):
             config = {"kernel": self.name, "tokens": tokens, "groups": groups, "stages": 0}
             config |= {"weight_stages": 2 if tokens > 64 else 3, "unroll": 4, "multicast": 1, "split": split}
             config |= {"persistent": int(split == 1 and self.tiles(problem, config) > target.sms), **others}
+            config["multicast"] = 2 if config["persistent"] and tokens > 128 else 1
             roomy = (config | {"stages": stages} for stages in (4, 3, 2))
             return next((each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes), {})
 

@@ -127,13 +127,15 @@ INLINE Bytes<16> ldmatrix(const void* row) {
 }
 
 // Starts a copy from global memory to a shared address, unless `skip`. If not `wanted`, it writes zeros instead.
-template <int BYTES, bool L1 = false> INLINE void copy_async(u32 to, const void* from, bool wanted = true, bool skip = false) {
-  if constexpr (BYTES == 16 && !L1)
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }"
-                 ::"r"(to), "l"(from), "r"(wanted ? 16 : 0), "r"(u32(skip)) : "memory");
-  else
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %4, %2; }"
-                 ::"r"(to), "l"(from), "r"(wanted ? BYTES : 0), "r"(u32(skip)), "n"(BYTES) : "memory");
+// Copies that bypass L1 are twice as slow unless whole 128-byte lines land on whole lines of shared memory.
+#define COPY_WITH(HINTS)                                                                             \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async" HINTS " [%0], [%1], %4, %2; }"    \
+               ::"r"(to), "l"(from), "r"(wanted ? BYTES : 0), "r"(u32(skip)), "n"(BYTES) : "memory");
+template <int BYTES, bool L1 = false, bool WIDE = false>
+INLINE void copy_async(u32 to, const void* from, bool wanted = true, bool skip = false) {
+  if constexpr (L1 || BYTES < 16) { COPY_WITH(".ca.shared.global") }
+  else if constexpr (WIDE) { COPY_WITH(".cg.shared.global.L2::256B") }
+  else { COPY_WITH(".cg.shared.global") }
 }
 
 // Hides where an address came from. The compiler then adds constants to it, and does not work each one out afresh.

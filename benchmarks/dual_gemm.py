@@ -1,0 +1,37 @@
+"""The tuned dual GEMM, every pass counted, beside cuBLAS on weights that were dequantized beforehand."""
+
+import argparse
+
+import peers
+from harness import checked_replay, heading, mean, row, shape_of, tune, winner
+
+from fp4tune.codegen.families import get_family
+from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.live import GpuMeter
+from fp4tune.tuner.timing import time_together
+
+SHAPES = ("256x4096x7168", "512x4096x7168", "256x3072x4096", "512x3072x7168")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
+    with GpuMeter() as meter:
+        runs = tune(meter, map(get_family("nvfp4-dual-gemm").problem, SHAPES), parser.parse_args().trials)
+    columns = "Shape", "Matmul, us", "With SiLU and product, us", "Tuned, us", "x matmul", "Default x tuned"
+    heading(f"nvfp4-dual-gemm on {meter.target.name}", *columns)
+    ratios = []
+    for run in runs:
+        bench = Bench(run.problem)
+        a, both = peers.dual_operands(bench.arguments.inputs)
+        ours = (checked_replay(bench, c) for c in (winner(run), bench.family.default(run.problem, meter.target)))
+        # Many rounds, so that all four are timed at the clock that the power limit settles on.
+        timings = time_together([peers.cublas(a, both), peers.cublas(a, both, gated=True), *ours], rounds=16)
+        matmul, unfused, tuned, default = (timing.us for timing in timings)
+        ratios.append(tuned / matmul)
+        row(shape_of(run.problem), matmul, unfused, tuned, tuned / matmul, default / tuned)
+    row("Geometric mean", "", "", "", mean(ratios), "")
+
+
+if __name__ == "__main__":
+    main()
