@@ -1,12 +1,12 @@
 """`linear` and `swiglu` beside the read floor, Humming (if it is installed) and cuBLAS.
 
 Launches are plain, as those of the floor and the peers are. There are too many problems to search each in full, so
-each starts from its default and takes a few steps of one knob. Problems with many tokens keep the default.
+each starts from its default and takes a few steps. The five layers keep the default at many tokens.
 """
 
 import importlib.util
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import peers
@@ -14,7 +14,7 @@ from harness import checked_replay, heading, mean, row, shape_of
 
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.families.linear_kernels import FEW_TOKENS, layout_of
-from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.weight import QuantizedWeight
@@ -34,25 +34,25 @@ def default(problem: Problem) -> Config:
     return {**get_family(problem.family).default(problem, local_target()), "overlap": 0}
 
 
-def near(problem: Problem, config: Config) -> Iterator[Config]:
-    """The configs worth a trial that are one step away in one knob."""
+def near(problem: Problem, config: Config) -> list[Config]:
+    """The config, and then those worth a trial that are one step away in one knob, or that trade unroll for prefetch."""
     family, target = get_family(problem.family), local_target()
-    kernel = family.kernel(config)
-    for knob in kernel.knobs:
+    others = [{**config, "unroll": u, "prefetch": 1 - config["prefetch"]} for u in (1, 2, 4) if "prefetch" in config]
+    for knob in family.kernel(config).knobs:
         place = knob.values.index(config[knob.name])
-        for value in knob.values[max(0, place - 1) : place + 2]:
-            other = {**config, knob.name: value}
-            if not (
-                other["overlap"] or family.illegal(problem, target, other) or kernel.wasteful(problem, target, other)
-            ):
-                yield other
+        others += ({**config, knob.name: value} for value in knob.values[max(0, place - 1) : place + 2])
+    if 8 <= problem["m"] <= 16:  # where two kernels compete
+        others += ({**kernel.default(problem, target), "overlap": 0} for kernel in family.kernels[:2])
+    legal = (other for other in others if not other["overlap"] and not family.illegal(problem, target, other))
+    worthwhile = (other for other in legal if not family.kernel(other).wasteful(problem, target, other))
+    return list({config_text(each): each for each in (config, *worthwhile)}.values())
 
 
 def climb(starts: Mapping[Problem, Config], steps: int) -> dict[Problem, Config]:
     target, best, moving = local_target(), dict(starts), list(starts)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for _ in range(max(1, steps)):
-            rivals = {p: [best[p], *(c for c in near(p, best[p]) if steps and c != best[p])] for p in moving}
+            rivals = {p: near(p, best[p]) if steps else [best[p]] for p in moving}
             builds = {
                 p: [pool.submit(cubin_for, render(p, target, c).text, target.arch) for c in rivals[p]] for p in moving
             }
@@ -62,7 +62,7 @@ def climb(starts: Mapping[Problem, Config], steps: int) -> dict[Problem, Config]
                 bench = Bench(problem)
                 times = [checked_replay(bench, config).time(3).us for config in rivals[problem]]
                 best[problem] = rivals[problem][times.index(min(times))]
-                if best[problem] is rivals[problem][0]:
+                if min(times) == times[0]:
                     moving.remove(problem)
     return best
 
@@ -132,7 +132,7 @@ def main() -> None:
     for each in chosen:
         compare_variants(results[each])
     for tokens, weights in chosen:
-        compare(tuned(tokens, weights, AWKWARD, min(1, STEPS[tokens])), with_humming=False)
+        compare(tuned(tokens, weights, AWKWARD, 1), with_humming=False)
 
 
 if __name__ == "__main__":

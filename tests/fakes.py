@@ -124,7 +124,8 @@ def write_recording(path, problems, us=scripted_us):
 
 
 def environment():
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS.parent), str(TESTS)])}
+    paths = [str(TESTS.parent), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def command(script, *arguments):

@@ -15,7 +15,7 @@ from fp4tune.db.reader import Reader
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.dispatch import dispatch
-from fp4tune.tuner.live import GpuMeter, WorkerMeter
+from fp4tune.tuner.live import GpuMeter
 
 N = 1 << 18
 
@@ -41,8 +41,7 @@ def test_the_toy_dispatches():
 
 
 @pytest.mark.gpu
-def test_faulty_kernels_cost_a_trial_each_and_the_winner_is_what_runs(monkeypatch):
-    monkeypatch.setattr(WorkerMeter, "least_deadline", 2.0)
+def test_faulty_kernels_cost_a_trial_each_and_the_winner_is_what_runs():
     with toy.registered():
         assert threads_launched() == 32
         result = fp4tune.search("toy", [N], faults="yes", sampler="exhaustive")

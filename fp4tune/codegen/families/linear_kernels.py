@@ -103,7 +103,7 @@ class MmaKernel(FewTokensKernel):
         gemv.K_WARPS,
         gemv.UNROLL,
         replace(gemv.VECTOR, values=(8, 16)),
-        gemv.CACHE,
+        replace(gemv.CACHE, doc=f"{gemv.CACHE.doc}. With bypass, 8 tokens or more skip L1 too"),
         gemv.PREFETCH,
         _SPLIT,
         OVERLAP,
@@ -124,7 +124,8 @@ class MmaKernel(FewTokensKernel):
         for_each_sm, loads = ceil_div(self.tiles(problem), target.sms), {"vector": 16, "cache": "wide"}
         if problem["m"] <= 4:
             k_warps = 16 if for_each_sm <= 2 else 8
-            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=2, prefetch=0, **loads)
+            long = layout_of(problem).steps > 8 * k_warps
+            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=2 - long, prefetch=int(long), **loads)
         tiles, k_warps = (min(3, for_each_sm), 16) if problem["m"] <= 16 else (min(2, for_each_sm), 8)
         return self._fitted(problem, target, tiles=tiles, k_warps=k_warps, unroll=1, prefetch=1, **loads)
 

@@ -110,7 +110,7 @@ class WgmmaKernel(TemplateKernel):
         usable = target.sms if split <= 2 else 0.91 * target.sms  # large clusters leave SMs over
         waves = -(-self.tiles(problem, config) * split // usable)
         panel = max(2 * tokens * groups + 40 * groups, 4.4 * tokens, 170 * groups + 60)  # tensor cores, L2, decoding
-        finish = 500 + tokens * groups * 6 + (1500 + tokens * groups * 4 if split > 1 else 0)
+        finish = 500 + tokens * groups * 6 + (700 + tokens * groups * 3) * min(split - 1, 4)
         return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
 
     def default(self, problem: Problem, target: Target, **others: int) -> Config:
