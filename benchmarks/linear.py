@@ -35,7 +35,7 @@ def default(problem: Problem) -> Config:
 
 
 def near(problem: Problem, config: Config) -> list[Config]:
-    """The config, and then those worth a trial that are one step away in one knob, or that trade unroll for prefetch."""
+    """The config, then those worth a trial that are a step away in one knob, or trade unroll for prefetch."""
     family, target = get_family(problem.family), local_target()
     others = [{**config, "unroll": u, "prefetch": 1 - config["prefetch"]} for u in (1, 2, 4) if "prefetch" in config]
     for knob in family.kernel(config).knobs:
