@@ -34,10 +34,21 @@ def default(problem: Problem) -> Config:
     return {**get_family(problem.family).default(problem, local_target()), "overlap": 0}
 
 
+def bench_of(problem: Problem) -> Bench:
+    bench = Bench(problem)
+    if problem.family == "linear":  # no baseline adds a bias
+        bench.copies = [(*inputs[:2], None) for inputs in bench.copies]
+        bench.arguments = bench.arguments._replace(inputs=bench.copies[0])
+        bench.expected = bench.family.expected(bench.arguments)
+    return bench
+
+
 def near(problem: Problem, config: Config) -> list[Config]:
     """The config, then those worth a trial that are a step away in one knob, or trade unroll for prefetch."""
     family, target = get_family(problem.family), local_target()
-    others = [{**config, "unroll": u, "prefetch": 1 - config["prefetch"]} for u in (1, 2, 4) if "prefetch" in config]
+    others = [
+        {**config, "unroll": u, "prefetch": int(not config["prefetch"])} for u in (1, 2, 4) if "prefetch" in config
+    ]
     for knob in family.kernel(config).knobs:
         place = knob.values.index(config[knob.name])
         others += ({**config, knob.name: value} for value in knob.values[max(0, place - 1) : place + 2])
@@ -59,7 +70,7 @@ def climb(starts: Mapping[Problem, Config], steps: int) -> dict[Problem, Config]
             for problem in list(moving) if steps else ():
                 for build in builds[problem]:
                     build.result()
-                bench = Bench(problem)
+                bench = bench_of(problem)
                 times = [checked_replay(bench, config).time(3).us for config in rivals[problem]]
                 best[problem] = rivals[problem][times.index(min(times))]
                 if min(times) == times[0]:
@@ -80,7 +91,7 @@ def compare(configs: Mapping[Problem, Config], with_humming: bool) -> None:
     columns = "Shape", f"{base}, us", "Ours, us", f"x {base}", "Default, us", *["Humming, us"] * humming, "Config"
     heading(f"linear, {first.option('weights')}, fp16, on {local_target().name}", *columns)
     for problem, config in configs.items():
-        bench = Bench(problem)
+        bench = bench_of(problem)
         x, weight = bench.arguments.inputs[0], QuantizedWeight(bench.arguments.inputs[1], layout_of(problem))
         replays = [bench.floor() if few else peers.cublas(x, weight.dequantize().to(x.dtype))]
         replays += (checked_replay(bench, each) for each in (config, default(problem)))
@@ -115,7 +126,7 @@ def compare_variants(configs: Mapping[Problem, Config]) -> None:
     best = {**configs, **climb(starts, min(1, STEPS[first["m"]]))}
     for problem in configs:
         variants = variants_of(problem)
-        plain, *others = time_together([checked_replay(Bench(p), best[p]) for p in (problem, *variants.values())], 4)
+        plain, *others = time_together([checked_replay(bench_of(p), best[p]) for p in (problem, *variants.values())], 4)
         for name, timing in zip(variants, others, strict=True):
             ratios.setdefault(name, []).append(timing.us / plain.us)
     row(first.option("weights"), first["m"], *(f"{mean(each)} (worst {max(each):.2f})" for each in ratios.values()))

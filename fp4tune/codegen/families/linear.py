@@ -92,7 +92,7 @@ class PackedFamily(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         if target.arch == "sm_90a" and problem["m"] > 16:
             return self._wgmma.default(problem, target, overlap=1)
-        if problem["m"] > 4 and self._mma.tiles(problem) > 3 * target.sms:
+        if problem["m"] > 4 and self._mma.tiles(problem) > 2 * target.sms:
             return self._ring.default(problem, target)
         return self._mma.default(problem, target)
 

@@ -104,16 +104,16 @@ class MmaKernel(FewTokensKernel):
         gemv.UNROLL,
         replace(gemv.VECTOR, values=(8, 16)),
         replace(gemv.CACHE, doc=f"{gemv.CACHE.doc}. With bypass, 8 tokens or more skip L1 too"),
-        gemv.PREFETCH,
+        Knob("prefetch", (0, 1, 2), "load the next turn: 0 after this one's work, 1 during it, 2 before it"),
         _SPLIT,
         OVERLAP,
     )
 
     def staged_bytes(self, problem: Problem, config: Config) -> int:
-        return 256 * min(problem["m"], config["tokens"]) * config["unroll"] * (1 + config["prefetch"])
+        return 256 * min(problem["m"], config["tokens"]) * config["unroll"] * (1 + bool(config["prefetch"]))
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        tiles, loaded = config["tiles"], config["unroll"] * (1 + config["prefetch"])
+        tiles, loaded = config["tiles"], config["unroll"] * (1 + bool(config["prefetch"]))
         if tiles * loaded > 8 or (tiles * (config["tokens"] + 8 * loaded) > 96 and config["k_warps"] > 8):
             return "the loads and sums would take too many registers"
         if gemv.is_large(problem["n"] * problem["k"], target) and (config["vector"] < 16 or config["cache"] == "plain"):
@@ -126,8 +126,10 @@ class MmaKernel(FewTokensKernel):
             k_warps = 16 if for_each_sm <= 2 else 8
             long = layout_of(problem).steps > 8 * k_warps
             return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=2 - long, prefetch=int(long), **loads)
-        tiles, k_warps = (min(3, for_each_sm), 16) if problem["m"] <= 16 else (min(2, for_each_sm), 8)
-        return self._fitted(problem, target, tiles=tiles, k_warps=k_warps, unroll=1, prefetch=1, **loads)
+        tiles, k_warps = min(2, for_each_sm), 16 if problem["m"] <= 16 else 8
+        # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
+        prefetch = 2 if problem.option("weights") == "int4" and layout_of(problem).steps > 2 * k_warps else 1
+        return self._fitted(problem, target, tiles=tiles, k_warps=k_warps, unroll=1, prefetch=prefetch, **loads)
 
 
 class RingKernel(FewTokensKernel):
