@@ -9,7 +9,6 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import peers
 from harness import checked_replay, heading, mean, row, shape_of
 
 from fp4tune.codegen.families import get_family
@@ -20,6 +19,7 @@ from fp4tune.codegen.render import render
 from fp4tune.codegen.weight import QuantizedWeight
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.runtime.devices import local_target
+from fp4tune.tuner import peers
 from fp4tune.tuner.bench import Bench
 from fp4tune.tuner.timing import time_together
 

@@ -92,7 +92,7 @@ def test_no_fault_in_the_store_stops_a_choice(fault, caplog, monkeypatch):
         connection = sqlite3.connect(store_path(), isolation_level=None)
         connection.execute(statements[fault])
     assert chosen(1000)[0] == chosen(1000)[0] == "default"
-    assert caplog.text.count("using default configs") == 1
+    assert caplog.text.count("using shipped and default configs") == 1
 
 
 def test_use_store_and_search_make_the_dispatcher_look_again(family, tmp_path, monkeypatch):

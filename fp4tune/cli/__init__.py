@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fp4tune
-from fp4tune.cli import inspecting, searching, tuning
+from fp4tune.cli import benching, inspecting, searching, shipping, tuning
 from fp4tune.cli.printing import say
 from fp4tune.errors import Fp4tuneError
 
@@ -19,10 +19,12 @@ app.command()(inspecting.export)
 app.command("list")(inspecting.list_winners)
 app.command()(inspecting.show)
 app.command()(inspecting.families)
+app.command()(benching.bench)
 app.command()(searching.verify)
 app.command()(inspecting.report)
 app.command()(inspecting.merge)
 app.command()(searching.record)
+app.command()(shipping.ship)
 app.command()(inspecting.doctor)
 
 

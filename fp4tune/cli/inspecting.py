@@ -10,6 +10,7 @@ from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json, winner_json
 from fp4tune.codegen.families import DEFAULT_FAMILY, all_families, get_family
 from fp4tune.codegen.kernel import config_text
+from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.runtime.choice import store_path
@@ -95,18 +96,29 @@ def _filter(family: str | None, gpu: str | None) -> Callable[[Key], bool]:
     return lambda key: name in (None, key.problem.family) and (gpu is None or names_gpu(gpu, key.target.name))
 
 
-def list_winners(family: _OnlyFamily = None, gpu: _OnlyGpu = None, db: o.Db = None, json: o.Json = False) -> None:
+def list_winners(
+    family: _OnlyFamily = None,
+    gpu: _OnlyGpu = None,
+    shipped_only: Annotated[bool, Option("--shipped", help="Those that come with fp4tune, not the store's.")] = False,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
     """List the stored winners."""
     wanted = _filter(family, gpu)
-    with Reader(store_path(db)) as store:
-        winners = [winner for winner in store.winners() if wanted(winner.key)]
+    if shipped_only:
+        winners = [winner for target in shipped.targets() for winner in shipped.winners(target)]
+    else:
+        with Reader(store_path(db)) as store:
+            winners = store.winners()
+    winners = [winner for winner in winners if wanted(winner.key)]
     if json:
         print_json([winner_json(winner) for winner in winners])
     elif winners:
         titles = ("family", "shape", "variant", "gpu", "origin", "us", "x floor", "x default", "status")
         print_table(titles, [_row(winner) for winner in winners])
     else:
-        say(f"No {'such ' if family or gpu else ''}winners in {store.path}. `fp4tune search --shape ...` adds one.")
+        place = "come with fp4tune" if shipped_only else f"in {store_path(db)}"
+        say(f"No {'such ' if family or gpu else ''}winners {place}. `fp4tune search --shape ...` finds one.")
 
 
 def _row(winner: Winner) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ ShapesFile = Annotated[
 Gpu = Annotated[str | None, Option(metavar="NAME", help="A GPU by name, such as h100. It need not be in this machine.")]
 Arch = Annotated[str | None, Option(metavar="SM", help="A GPU by architecture, such as sm_120a.")]
 Device = Annotated[int | None, Option(metavar="N", help="A GPU of this machine. Default: 0.")]
+Trials = Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")]
+Budget = Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")]
 
 Dtype = Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the activations and the result.")]
 Weights = Annotated[str | None, Option(metavar="FORMAT", help="Variant: nvfp4 or int4.")]

@@ -29,8 +29,8 @@ def search(
     shape: o.Shapes = None,
     shapes: o.ShapesFile = None,
     family: o.FamilyName = DEFAULT_FAMILY,
-    trials: Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")] = None,
-    budget: Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")] = None,
+    trials: o.Trials = None,
+    budget: o.Budget = None,
     seed: Annotated[int, Option(metavar="N", help="Of the sampler.")] = 0,
     sampler: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(SAMPLERS)}.")] = SAMPLERS[0],
     fresh: Annotated[bool, Option("--fresh", help="Measure stored trials again.")] = False,
@@ -55,7 +55,7 @@ def search(
     settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler.lower(), fresh)
     if devices is not None and (replay is not None or ray is not None):
         raise ValueError("--devices names GPUs of this machine, which --replay and --ray do not use: leave it out")
-    problems = _problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+    problems = named_problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
 
     from fp4tune.tuner import api, campaign, cluster, recording
 
@@ -67,7 +67,7 @@ def search(
             return campaign.run_campaign(problems, meters, settings, db, observer, started)
 
     with api.suggesting_replay():
-        _run_and_print(run_all, json)
+        raise Exit(run_and_print(run_all, json))
 
 
 def record(
@@ -85,12 +85,12 @@ def record(
     json: o.Json = False,
 ) -> None:
     """Time every config of each shape, for `search --replay`."""
-    problems = _problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+    problems = named_problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
 
     from fp4tune.tuner import api
 
     with api.open_meters([device or 0]) as (meter,):
-        _run_and_print(lambda observer: api.record(problems, meter, output.expanduser(), db, observer), json)
+        raise Exit(run_and_print(lambda observer: api.record(problems, meter, output.expanduser(), db, observer), json))
 
 
 def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:
@@ -127,7 +127,9 @@ def _verdict(before: Winner, run: Run | None) -> dict[str, Any]:
     return winner_json(before) | {"us": None, "status": status, "stored_us": before.us, "result": result}
 
 
-def _problems(shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]) -> list[Problem]:
+def named_problems(
+    shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]
+) -> list[Problem]:
     """The distinct problems that the user names, each echoed with its named dimensions."""
     from fp4tune.tuner.shape_file import read_shapes
 
@@ -159,7 +161,7 @@ def _device_list(text: str | None) -> list[int]:
 
 
 @contextlib.contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
+def sigterm_interrupts() -> Iterator[None]:
     """A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -168,13 +170,14 @@ def _sigterm_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> None:
+def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> int:
+    """Returns the exit status."""
     from fp4tune.cli.progress import Watcher
     from fp4tune.tuner.api import compile_winner
 
     status, watcher = 0, Watcher()
     try:
-        with watcher, _sigterm_interrupts():
+        with watcher, sigterm_interrupts():
             runs = run_all(watcher)
     except KeyboardInterrupt:
         status, runs = 130, list(watcher.runs.values())
@@ -193,4 +196,4 @@ def _run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> None
             show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
     if json:
         print_json(results)
-    raise Exit(status or int(any(run.error for run in runs)))
+    return status or int(any(run.error for run in runs))

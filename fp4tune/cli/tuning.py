@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_json, print_table, say, winner_json
-from fp4tune.cli.searching import _sigterm_interrupts
+from fp4tune.cli.searching import sigterm_interrupts
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
@@ -51,7 +51,7 @@ def tune(
     try:
         with api.open_meters([device or 0]) as (meter,):
             try:
-                with watcher, _sigterm_interrupts():
+                with watcher, sigterm_interrupts():
                     status = int(any(run.error for run in spend(parts, meter, seconds, db, watcher, started)))
             except KeyboardInterrupt:
                 status = 130

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.db import schema
+from fp4tune.db import schema, shipped
 from fp4tune.db.records import History, Key, Origin, Search, Trial, Winner
 
 T = TypeVar("T")
@@ -130,11 +130,14 @@ class Reader:
             JOIN searches ON problem_id = problems.id JOIN trials ON search_id = searches.id
             WHERE {SAME_KEY} ORDER BY searches.at, searches.id, number"""
         rows = self._select(lambda row: (_trial(row), row["compiler"]), query, key_columns(key))
+        similar = shipped.similar(key)
+        starts = [each for each in similar if each.key == key]
+        starts += shipped.nearest_first(key.problem, (*self.neighbours(key, 8), *similar))[:8]
         return History(
             tuple(trial for trial, _ in rows),
             tuple(compiler for _, compiler in rows),
             self.winner(key),
-            tuple(winner.config for winner in self.neighbours(key, 8)),
+            tuple(winner.config for winner in starts),
         )
 
     def counts(self) -> dict[str, int]:

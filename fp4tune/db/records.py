@@ -106,4 +106,4 @@ class History:
     trials: tuple[Trial, ...] = ()  # oldest first
     compilers: tuple[str, ...] = ()  # the compiler of each trial
     winner: Winner | None = None
-    neighbours: tuple[Config, ...] = ()  # the winners of other shapes, nearest first
+    neighbours: tuple[Config, ...] = ()  # the shipped winner, then the winners of other shapes, nearest first

@@ -10,9 +10,11 @@ from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.db.schema import default_path
+from fp4tune.errors import Fp4tuneError
 
 StorePath = str | os.PathLike[str] | None
 REACH = 8  # a shape more than this many times off in any dimension says less than the family's default does
@@ -28,7 +30,7 @@ _store: Path | None = None
 @dataclass(frozen=True)
 class Choice:
     config: Config
-    source: str  # "tuned", "nearest" or "default"; for a GPU that is not in this machine, also "recorded"
+    source: str  # "tuned", "shipped", "nearest" or "default"; for a GPU that is not in this machine, also "recorded"
     winner: Winner | None = None  # where the config came from, unless it is the default
 
 
@@ -44,36 +46,48 @@ def use_store(path: StorePath) -> None:
 
 
 def choose(problem: Problem, target: Target) -> Choice:
-    """The dispatcher's choice. No fault in the store keeps it from making one."""
+    """The dispatcher's choice. No fault in the store or the shipped winners keeps it from making one."""
     try:
         with Reader(store_path(), _PATIENCE) as store:
             choice = next(choices(store, problem, target))
     except RuntimeError as error:  # a StoreError, or there is no home folder to look in
-        _complain(f"using default configs, because {error}")
-        choice = _default(problem, target)
-    if choice.source != "tuned":
+        _complain(f"using shipped and default configs, because {error}")
+        choice = next(choices(None, problem, target))
+    if choice.source not in ("tuned", "shipped"):
         _log_untuned(problem)
     return choice
 
 
-def choices(store: Reader, problem: Problem, target: Target, *, recorded: bool = False) -> Iterator[Choice]:
+def choices(store: Reader | None, problem: Problem, target: Target, *, recorded: bool = False) -> Iterator[Choice]:
     """The legal configs that could serve, in order of preference. The default is last."""
     family, key = get_family(problem.family), Key(problem, target)
+    failed: list[Config] = []
+
+    def serves(winner: Winner) -> bool:
+        return winner.config not in failed and not family.illegal(problem, target, winner.config)
+
     exact = {"tuned": key} | ({"recorded": Key(problem, target, "replayed")} if recorded else {})
-    failed = []
     for source, each in exact.items():
-        if winner := store.winner(each):
+        if store and (winner := store.winner(each)):
             if winner.state == "failed":
                 failed.append(winner.config)
-            elif winner.config not in failed and not family.illegal(problem, target, winner.config):
+            elif serves(winner):
                 yield Choice(winner.config, source, winner)
-    for winner in store.neighbours(key, _NEIGHBOURS, REACH):
-        config = winner.config
-        if config in failed or family.illegal(problem, target, config):
-            continue
-        if not family.kernel(config).wasteful(problem, target, config):
-            yield Choice(config, "nearest", winner)
+    similar = _shipped(key)
+    yield from (Choice(each.config, "shipped", each) for each in similar if each.key == key and serves(each))
+    own = store.neighbours(key, _NEIGHBOURS, REACH) if store else []
+    for winner in shipped.nearest_first(problem, (*own, *similar), REACH)[:_NEIGHBOURS]:
+        if serves(winner) and not family.kernel(winner.config).wasteful(problem, target, winner.config):
+            yield Choice(winner.config, "nearest", winner)
     yield _default(problem, target)
+
+
+def _shipped(key: Key) -> list[Winner]:
+    try:
+        return shipped.similar(key)
+    except Fp4tuneError as error:
+        _complain(f"using no shipped winners, because {error}")
+        return []
 
 
 def _default(problem: Problem, target: Target) -> Choice:

@@ -7,6 +7,7 @@ from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
+from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner, config_id
 from fp4tune.errors import NoGpuError
@@ -31,7 +32,7 @@ class Explanation:
     problem: Problem
     target: Target
     config: Config
-    source: str  # "tuned", "recorded", "nearest" or "default"
+    source: str  # "tuned", "recorded", "shipped", "nearest" or "default"
     reason: str  # a sentence on where the config came from
     us: float | None  # its time at this shape, if there is one
 
@@ -58,7 +59,8 @@ def explanation(store: Reader, problem: Problem, target: Target, *, with_source:
     for each in choice.choices(store, problem, target, recorded=target not in local_targets()):
         if not with_source or isinstance(family.kernel(each.config), TemplateKernel):
             return _explained(problem, target, each)
-        if each.winner and each.source != "nearest" and (found := _best_template(store, each.winner, each.source)):
+        searched = each.winner if each.source in ("tuned", "recorded") else None
+        if searched and (found := _best_template(store, searched, each.source)):
             return found
     raise ValueError(f"{problem} has no kernel with a source on {target.arch}")
 
@@ -71,6 +73,8 @@ def _explained(problem: Problem, target: Target, chosen: Choice) -> Explanation:
         reason = f"Not tuned at this shape: the winner of {winner.key.problem.shape_text} on {target.name}."
     else:
         us, reason = winner.us, _timed_on(winner.key, winner.us)
+        if chosen.source == "shipped":
+            reason = f"Shipped with fp4tune. {reason}"
         reason += f", {winner.us / winner.floor_us:.2f} x the read floor." + {
             "stale": " The template has changed since.",
             "interrupted": " The search was interrupted.",
@@ -124,10 +128,12 @@ def find_target(
     stored = store.targets()
     tuned = [each for each in stored if store.winner(Key(problem, each))]
     recorded = [each for each in stored if store.winner(Key(problem, each, "replayed"))]
+    ours = shipped.targets()
+    served = [each for each in ours if shipped.winner(Key(problem, each))]
     if arch is not None:
-        typical = Target.for_arch(arch)
-        return next((each for each in (*local_targets(), *tuned, *recorded) if each.arch == typical.arch), typical)
-    for group in (local_targets(), tuned, recorded, *((stored, _WELL_KNOWN) if gpu is not None else ())):
+        typical, candidates = Target.for_arch(arch), (*local_targets(), *tuned, *recorded, *served)
+        return next((each for each in candidates if each.arch == typical.arch), typical)
+    for group in (local_targets(), tuned, recorded, *((served, stored, ours, _WELL_KNOWN) if gpu is not None else ())):
         found = list(dict.fromkeys(each for each in group if gpu is None or names_gpu(gpu, each.name)))
         found = [each for each in found if each.name.lower() == (gpu or "").strip().lower()] or found
         if len({each.name for each in found}) > 1:
@@ -136,5 +142,5 @@ def find_target(
             return found[0]
     if gpu is None:
         raise NoGpuError(f"no GPU, and no stored winner for {problem}: name a GPU, as in --gpu h100 or --arch sm_90a")
-    known = ", ".join(dict.fromkeys(each.name for each in (*local_targets(), *stored, *_WELL_KNOWN)))
+    known = ", ".join(dict.fromkeys(each.name for each in (*local_targets(), *stored, *ours, *_WELL_KNOWN)))
     raise ValueError(f"unknown GPU {gpu!r}: choose from {known}, or give its architecture with --arch")

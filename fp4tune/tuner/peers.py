@@ -1,6 +1,8 @@
 """Other people's kernels, as graphs that are timed the same way as ours."""
 
 import json
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -10,23 +12,40 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.weight import QuantizedWeight
 from fp4tune.tuner.timing import Replay, copies_needed, launches_needed
 
-HUMMING_FORMATS = {
+HUMMING_FORMATS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "uint4", "group_size": 128},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
 }
+Call = Callable[[int], torch.Tensor]  # runs on one of the copies of the weights, and returns the result
+TOLERANCE = 1e-2  # of the result's norm: these kernels round weights, and some of them sums, to 16 bits
+
+
+def exact_product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return product(x.double(), len(values), lambda rows: values[rows].double(), 0).exact
+
+
+def require_close(name: str, result: torch.Tensor, exact: torch.Tensor) -> None:
+    if not (error := float((result - exact).norm() / exact.norm())) < TOLERANCE:
+        raise RuntimeError(f"{name}'s result is off by {error:.2g} of its norm")
+
+
+def cublas_call(x: torch.Tensor, weight: torch.Tensor, copies: int) -> Call:
+    """x times the transpose of a matrix, or a batch of those."""
+    weights, multiply = [weight.clone() for _ in range(copies)], torch.mm if x.dim() == 2 else torch.bmm
+    out = x.new_empty(*x.shape[:-1], weight.shape[-2])
+    return lambda i: multiply(x, weights[i].mT, out=out)
 
 
 def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Replay:
     """A matmul on weights that were dequantized beforehand. If gated, torch's SiLU and product follow it."""
-    copies = [weight.clone() for _ in range(copies_needed(weight.nbytes))]
-    out = x.new_empty(len(x), len(weight))
-    gate, up = out.chunk(2, 1)
+    copies = copies_needed(weight.nbytes)
+    matmul = cublas_call(x, weight, copies)
 
-    def call(i: int) -> torch.Tensor:
-        torch.mm(x, copies[i].T, out=out)
-        return torch.nn.functional.silu(gate) * up if gated else out
+    def with_gate(i: int) -> torch.Tensor:
+        gate, up = matmul(i).chunk(2, 1)
+        return torch.nn.functional.silu(gate) * up
 
-    return Replay(call, len(copies), launches_needed(2 * len(x) * weight.numel()))
+    return Replay(with_gate if gated else matmul, copies, launches_needed(2 * len(x) * weight.numel()))
 
 
 def dual_operands(inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,15 +72,23 @@ class Humming:
             layer.transform()
             self.layers.append(layer)
 
-    def replay(self, x: torch.Tensor) -> Replay:
-        """The kernel that Humming's own heuristics pick for x, once its result has been checked."""
+    def call(self, x: torch.Tensor) -> Call:
+        """The kernel that Humming's own heuristics pick for x."""
         from humming.tune import get_heuristics_config
 
         ranges = get_heuristics_config(self.layers[0].humming_config)
         config = json.dumps(next(config for low, high, config in ranges if low < len(x) <= high))
         out = x.new_empty(len(x), len(self.values))
-        replay = Replay(lambda i: self.layers[i](x, outputs=out, tuning_config=config), len(self.layers))
-        exact = product(x.double(), len(self.values), lambda rows: self.values[rows].double(), 0).exact
-        if not (error := float((out - exact).norm() / exact.norm())) < 1e-2:
-            raise RuntimeError(f"Humming's result is off by {error:.2g} of its norm")
+
+        def call(i: int) -> torch.Tensor:
+            self.layers[i](x, outputs=out, tuning_config=config)
+            return out
+
+        return call
+
+    def replay(self, x: torch.Tensor) -> Replay:
+        """That kernel, once its result has been checked."""
+        call = self.call(x)
+        replay = Replay(call, len(self.layers))
+        require_close("Humming", call(0), exact_product(x, self.values))
         return replay

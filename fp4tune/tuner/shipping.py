@@ -1,0 +1,56 @@
+"""From a store's winners to the files that come with the package."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp4tune.codegen.families import get_family
+from fp4tune.db import shipped
+from fp4tune.db.records import Winner
+from fp4tune.runtime import choice
+from fp4tune.tuner.files import write_atomically
+
+SHAPES = shipped.FOLDER / "shapes.txt"
+
+
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    winners: list[Winner]  # all that the file now holds
+    notes: list[str]
+
+
+def write_shipped(stored: Iterable[Winner]) -> list[Written]:
+    """Put measured winners into the file of their GPU. Its other lines stay, as long as their configs can run."""
+    measured = [each for each in stored if each.key.origin == "measured"]
+    written = []
+    for target in dict.fromkeys(each.key.target for each in measured):
+        kept, notes = {each.key.problem: each for each in shipped.winners(target)}, []
+        for winner in (each for each in measured if each.key.target == target):
+            problem = winner.key.problem
+            if reason := _unfit(winner):
+                notes.append(f"the store's winner of {problem} is left out: {reason}")
+                if winner.state == "failed" and problem in kept and kept[problem].config == winner.config:
+                    notes.append(f"the shipped winner of {kept.pop(problem).key.problem} is removed: it has failed")
+            else:
+                kept[problem] = winner
+        for problem, winner in list(kept.items()):
+            if (status := winner.status) == "stale":
+                notes.append(f"the shipped winner of {problem} is stale")
+            elif status != "ok":
+                notes.append(f"the shipped winner of {kept.pop(problem).key.problem} is removed: {status}")
+        path = shipped.path_of(target)
+        if kept or path.exists():
+            write_atomically(path, shipped.file_text(target, kept.values()))
+        written.append(Written(path, list(kept.values()), notes))
+    shipped.forget()
+    choice.look_again()
+    return written
+
+
+def _unfit(winner: Winner) -> str | None:
+    if (status := winner.status) != "ok":
+        return f"its status is {status}"
+    if not type(get_family(winner.key.problem.family)).__module__.startswith("fp4tune."):
+        return "its family is not part of fp4tune"
+    return None
