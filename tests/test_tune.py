@@ -83,7 +83,9 @@ def test_a_mistake_gets_one_line(tune, model, line, cause):
 def test_tuning_stores_winners_prints_a_table_and_resumes(tune, tmp_path, monkeypatch):
     listed = tune(NVFP4, "--dry-run --tokens 1 --json")
     problems = [get_family(row["family"]).problem(row["shape"], **row["variant"]) for row in listed]
-    recording, begun = find_recording(fakes.write_recording(tmp_path / "x100.json", problems)), []
+    defaults = [get_family(problem.family).default(problem, fakes.GPU) for problem in problems]
+    path = fakes.write_recording(tmp_path / "x100.json", problems, lambda config: 20.0 if config in defaults else 10.0)
+    recording, begun = find_recording(path), []
 
     class Meter(ReplayMeter):
         def space(self, problem):
