@@ -1,10 +1,12 @@
 """Every template compiles wherever it is legal, every knob reaches the machine code, and every shape has a default."""
 
 import random
+import subprocess
 from functools import cache
 
 import pytest
 from cases import PROBLEMS
+from exports import needs_nvcc
 
 from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.families import all_families, get_family
@@ -102,6 +104,18 @@ def test_each_knob_changes_the_machine_code(name, knob):
     )
     prints = {fingerprint(machine_code(problem, target, config), "") for config in (first, second)}
     assert len(prints) == 2, f"{config_text(first)} compiles alike with {knob.name}={second[knob.name]}"
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("tokens", "weights"), [(16, "nvfp4"), (32, "int4"), (256, "int4")])
+def test_ptxas_does_not_serialise_wgmma(tokens, weights, tmp_path):
+    family, target = get_family("linear"), Target.for_arch("sm_90a")
+    problem = family.problem((tokens, 4096, 4096), weights=weights)
+    source = render(problem, target, family.kernel({"kernel": "wgmma"}).default(problem, target, overlap=0))
+    (tmp_path / "kernel.cu").write_text(source.text)
+    command = ["nvcc", "-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v", "kernel.cu"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "0 bytes spill stores" in report and "serialized" not in report
 
 
 def random_size(rng, largest):

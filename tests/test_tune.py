@@ -89,7 +89,8 @@ def test_tuning_stores_winners_prints_a_table_and_resumes(tune, tmp_path, monkey
 
     class Meter(ReplayMeter):
         def space(self, problem):
-            return super().space(problem)[:10]
+            space = super().space(problem)
+            return space[:: len(space) // 10]
 
         def begin(self, problem):
             begun.append(problem)
