@@ -46,5 +46,9 @@ def plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 def _title(result: Mapping[str, Any]) -> str:
     shape = "x".join(map(str, result["shape"].values()))
-    variant = (name if value == "yes" else value for name, value in result["variant"].items() if value != "no")
-    return f"{result['family']} {shape}\n{', '.join(dict.fromkeys(variant))}".strip()
+    words = (
+        name if value == "yes" else f"{name} {value}" if value.isdigit() else value
+        for name, value in result["variant"].items()
+        if value != "no"
+    )
+    return f"{result['family']} {shape}\n{', '.join(dict.fromkeys(words))}".strip()

@@ -1,0 +1,60 @@
+"""What a family from outside the package is made of, and how it is called. Provisional. This does not import torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from fp4tune.codegen.families import get_family, register_family
+from fp4tune.codegen.family import Family, Option
+from fp4tune.codegen.kernel import Knob, Launch, LibraryKernel, Schedule, TemplateKernel
+from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fp4tune.codegen.accuracy import Expected
+
+__all__ = [
+    "Arguments",
+    "Binding",
+    "Expected",
+    "Family",
+    "Knob",
+    "Launch",
+    "LibraryKernel",
+    "Operand",
+    "Option",
+    "Schedule",
+    "Signature",
+    "TemplateKernel",
+    "call",
+    "register_family",
+]
+
+
+def call(
+    family: str,
+    *inputs: Tensor | None,
+    factors: tuple[float, ...] = (),
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Run a family's operation, on the inputs and factors of its signature. `layout` goes to the family as it is."""
+    import torch
+
+    from fp4tune.runtime.dispatch import dispatch
+    from fp4tune.runtime.traced import traced
+
+    if torch.compiler.is_compiling():
+        return traced(family, inputs, out, factors, layout)
+    if not inputs or not all(isinstance(t, torch.Tensor) for t in inputs[:2]):
+        raise TypeError(f"the first two inputs of {get_family(family).name}, or its only one, must be tensors")
+    return dispatch(family, inputs, out, tuple(factors), layout)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Expected":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fp4tune.codegen.accuracy import Expected
+
+    return Expected
