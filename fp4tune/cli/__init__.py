@@ -1,5 +1,6 @@
 """The `fp4tune` command: arguments and printing. Each command imports what it needs, so that the others start fast."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -63,4 +64,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # Imports make many objects and little garbage. Going through them, early and at exit, would slow quick commands.
+    gc.set_threshold(50_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
