@@ -106,8 +106,10 @@ class Nvfp4Gemv(Family):
         rows = gemv.power_of_two(min(m, 4 if large else 2 if for_each_sm >= 4 else 1), ROWS.values)
         room = (32 if large else 16) * rows / for_each_sm  # for warps along k, if all blocks are to run at once
         k_warps = gemv.power_of_two(min(pieces - 1, room), gemv.K_WARPS.values)
-        if large and pieces >= 6:  # a block that reads whole rows at once keeps device memory at its most efficient
-            k_warps = gemv.power_of_two(2 * pieces - 1, gemv.K_WARPS.values)
+        if large and pieces >= 6:
+            # A block that reads whole rows at once suits device memory best, but only if no lane is left over.
+            whole = pieces <= 16 and k % (64 * vector) == 0
+            k_warps = gemv.power_of_two(2 * pieces - 1 if whole else max(2, 0.75 * room), gemv.K_WARPS.values)
         split = gemv.power_of_two(min(room / 8, pieces / 16) if pieces >= 64 and not large else 1, gemv.SPLIT.values)
         unroll = 2 if (vector < 16 or not large) and pieces > 3 * k_warps * split else 1
         return {
