@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends import target_for
+from backends import Host, target_for
 from cases import CASES, example
 from emulation import EmulationError
 
@@ -17,6 +17,16 @@ def test_result_is_within_the_bound(backend, case):
     arguments = example(case.problem)
     result = backend.check(case.arch, case.config, arguments, case.problem.family)
     assert result.isfinite().all()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.problem.family == "swiglu"][::2], ids=str)
+def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
+    arguments, tokens = example(case.problem), case.problem["m"] // 2 + 1
+    x = arguments.inputs[0][:tokens].clone()
+    frame = torch.zeros(case.problem["m"] + 1, 2 * case.problem["n"], dtype=x.dtype)
+    out = frame[:tokens, 1::2]
+    Host(emulator).check(case.arch, case.config, arguments._replace(inputs=(x, *arguments.inputs[1:])), "swiglu", out)
+    assert not frame[tokens:].any() and not frame[:, ::2].any()
 
 
 @pytest.mark.parametrize(

@@ -219,3 +219,14 @@ def test_a_merge_with_one_bad_source_adds_nothing(tmp_path):
     with pytest.raises(StoreError, match="bad is damaged"):
         merge_files(ours, [good, bad])
     assert ours.read_bytes() == before
+
+
+@pytest.mark.parametrize("opener", [Reader, Store])
+def test_a_store_written_at_version_1_opens_whole(opener, tmp_path):
+    """The file comes from searches on an H100. It must never be regenerated."""
+    path = tmp_path / "old.db"
+    path.write_bytes((fakes.TESTS / "data" / "store_v1.db").read_bytes())
+    with opener(path) as store:
+        times = {winner.key.problem.family: round(winner.us, 2) for winner in store.winners()}
+        assert times == {"int4-gemv": 4.92, "nvfp4-gemv": 22.7}
+        assert sum(len(store.trials(search)) for search in store.searches()) == 128

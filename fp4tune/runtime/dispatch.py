@@ -40,7 +40,7 @@ def dispatch(
     operands = (*inputs, out)
     key = (family, layout, inputs[0].numel(), inputs[len(inputs) > 1].numel(), *map(type, operands))
     call = _latest.get(key)
-    if call is None or not call[0](*[t for t in operands if t is not None]):
+    if call is None or not call.fits(*[t for t in operands if t is not None]):
         with _lock:
             call = _latest[key] = _look_up(family, Arguments(inputs, factors, layout), out)
     _, plan, integers, allocate = call
