@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from emulation import memory_of
 
 from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.families import get_family
@@ -23,10 +24,10 @@ class Guarded:
     """A copy of a tensor, with its strides, in the middle of guard bytes."""
 
     def __init__(self, tensor, device):
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        self.memory = torch.full((2 * BAND + span * tensor.element_size(),), GUARD, dtype=torch.uint8, device=device)
+        content = memory_of(tensor)
+        self.memory = torch.full((2 * BAND + len(content),), GUARD, dtype=torch.uint8, device=device)
         self.inside = self.memory[BAND:-BAND]
-        self.inside.copy_(tensor.as_strided((span,), (1,)).view(torch.uint8))
+        self.inside.copy_(content)
         self.tensor = self.inside.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     def intact(self):
@@ -85,6 +86,4 @@ class Card(Backend):
         integers = get_family(problem.family).bind(arguments, out).integers
         self.program(target, config, problem).launch(pointers, integers, arguments.factors)
         assert all(operand.intact() for operand in operands if operand)
-        out.as_strided((len(operands[-1].inside) // out.element_size(),), (1,)).view(torch.uint8).copy_(
-            operands[-1].inside
-        )
+        memory_of(out).copy_(operands[-1].inside)

@@ -14,6 +14,11 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
 
 
+def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """The inverse of `unpack_nibbles`, as uint8."""
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
 def nvfp4_values(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """[..., k] from codes [..., k / 2] and E4M3 scales [..., k / 16]."""
     values = torch.tensor(E2M1, dtype=dtype, device=codes.device)[unpack_nibbles(codes).int()]

@@ -26,6 +26,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
 @dataclass(frozen=True)
 class Knob:
     """Integer values are listed in ascending order. Strings are unordered, and become a C++ enum."""

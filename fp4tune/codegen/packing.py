@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fp4tune.codegen.formats import nvfp4_values, unpack_nibbles
+from fp4tune.codegen.formats import nvfp4_values, pack_nibbles, unpack_nibbles
+from fp4tune.codegen.kernel import ceil_div
 from fp4tune.codegen.layout import CODE_BYTES, SCALE_SIZES, STEP, STRIP, Layout
 
 # Where each of a 16-bit half's four codes has its three low bits, and its top bit.
@@ -41,7 +42,7 @@ def _swizzled(vectors: Tensor) -> Tensor:
 
 def _chunks(layout: Layout, rows: slice) -> list[slice]:
     """The strips that hold some rows, a few at a time."""
-    first, end, count = rows.start // STRIP, -(-rows.stop // STRIP), max(1, _CHUNK_ELEMENTS // (STRIP * layout.k))
+    first, end, count = rows.start // STRIP, ceil_div(rows.stop, STRIP), max(1, _CHUNK_ELEMENTS // (STRIP * layout.k))
     return [slice(start, min(end, start + count)) for start in range(first, end, count)]
 
 
@@ -59,7 +60,7 @@ def _unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     nibbles = torch.empty((len(halves), STRIP, layout.steps, 4, 4, 4, 2), dtype=torch.uint8, device=packed.device)
     for slot, (low, top) in zip(nibbles.permute(_ORDERS[layout.format]), _BIT_PLACES[layout.format], strict=True):
         slot.copy_(halves >> low & 7 | halves >> (top - 3) & 8)
-    return (nibbles[..., 0] | nibbles[..., 1] << 4).view(-1, layout.steps * STEP // 2)[:, : layout.k // 2]
+    return pack_nibbles(nibbles).view(-1, layout.steps * STEP // 2)[:, : layout.k // 2]
 
 
 def _record_parts(records: Tensor, layout: Layout) -> list[Tensor]:

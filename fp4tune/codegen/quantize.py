@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.formats import E2M1
+from fp4tune.codegen.formats import E2M1, pack_nibbles
 from fp4tune.codegen.nvfp4_operands import require_whole_blocks
 from fp4tune.codegen.weight import QuantizedWeight, checked_group_size
 
@@ -75,10 +75,6 @@ def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.detach().reshape(-1, k).split(max(1, _CHUNK_ELEMENTS // k))
 
 
-def _two_to_a_byte(nibbles: Tensor) -> Tensor:
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
-
-
 def _round_nvfp4(rows: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     blocks = rows.float().unflatten(1, (-1, 16))
     scales = (blocks.abs().amax(-1) / (6 * global_scale)).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
@@ -87,7 +83,7 @@ def _round_nvfp4(rows: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     for code in range(1, 8):
         midpoint = (E2M1[code - 1] + E2M1[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint  # ties go to the even code
-    return _two_to_a_byte(codes.flatten(1)), scales.view(torch.uint8)
+    return pack_nibbles(codes.flatten(1)), scales.view(torch.uint8)
 
 
 def _round_int4(rows: Tensor, group: int, zero_points: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,4 +94,4 @@ def _round_int4(rows: Tensor, group: int, zero_points: bool, dtype: torch.dtype)
     step = scales.float().masked_fill(scales == 0, 1)
     zeros = (-low / step).round().clamp(0, 15) if zero_points else torch.full_like(step, 8)
     codes = ((groups / step).round() + zeros).clamp(0, 15).to(torch.uint8)
-    return _two_to_a_byte(codes.flatten(1)[:, :k]), scales[..., 0], zeros[..., 0].to(torch.uint8)
+    return pack_nibbles(codes.flatten(1)[:, :k]), scales[..., 0], zeros[..., 0].to(torch.uint8)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.formats import unpack_nibbles
+from fp4tune.codegen.formats import pack_nibbles, unpack_nibbles
 from fp4tune.codegen.kernel import ceil_div
 from fp4tune.models.checkpoint import parse_json
-from fp4tune.models.stored import FLOATS, Reading, Stored, group_count, int4, nvfp4, pack_nibbles
+from fp4tune.models.stored import FLOATS, Reading, Stored, group_count, int4, nvfp4
 
 NO_MXFP4 = "it is MXFP4, which is not supported"
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold a word's eight columns

@@ -7,16 +7,15 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.formats import unpack_nibbles
+from fp4tune.codegen.formats import pack_nibbles, unpack_nibbles
 from fp4tune.codegen.kernel import ceil_div
 from fp4tune.codegen.layout import Layout
 from fp4tune.codegen.swizzle import unswizzle_scales
 from fp4tune.models.checkpoint import Checkpoint
 
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
-Codes = Callable[
-    [slice, torch.device], Tensor
-]  # some rows, from a multiple of 8 on, as uint8 with the low nibble first
+# Gives some rows, from a multiple of 8 on, as uint8 with the low nibble first.
+Codes = Callable[[slice, torch.device], Tensor]
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,6 @@ class Stored:
     def rows_of(self, part: str) -> Codes:
         """For a tensor whose bytes are in the plain order already."""
         return lambda rows, device: self.tensor(part)[rows].to(device).view(torch.uint8)
-
-
-def pack_nibbles(nibbles: Tensor) -> Tensor:
-    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def nvfp4(

@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import platformdirs
 
 from fp4tune.codegen import compile as compiler
+from fp4tune.runtime.atomic import replace_file
 
 _CHECKSUM_BYTES = 32
 
@@ -28,13 +28,6 @@ def cubin_for(source: str, arch: str) -> bytes:
             return cubin
     cubin = compiler.compile_source(source, arch)
     with contextlib.suppress(OSError):
-        _write_atomically(path, cubin + hashlib.sha256(cubin).digest())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, cubin + hashlib.sha256(cubin).digest())
     return cubin
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        draft.write_bytes(content)
-        draft.replace(path)

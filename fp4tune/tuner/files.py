@@ -1,7 +1,8 @@
 """Writing the files that users ask for."""
 
-import tempfile
 from pathlib import Path
+
+from fp4tune.runtime.atomic import replace_file
 
 _SQLITE = b"SQLite format 3\0"
 
@@ -24,8 +25,4 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     if path.exists() and not path.is_file():  # a pipe or a terminal
         path.write_bytes(data)
         return
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        draft.write_bytes(data)
-        draft.replace(path)
+    replace_file(path.resolve(), data)

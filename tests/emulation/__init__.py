@@ -26,7 +26,7 @@ def _run(command, **options):
         raise EmulationError(done.stderr[:4000])
 
 
-def _memory(tensor):
+def memory_of(tensor):
     """The bytes from a tensor's first element to its last, as a view."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span,), (1,)).view(torch.uint8)
@@ -76,7 +76,7 @@ class Emulator:
             (folder / "parameters").write_bytes(struct.pack("<" + family.signature(problem).struct_format, *values))
             for i, tensor in enumerate(buffers):
                 if tensor is not None:
-                    (folder / str(i)).write_bytes(_memory(tensor).numpy().tobytes())
+                    (folder / str(i)).write_bytes(memory_of(tensor).numpy().tobytes())
             command = [program, folder, str(len(buffers)), *["reverse"] * reverse]
             _run(command, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
-            _memory(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))
+            memory_of(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))

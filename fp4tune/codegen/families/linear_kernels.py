@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from fp4tune.codegen.families import gemv, wgmma
-from fp4tune.codegen.kernel import Boxes, Config, Knob, Launch, Schedule, TemplateKernel, ceil_div
+from fp4tune.codegen.kernel import Boxes, Config, Knob, Launch, Schedule, TemplateKernel, ceil_div, round_up
 from fp4tune.codegen.layout import CODE_BYTES, Layout
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -23,10 +23,6 @@ _SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
 def layout_of(problem: Problem) -> Layout:
     options = (problem.option(name) for name in ("weights", "group_size", "zero_points", "scale_dtype"))
     return Layout.of(problem["n"], problem["k"], *options)
-
-
-def _whole_lines(nbytes: int) -> int:
-    return 128 * ceil_div(nbytes, 128)
 
 
 class FewTokensKernel(TemplateKernel):
@@ -74,7 +70,7 @@ class FewTokensKernel(TemplateKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         teams, row_warps = gemv.divide(layout_of(problem).steps, config).warps, config.get("row_warps", 1)
-        sums = _whole_lines(min(problem["m"], config["tokens"]) * (64 * config["tiles"] * row_warps + 16))
+        sums = round_up(min(problem["m"], config["tokens"]) * (64 * config["tiles"] * row_warps + 16), 128)
         grid, shared = (self.blocks(problem, config), config["split"], 1), max(self.staged_bytes(problem, config), sums)
         main = Launch("linear", grid, 32 * teams * row_warps, teams * shared, overlap=bool(config["overlap"]))
         if config["split"] == 1:
@@ -147,7 +143,7 @@ class RingKernel(FewTokensKernel):
 
     def staged_bytes(self, problem: Problem, config: Config) -> int:
         weights = 2 * config["tiles"] * config["row_warps"] * (CODE_BYTES + layout_of(problem).record_bytes)
-        return config["stages"] * _whole_lines(256 * min(problem["m"], config["tokens"]) + weights)
+        return config["stages"] * round_up(256 * min(problem["m"], config["tokens"]) + weights, 128)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if config["row_warps"] > 1 and config["k_warps"] > 15:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 
-from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel, ceil_div
+from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel, ceil_div, round_up
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 
@@ -18,10 +18,6 @@ KNOBS = (
     Knob("split", (1, 2, 3, 4, 8), "blocks in a cluster that share a tile's k"),
     Knob("persistent", (0, 1), "one block for each SM, which loops over tiles"),
 )
-
-
-def _round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
 
 
 def _span(config: Config) -> int:
@@ -41,7 +37,7 @@ class WgmmaKernel(TemplateKernel):
         return config["groups"] * (32 if self.gated else 64)
 
     def tiles(self, problem: Problem, config: Config) -> int:
-        columns = _round_up(ceil_div(problem["n"], self._columns(config)), config["multicast"])
+        columns = round_up(ceil_div(problem["n"], self._columns(config)), config["multicast"])
         return dict(problem.dims).get("l", 1) * ceil_div(problem["m"], config["tokens"]) * columns
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
@@ -49,11 +45,11 @@ class WgmmaKernel(TemplateKernel):
         tokens, groups, split = config["tokens"], config["groups"], config["split"]
         owned = tokens // math.gcd(tokens // 8, split)
         panels = config["stages"] * _span(config) * tokens * 128
-        stages = _round_up(panels + config["weight_stages"] * self.chunk_bytes(problem, config), 1024)
+        stages = round_up(panels + config["weight_stages"] * self.chunk_bytes(problem, config), 1024)
         inbox = 256 * (split - 1) * owned * groups
         results = 2 * math.gcd(owned, 64) * (self._columns(config) + 8 * groups)
         barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
-        return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + _round_up(results + barriers, 1024)
+        return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + round_up(results + barriers, 1024)
 
     def launch(self, function: str, problem: Problem, target: Target, config: Config, *, overlap: bool) -> Launch:
         cluster, blocks = config["multicast"] * config["split"], self.tiles(problem, config) * config["split"]
