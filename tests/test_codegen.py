@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import toy
 from cases import example
 
 from fp4tune.codegen.families import get_family
+from fp4tune.codegen.family import Option
 from fp4tune.codegen.render import link
 from fp4tune.codegen.target import Target
 
@@ -46,6 +48,15 @@ def test_shapes_as_people_type_them(shape):
 def test_bad_shapes_name_the_cause(shape, message):
     with pytest.raises(ValueError, match=message):
         GEMV.problem(shape)
+
+
+@pytest.mark.parametrize(
+    ("given", "value"), [("bf16", "bf16"), (torch.bfloat16, "bf16"), ("TN", "TN"), ("tn", "TN"), ("half", "half")]
+)
+def test_a_family_may_spell_its_options_values_in_its_own_way(given, value):
+    family = toy.Toy()
+    family.options = (Option("kind", ("fp16", "half", "bf16", "TN"), ""),)
+    assert family.problem([64], kind=given).option("kind") == value
 
 
 def test_unknown_names_list_the_known_ones():

@@ -91,10 +91,9 @@ class Family(ABC):
                 continue
             if name not in known:
                 raise ValueError(f"{self.name} has no option {name!r}: it has {', '.join(known) or 'none'}")
-            text = str(given).strip().lower().removeprefix("torch.")
-            chosen[name] = _SPELLINGS.get(text, text)
-            if chosen[name] not in known[name]:
+            if (value := _meant(str(given), known[name])) is None:
                 raise ValueError(f"{name} of {self.name} must be {' or '.join(known[name])}, not {given!r}")
+            chosen[name] = value
         sizes = parse_shape(shape, self.dimensions)
         problem = self.validate(Problem(self.name, tuple(sizes.items()), tuple(chosen.items())))
         if (nbytes := self.read_bytes(problem) + self.signature(problem).output.nbytes) > _MOST_BYTES:
@@ -130,6 +129,16 @@ class Family(ABC):
                 if not _cannot_run(kernel, problem, target, config):
                     space.append(config)
         return space
+
+
+def _meant(text: str, values: tuple[str, ...]) -> str | None:
+    """The value that is written just so, or else in another case or by another name of its type."""
+
+    def plain(word: str) -> str:
+        word = word.strip().lower().removeprefix("torch.")
+        return _SPELLINGS.get(word, word)
+
+    return text if text in values else next((value for value in values if plain(value) == plain(text)), None)
 
 
 def _cannot_run(kernel: Kernel, problem: Problem, target: Target, config: Config) -> str | None:
