@@ -7,6 +7,7 @@ from cases import example
 
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.family import Option
+from fp4tune.codegen.problem import parse_shape
 from fp4tune.codegen.render import link
 from fp4tune.codegen.target import Target
 
@@ -23,6 +24,11 @@ GEMV = get_family("nvfp4-gemv")
 )
 def test_shapes_as_people_type_them(shape):
     assert GEMV.problem(shape).shape_text == "m=7168,k=16384,l=1"
+
+
+@pytest.mark.parametrize("shape", ["8x64", "experts=8,x=64", "X = 64 EXPERTS: 8", "x=64xexperts=8"])
+def test_a_dimension_may_have_an_x_in_its_name(shape):
+    assert parse_shape(shape, {"experts": None, "x": None}) == {"experts": 8, "x": 64}
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str,
     names = list(dimensions)
     required = [name for name in names if dimensions[name] is None]
     try:
-        given = _named_sizes(_fields(shape), names)
+        given = _named_sizes(_fields(shape, names), names)
         if missing := [name for name in required if name not in given]:
             raise ValueError(f"{' and '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
     except ValueError as error:
@@ -53,7 +53,7 @@ def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str,
     return {name: given.get(name) or default or 1 for name, default in dimensions.items()}
 
 
-def _fields(shape: Shape) -> list[tuple[str | None, object]]:
+def _fields(shape: Shape, names: list[str]) -> list[tuple[str | None, object]]:
     """Each size with its name, if it has one."""
     if isinstance(shape, Mapping):
         return [(str(name).lower(), size) for name, size in shape.items()]
@@ -62,10 +62,12 @@ def _fields(shape: Shape) -> list[tuple[str | None, object]]:
             raise TypeError(f"shape must be a string, a sequence or a mapping, not {type(shape).__name__}")
         return [(None, size) for size in shape]
     text = unicodedata.normalize("NFKC", shape).lower().strip().strip("\"'()[]{}").strip()
-    if re.search(r"(?<![\d])\d{1,3},0\d\d(?!\d)", text) or (re.search(r"\d,\d", text) and re.search(r"[x*\xd7]", text)):
-        raise ValueError("a comma could separate sizes or thousands; leave out those in numbers")
     text = re.sub(r"\s*[=:]\s*", "=", text)
-    fields = re.split(r"\s*[x*,;\xd7]\s*|\s+", text) if text else []
+    labels = "|".join(f"{re.escape(name)}=" for name in names)
+    text = re.sub(rf"({labels})|[x\xd7]", lambda match: match[1] or "*", text)  # the x in a name separates nothing
+    if re.search(r"(?<![\d])\d{1,3},0\d\d(?!\d)", text) or (re.search(r"\d,\d", text) and "*" in text):
+        raise ValueError("a comma could separate sizes or thousands; leave out those in numbers")
+    fields = re.split(r"\s*[*,;]\s*|\s+", text) if text else []
     return [(name or None, size) for name, _, size in (field.rpartition("=") for field in fields)]
 
 
