@@ -90,6 +90,14 @@ def test_a_shipped_recording_is_found_by_its_gpu(recorded, tmp_path, monkeypatch
         recording.find_recording("x10")
 
 
+def test_a_path_is_never_taken_for_a_shipped_recording(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="no recording"):
+        recording.find_recording("./h100")
+    fakes.write_recording(tmp_path / "h100", [GEMV])
+    assert recording.find_recording("./h100").target == GPU != recording.find_recording("h100").target
+
+
 def test_a_shape_that_was_not_recorded_names_those_that_were(recorded):
     with pytest.raises(ValueError, match=f"no sweep of .* It has: {GEMV}"):
         fp4tune.search(GEMV.family, "128x256", replay=recorded)

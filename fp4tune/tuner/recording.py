@@ -98,10 +98,11 @@ def shipped_names() -> list[str]:
 
 
 def find_recording(name: str | os.PathLike[str]) -> Recording:
-    """A shipped recording by its GPU's name, or else a file."""
-    for stem in shipped_names():
-        if isinstance(name, str) and names_gpu(name, f"nvidia {stem}") and name.lower() != "nvidia":
-            return Recording.load(SHIPPED / f"{stem}.json")
+    """A shipped recording by its GPU's name, or else a file. `./h100` is a file."""
+    if isinstance(name, str) and not os.path.dirname(name) and name.lower() != "nvidia":
+        for stem in shipped_names():
+            if names_gpu(name, f"nvidia {stem}"):
+                return Recording.load(SHIPPED / f"{stem}.json")
     if (path := Path(name).expanduser()).is_file():
         return Recording.load(path)
     choices = "".join(f"{stem} or " for stem in shipped_names())
