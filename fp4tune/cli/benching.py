@@ -20,24 +20,22 @@ from fp4tune.runtime.explain import explanation
 from fp4tune.tuner import bench_plot
 
 
+@o.with_variant
 def bench(
+    *,
     shape: o.Shapes = None,
     shapes: o.ShapesFile = None,
     family: o.FamilyName = DEFAULT_FAMILY,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the times: a .png, .svg or .pdf.")] = None,
     device: o.Device = None,
-    dtype: o.Dtype = None,
-    weights: o.Weights = None,
-    group_size: o.GroupSize = None,
-    zero_points: o.ZeroPoints = None,
-    scale_dtype: o.ScaleDtype = None,
+    variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
     """Time each shape's kernel beside the read floor and other libraries'."""
     if plot:
         bench_plot.require_plottable(plot.expanduser())
-    problems = named_problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+    problems = named_problems(shape, shapes, family, variant)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
         choices = [explanation(store, problem, target) for problem in problems]

@@ -22,7 +22,9 @@ _OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Onl
 _OnlyGpu = Annotated[str | None, Option("--gpu", metavar="NAME", help="Only this GPU, such as h100.")]
 
 
+@o.with_variant
 def export(
+    *,
     shape: _Shapes,
     family: o.FamilyName = DEFAULT_FAMILY,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Default: standard output.")] = None,
@@ -30,17 +32,12 @@ def export(
     gpu: o.Gpu = None,
     arch: o.Arch = None,
     device: o.Device = None,
-    dtype: o.Dtype = None,
-    weights: o.Weights = None,
-    group_size: o.GroupSize = None,
-    zero_points: o.ZeroPoints = None,
-    scale_dtype: o.ScaleDtype = None,
+    variant: o.Variant,
     db: o.Db = None,
 ) -> None:
     """Write a shape's kernel as one standalone file."""
     from fp4tune.codegen.export import export as exported
 
-    variant = o.variant(dtype, weights, group_size, zero_points, scale_dtype)
     problem, *more = dict.fromkeys(get_family(family).problem(each, **variant) for each in shape)
     with Reader(store_path(db)) as store:
         target = find_target(store, problem, gpu=gpu, arch=arch, device=device)
@@ -58,22 +55,19 @@ def export(
             say(f"Wrote {output}: {each.problem} for {target.arch}. {each.reason}")
 
 
+@o.with_variant
 def show(
+    *,
     shape: _Shapes,
     family: o.FamilyName = DEFAULT_FAMILY,
     gpu: o.Gpu = None,
     arch: o.Arch = None,
     device: o.Device = None,
-    dtype: o.Dtype = None,
-    weights: o.Weights = None,
-    group_size: o.GroupSize = None,
-    zero_points: o.ZeroPoints = None,
-    scale_dtype: o.ScaleDtype = None,
+    variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
     """Say which config serves a shape, and why."""
-    variant = o.variant(dtype, weights, group_size, zero_points, scale_dtype)
     problems = [get_family(family).problem(each, **variant) for each in shape]
     with Reader(store_path(db)) as store:
         found = [explanation(store, p, find_target(store, p, gpu=gpu, arch=arch, device=device)) for p in problems]

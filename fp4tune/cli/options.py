@@ -1,7 +1,10 @@
 """The options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -21,23 +24,33 @@ Device = Annotated[int | None, Option(metavar="N", help="A GPU of this machine. 
 Trials = Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")]
 Budget = Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")]
 
-Dtype = Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the activations and the result.")]
-Weights = Annotated[str | None, Option(metavar="FORMAT", help="Variant: nvfp4 or int4.")]
-GroupSize = Annotated[str | None, Option(metavar="N", help="Variant: the weights that share a scale.")]
-ZeroPoints = Annotated[
-    bool | None,
-    Option("--zero-points/--no-zero-points", help="Variant: whether groups have zero points.", show_default=False),
-]
-ScaleDtype = Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the scales.")]
+Variant = Mapping[str, str | None]  # options of a family; one that is not given is None
+_VARIANT = {
+    "dtype": Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the activations and the result.")],
+    "weights": Annotated[str | None, Option(metavar="FORMAT", help="Variant: nvfp4 or int4.")],
+    "group_size": Annotated[str | None, Option(metavar="N", help="Variant: the weights that share a scale.")],
+    "zero_points": Annotated[
+        bool | None,
+        Option("--zero-points/--no-zero-points", help="Variant: whether groups have zero points.", show_default=False),
+    ],
+    "scale_dtype": Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the scales.")],
+}
 
 
-def variant(
-    dtype: str | None, weights: str | None, group_size: str | None, zero_points: bool | None, scale_dtype: str | None
-) -> dict[str, str | None]:
-    return {
-        "dtype": dtype,
-        "weights": weights,
-        "group_size": group_size,
-        "zero_points": {None: None, True: "yes", False: "no"}[zero_points],
-        "scale_dtype": scale_dtype,
-    }
+def with_variant(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer a flag for each option in the place of the parameter `variant`, which gets their values."""
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        variant = {name: given.pop(name) for name in _VARIANT}
+        variant["zero_points"] = {None: None, True: "yes", False: "no"}[variant["zero_points"]]
+        command(variant=variant, **given)
+
+    parameters = []
+    for each in inspect.signature(command, eval_str=True).parameters.values():
+        if each.name == "variant":
+            parameters += [each.replace(name=name, annotation=kind, default=None) for name, kind in _VARIANT.items()]
+        else:
+            parameters.append(each)
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return gathered

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from fp4tune.tuner.ledger import Observer, Run
 
 
+@o.with_variant
 def search(
+    *,
     shape: o.Shapes = None,
     shapes: o.ShapesFile = None,
     family: o.FamilyName = DEFAULT_FAMILY,
@@ -39,11 +41,7 @@ def search(
         str | None, Option("--devices", "--device", metavar="LIST", help="Local GPUs: 0,1 or 0-3 or all. Default: 0.")
     ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster: auto or HOST:PORT.")] = None,
-    dtype: o.Dtype = None,
-    weights: o.Weights = None,
-    group_size: o.GroupSize = None,
-    zero_points: o.ZeroPoints = None,
-    scale_dtype: o.ScaleDtype = None,
+    variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
@@ -55,7 +53,7 @@ def search(
     settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler.lower(), fresh)
     if devices is not None and (replay is not None or ray is not None):
         raise ValueError("--devices names GPUs of this machine, which --replay and --ray do not use: leave it out")
-    problems = named_problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+    problems = named_problems(shape, shapes, family, variant)
 
     from fp4tune.tuner import api, campaign, cluster, recording
 
@@ -70,22 +68,20 @@ def search(
         raise Exit(run_and_print(run_all, json))
 
 
+@o.with_variant
 def record(
+    *,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The recording to create or add to.")],
     shape: o.Shapes = None,
     shapes: o.ShapesFile = None,
     family: o.FamilyName = DEFAULT_FAMILY,
     device: o.Device = None,
-    dtype: o.Dtype = None,
-    weights: o.Weights = None,
-    group_size: o.GroupSize = None,
-    zero_points: o.ZeroPoints = None,
-    scale_dtype: o.ScaleDtype = None,
+    variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
     """Time every config of each shape, for `search --replay`."""
-    problems = named_problems(shape, shapes, family, o.variant(dtype, weights, group_size, zero_points, scale_dtype))
+    problems = named_problems(shape, shapes, family, variant)
 
     from fp4tune.tuner import api
 
