@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
+from fp4tune.cli.measuring import named_problems
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json
-from fp4tune.cli.searching import named_problems
 from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader

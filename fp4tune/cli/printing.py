@@ -28,15 +28,12 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def problem_json(problem: Problem) -> dict[str, Any]:
+    return {"family": problem.family, "shape": dict(problem.dims), "variant": dict(problem.variant)}
+
+
 def subject_json(problem: Problem, target: Target) -> dict[str, Any]:
-    return {
-        "family": problem.family,
-        "shape": dict(problem.dims),
-        "variant": dict(problem.variant),
-        "gpu": target.name,
-        "arch": target.arch,
-        "sms": target.sms,
-    }
+    return problem_json(problem) | {"gpu": target.name, "arch": target.arch, "sms": target.sms}
 
 
 def winner_json(winner: Winner) -> dict[str, Any]:

@@ -1,22 +1,18 @@
-"""The commands that measure."""
+"""The commands that search shapes, record whole spaces, and check winners again."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-import signal
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.printing import heading, print_json, print_table, say, winner_json, winner_lines
-from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
-from fp4tune.codegen.problem import Problem
+from fp4tune.cli.measuring import named_problems, run_and_print
+from fp4tune.cli.printing import print_json, print_table, say, winner_json
+from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.db.records import Winner
 from fp4tune.runtime import devices as local
 from fp4tune.tuner.settings import SAMPLERS, Settings, parse_budget
@@ -123,27 +119,6 @@ def _verdict(before: Winner, run: Run | None) -> dict[str, Any]:
     return winner_json(before) | {"us": None, "status": status, "stored_us": before.us, "result": result}
 
 
-def named_problems(
-    shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]
-) -> list[Problem]:
-    """The distinct problems that the user names, each echoed with its named dimensions."""
-    from fp4tune.tuner.shape_file import read_shapes
-
-    named = get_family(family)
-    problems = [named.problem(each, **variant) for each in shape or ()]
-    if file is not None:
-        content = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
-        found = read_shapes(content, str(file), family, variant)
-        problems += found.problems
-        for note in found.notes:
-            say(f"note: {note}")
-    if not problems:
-        raise ValueError("no shape: give one, as in --shape 7168x16384x1, or a file of them with --shapes")
-    for problem in (distinct := list(dict.fromkeys(problems))):
-        say(str(problem))
-    return distinct
-
-
 def _device_list(text: str | None) -> list[int]:
     if text is None:
         return [0]
@@ -154,42 +129,3 @@ def _device_list(text: str | None) -> list[int]:
     if not all(ranges):
         raise ValueError(f"bad device list {text!r}: write 0 or 0,2 or 0-3 or all")
     return list(dict.fromkeys(index for indices in ranges for index in indices))
-
-
-@contextlib.contextmanager
-def sigterm_interrupts() -> Iterator[None]:
-    """A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> int:
-    """Returns the exit status."""
-    from fp4tune.cli.progress import Watcher
-    from fp4tune.tuner.api import compile_winner
-
-    status, watcher = 0, Watcher()
-    try:
-        with watcher, sigterm_interrupts():
-            runs = run_all(watcher)
-    except KeyboardInterrupt:
-        status, runs = 130, list(watcher.runs.values())
-        say("Interrupted. The finished trials and the best so far are stored; the same command resumes.")
-    results, show = [], say if json else print
-    for run in runs:
-        if not (winner := run.winner):
-            continue
-        results.append(winner_json(winner) | {"trials": run.outcomes, "warnings": run.notices})
-        outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in run.outcomes.items())
-        lines = [] if json else [*winner_lines(winner), f"trials  {outcomes}"]
-        if winner.key.origin == "replayed":
-            lines.append("note    These times are recorded. Nothing was measured on this machine.")
-            lines.append(f"note    {compile_winner(winner)}")
-        if lines:
-            show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
-    if json:
-        print_json(results)
-    return status or int(any(run.error for run in runs))

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
+from fp4tune.cli.measuring import run_and_print
 from fp4tune.cli.printing import say
-from fp4tune.cli.searching import run_and_print
 from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError, NoGpuError

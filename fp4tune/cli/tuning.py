@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.printing import print_json, print_table, say, winner_json
-from fp4tune.cli.searching import sigterm_interrupts
+from fp4tune.cli.measuring import sigterm_interrupts
+from fp4tune.cli.printing import print_json, print_table, problem_json, say, winner_json
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
@@ -113,14 +113,5 @@ def _times(winners: list[tuple[int, Winner | None]]) -> list[str]:
 
 
 def _use_json(use: Use, share: float, winner: Winner | None) -> dict[str, Any]:
-    problem = use.problem
-    return {
-        "family": problem.family,
-        "shape": dict(problem.dims),
-        "variant": dict(problem.variant),
-        "layers": list(use.layers),
-        "calls": use.calls,
-        "share": share,
-        "us": None,
-        "default_us": None,
-    } | (winner_json(winner) if winner else {})
+    own = {"layers": list(use.layers), "calls": use.calls, "share": share, "us": None, "default_us": None}
+    return problem_json(use.problem) | own | (winner_json(winner) if winner else {})
