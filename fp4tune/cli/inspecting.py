@@ -14,7 +14,8 @@ from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.runtime.choice import store_path
-from fp4tune.runtime.explain import explanation, find_target, names_gpu
+from fp4tune.runtime.explain import explanation
+from fp4tune.runtime.gpu_names import find_target, names_gpu
 from fp4tune.tuner.files import require_output, write_atomically
 
 _Shapes = Annotated[list[str], Option("--shape", metavar="SHAPE", help="Such as 7168x16384x1 or m=7168,k=16384.")]

@@ -16,7 +16,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import source_hash
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Trial, config_id
-from fp4tune.runtime.explain import names_gpu
+from fp4tune.runtime.gpu_names import names_gpu
 from fp4tune.tuner.files import write_atomically
 from fp4tune.tuner.meter import Candidate, Floor, Meter, Rejected, Time
 
