@@ -17,6 +17,7 @@ from fp4tune.codegen.weight import QuantizedWeight
 from fp4tune.runtime import devices
 from fp4tune.tuner import baselines, comparison, peers, timing
 from fp4tune.tuner.matmuls import matmuls
+from fp4tune.tuner.meter import Time
 
 SIZES = {"m": 16, "n": 32, "k": 256, "l": 2}
 NAMES = ("fp4tune", "read floor", "cuBLAS", "torch INT4")
@@ -77,7 +78,7 @@ def bench(monkeypatch, capsys, tmp_path):
 
     def time_together(replays, rounds):
         machine.runs.append(replays)
-        return [timing.Timing(us, 0.1) for us in replays]
+        return [Time(us, 0.1) for us in replays]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(devices, "device_count", lambda: 1)

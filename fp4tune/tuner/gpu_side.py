@@ -67,8 +67,7 @@ class GpuSide:
             bench, plan = self._checked(candidate)
             if best_us and (us := _hopeless_time(bench, plan, max(_HOPELESS * best_us, _RESOLVED_US))):
                 return Time(us)
-            measured = bench.replay(plan).time()
-            return Time(measured.us, measured.spread_us)
+            return bench.replay(plan).time()
 
     def enter_final(self, candidate: Candidate, first: bool) -> None:
         if first:
@@ -80,7 +79,7 @@ class GpuSide:
     def run_final(self) -> tuple[list[Time], float]:
         assert self._floor
         *times, floor = timing.time_together([*self._finalists, self._floor], _FINAL_ROUNDS)
-        return [Time(each.us, each.spread_us) for each in times], floor.us
+        return times, floor.us
 
 
 def _hopeless_time(bench: Bench, plan: Plan, limit_us: float) -> float | None:

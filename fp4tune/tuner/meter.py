@@ -22,8 +22,8 @@ class Candidate:
 
 
 class Time(NamedTuple):
-    us: float
-    spread_us: float = 0.0
+    us: float  # the median, for one call
+    spread_us: float = 0.0  # between the quartiles
 
 
 class Floor(NamedTuple):

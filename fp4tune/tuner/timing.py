@@ -4,7 +4,6 @@ import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -15,22 +14,12 @@ from fp4tune.codegen.render import environment, link
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.runtime.program import Program
+from fp4tune.tuner.meter import Time
 
 ROTATED_BYTES = 256 << 20
 MOST_COPIES = 512
 LEAST_LAUNCHES = 48
 REPLAYS = 9
-
-
-@dataclass(frozen=True)
-class Timing:
-    us: float  # the median, for one call
-    spread_us: float  # between the quartiles
-
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Timing":
-        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        return cls(median, high - low)
 
 
 def copies_needed(nbytes: int) -> int:
@@ -46,6 +35,11 @@ def launches_needed(flops: int) -> int:
 def l2_is_cold(nbytes: int) -> bool:
     """False for weights so small that even the most copies we make stay in the L2."""
     return nbytes * copies_needed(nbytes) >= 2 * devices.l2_bytes(torch.cuda.current_device())
+
+
+def _summary(samples: Sequence[float]) -> Time:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return Time(median, high - low)
 
 
 @cache
@@ -79,18 +73,18 @@ class Replay:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) * 1000 / self.calls for start, end in itertools.pairwise(events)]
 
-    def time(self, replays: int = REPLAYS) -> Timing:
-        return Timing.of(self.samples(replays))
+    def time(self, replays: int = REPLAYS) -> Time:
+        return _summary(self.samples(replays))
 
 
-def time_together(replays: Sequence[Replay], rounds: int = 5) -> list[Timing]:
+def time_together(replays: Sequence[Replay], rounds: int = 5) -> list[Time]:
     """Time rivals in turns, so that drift in clocks and temperature falls on all alike."""
     samples: list[list[float]] = [[] for _ in replays]
     for first in range(rounds):
         for turn in range(len(replays)):
             i = (first + turn) % len(replays)
             samples[i] += replays[i].samples(3)
-    return [Timing.of(each) for each in samples]
+    return [_summary(each) for each in samples]
 
 
 @cache
