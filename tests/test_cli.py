@@ -1,5 +1,6 @@
 import html.parser
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -187,9 +188,10 @@ def test_looking_imports_neither_torch_nor_optuna(line):
 
 def test_every_command_and_option_is_documented():
     manual = (fakes.TESTS.parent / "docs" / "cli.md").read_text()
+    documented = set(re.findall(r"`(-[\w-]+)", manual))
     for name, command in typer.main.get_command(cli.app).commands.items():
-        options = [each for parameter in command.params for each in parameter.opts if each.startswith("-")]
-        assert f"`{name}" in manual and [each for each in options if each not in manual] == []
+        spellings = (each for parameter in command.params for each in (*parameter.opts, *parameter.secondary_opts))
+        assert f"\n| `{name}` |" in manual and {each for each in spellings if each.startswith("-")} <= documented
 
 
 class Page(html.parser.HTMLParser):

@@ -116,9 +116,6 @@ def test_the_nvcc_line_names_the_file(filename, ending):
 class Borrowed(LibraryKernel):
     name = "borrowed"
 
-    def illegal(self, problem, target, config):
-        return None
-
     def run(self, problem, arguments, out):
         raise AssertionError
 

@@ -12,10 +12,8 @@ import pytest
 
 from fp4tune.codegen.families import get_family
 from fp4tune.db import shipped
-from fp4tune.tuner.recording import shipped_names
 
 SHAPE = "7168x16384x1"
-RECORDING = "h100" if "h100" in shipped_names() else "x100"
 
 
 def files(folder):
@@ -25,18 +23,14 @@ def files(folder):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """The working tree in a repository of its own, with a winner for the scripted GPU and if need be a recording."""
+    """The working tree in a repository of its own, with a winner for the scripted GPU."""
     root = tmp_path_factory.mktemp("source")
     package = shutil.copytree(pages.ROOT / "fp4tune", root / "fp4tune", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(pages.ROOT / name, root)
-    problem = get_family("nvfp4-gemv").problem(SHAPE)
-    other = get_family("int4-gemv").problem("4096x4096")
+    problem = get_family("int4-gemv").problem("4096x4096")
     winners = package / "db" / "winners" / shipped.path_of(fakes.GPU).name
-    winners.write_text(shipped.file_text(fakes.GPU, [fakes.winner(other)]))
-    if RECORDING == "x100":
-        (recordings := package / "tuner" / "recordings").mkdir(exist_ok=True)
-        fakes.write_recording(recordings / "x100.json", [problem])
+    winners.write_text(shipped.file_text(fakes.GPU, [fakes.winner(problem)]))
     return root
 
 
@@ -66,7 +60,7 @@ def test_an_install_replays_a_search_and_exports(make, source, tmp_path):
     run = partial(pages.succeed, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert run(sys.executable, "-c", "import fp4tune; print(fp4tune.__file__)").startswith(str(site))
     fp4tune = partial(run, sys.executable, site / "bin" / "fp4tune")
-    (winner,) = json.loads(fp4tune("search", "--replay", RECORDING, "--shape", SHAPE, "--trials", "12", "--json"))
+    (winner,) = json.loads(fp4tune("search", "--replay", "h100", "--shape", SHAPE, "--trials", "12", "--json"))
     text = fp4tune("export", "--shape", SHAPE, "--gpu", winner["gpu"])
     assert "Chosen from times recorded" in text and f"ROWS = {winner['config']['rows']};" in text
     assert "Shipped with" in fp4tune("export", "--family", "int4-gemv", "--shape", "4096x4096", "--gpu", "x100")
