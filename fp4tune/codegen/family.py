@@ -1,4 +1,4 @@
-"""The description of an operation. Everything else in fp4tune works from this, and names no family."""
+"""The description of an operation. The search, the store and the dispatcher work from this, and name no family."""
 
 from __future__ import annotations
 

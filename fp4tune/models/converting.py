@@ -42,7 +42,7 @@ def quantize_model(
     """Round a model's `torch.nn.Linear` layers to "nvfp4" or "int4", in place, and return it.
 
     The options are those of `quantize`. The output head, tied weights and the routers of experts stay as they are, and
-    so do modules that `ignore` matches, by full name or by last part, with `*` as a wildcard.
+    so does whatever `ignore` matches: a run of whole parts of a module's name, with `*` as a wildcard.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

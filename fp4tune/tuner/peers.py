@@ -1,4 +1,4 @@
-"""Other people's kernels, as graphs that are timed the same way as ours."""
+"""Calls into cuBLAS and Humming and the check of their results, which `baselines` and the benchmarks share."""
 
 import json
 from collections.abc import Callable
