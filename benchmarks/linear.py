@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from harness import checked_replay, heading, mean, row, shape_of
 
 from fp4tune.codegen.families import get_family
-from fp4tune.codegen.families.linear_kernels import FEW_TOKENS, layout_of
+from fp4tune.codegen.families.linear_kernels import layout_of
 from fp4tune.codegen.kernel import Config, config_text
+from fp4tune.codegen.layout import FEW_TOKENS
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.weight import QuantizedWeight

@@ -32,7 +32,7 @@ def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
 @pytest.mark.parametrize(
     ("sound", "broken", "symptom"),
     [
-        ("vector >= VECTORS", "vector > VECTORS", "heap-buffer-overflow"),
+        ("vector < VECTORS", "vector <= VECTORS", "heap-buffer-overflow"),
         ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
         ("__syncthreads();", "", "elements are wrong"),
     ],

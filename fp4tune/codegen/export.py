@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from fp4tune.codegen.families import get_family
-from fp4tune.codegen.families.linear_kernels import FEW_TOKENS
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Signature
@@ -74,7 +73,6 @@ def export(
         source_file=_shell_word(file.name),
         program_file=_shell_word(f"{file.stem}_check"),
         WORKSPACE_ALIGNMENT=_WORKSPACE_ALIGNMENT,
-        FEW_TOKENS=FEW_TOKENS,
     )
 
 

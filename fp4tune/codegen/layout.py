@@ -8,6 +8,7 @@ from fp4tune.codegen.kernel import ceil_div
 STRIP = 8  # rows
 STEP = 128  # columns
 CODE_BYTES = STRIP * STEP // 2  # of one step of a strip
+FEW_TOKENS = 64  # up to here, no kernel rounds a scaled weight
 SCALE_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 
 

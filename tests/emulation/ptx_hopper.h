@@ -51,6 +51,11 @@ inline void send_to_block(void* to, const float* four, Barrier& barrier, u32 ran
   copy_bulk(in_block(to, rank), &data, 16, *in_block(&barrier, rank));
 }
 
+inline void send_one_to_block(float* to, float value, Barrier& barrier, u32 rank) {
+  *in_block(to, rank) = value;
+  in_block(&barrier, rank)->change(0, -4);
+}
+
 // A dense matrix of 16-bit elements. A box is 64 columns wide, and lands with the 128-byte swizzle.
 struct TensorMap { const u16* data; i64 rows, columns, box_rows; };
 
@@ -62,6 +67,14 @@ template <int BLOCKS> void copy_box(void* to, const TensorMap& map, int row, int
       line[c ^ r % 8 * 8] = row + r < map.rows && column + c < map.columns ? map.data[(row + r) * map.columns + column + c] : 0;
     if constexpr (BLOCKS > 1) multicast_bulk<BLOCKS>((u8*)to + 128 * r, line, 128, barrier);
     else copy_bulk((u8*)to + 128 * r, line, 128, barrier);
+  }
+}
+
+template <int COUNT> void stmatrix_transposed(void* row, const u32 (&m)[COUNT]) {
+  const emulation::Slots& lanes = emulation::exchange(m, sizeof m);
+  if (const int matrix = threadIdx.x % 32 / 8, r = threadIdx.x % 8; matrix < COUNT) {
+    require_aligned(row, 16);
+    for (int c = 0; c < 8; ++c) __builtin_memcpy((u16*)row + c, lanes[4 * c + r / 2] + 4 * matrix + 2 * (r % 2), 2);
   }
 }
 

@@ -15,6 +15,7 @@
 #include "thread.h"
 
 Index threadIdx, blockIdx, gridDim;
+extern char __start_static_shared[] __attribute__((weak)), __stop_static_shared[] __attribute__((weak));
 
 namespace emulation {
 namespace {
@@ -22,7 +23,7 @@ constexpr int STACK_BYTES = 64 << 10;
 
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Warp { Barrier barrier; Slots slots[2]; };
-struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; };
+struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; std::string statics; };
 using Place = void* [5];  // for __builtin_setjmp, which is far quicker than swapcontext
 struct Fiber {
   Place place = {};
@@ -81,6 +82,16 @@ void run_threads() {
   setcontext(&start);
 }
 
+// Gives a block its own static shared memory, which starts as NaN, and keeps that of the block that ran last.
+void switch_block(Block*& from, Block& to) {
+  const size_t size = __stop_static_shared - __start_static_shared;
+  if (from == &to || !size) return;
+  if (from) from->statics.assign(__start_static_shared, size);
+  to.statics.resize(size, '\xff');
+  to.statics.copy(__start_static_shared, size);
+  from = &to;
+}
+
 void run_cluster(Index first, bool reverse) {
   blocks.assign(launch->cluster, {});
   for (unsigned rank = 0; rank < launch->cluster; ++rank) {
@@ -97,6 +108,7 @@ void run_cluster(Index first, bool reverse) {
     fiber.rank = i / launch->threads, fiber.thread = i % launch->threads, fiber.awaited = nullptr, fiber.done = false;
     fiber.state = {}, fiber.in_cluster_barrier = false;
   }
+  Block* last = nullptr;
   while (cluster_running) {
     bool progress = false;
     for (unsigned warp = 0; warp < count / 32; ++warp)
@@ -106,6 +118,7 @@ void run_cluster(Index first, bool reverse) {
           current = &fibers[reverse ? count - 1 - i : i];
           if (current->done || (current->awaited && *current->awaited == current->awaited_value)) continue;
           threadIdx = {current->thread, 0, 0}, blockIdx = blocks[current->rank].index;
+          switch_block(last, blocks[current->rank]);
           resume();
           again = progress = true;
         }

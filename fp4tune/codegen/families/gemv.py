@@ -1,8 +1,9 @@
 """What the kernels for one or a few vectors share: how warps and blocks divide a row."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, ceil_div
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, ceil_div, round_up
 from fp4tune.codegen.target import Target
 
 K_WARPS = Knob("k_warps", (1, 2, 4, 8, 16), "most warps along k; fewer are used if they need no more turns")
@@ -14,7 +15,9 @@ CACHE = Knob(
     "bypass: codes skip L1, and L2 fetches 256 bytes of them at a time; wide: and of scales; plain: no hints",
 )
 PREFETCH = Knob("prefetch", (0, 1), "load the next turn before working on this one")
-SPLIT = Knob("split", (1, 2, 4, 8, 16, 32, 64), "blocks along k; a second kernel adds their sums in a fixed order")
+SPLIT = Knob("split", (1, 2, 4, 8, 16, 32, 64), "blocks along k; a cluster or a second kernel adds their sums in order")
+LARGEST_CLUSTER = 8  # that every card with clusters allows
+_MOST_SENT = 32 << 10  # bytes, to the first block of a cluster
 
 
 class Division(NamedTuple):
@@ -48,17 +51,24 @@ def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> st
     return None
 
 
-def add_splits(outputs: int, target: Target) -> Launch:
-    return Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
+def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, config: Config, terms: int = 1) -> Schedule:
+    """Split the launch of a kernel whose blocks each have `block_sums` sums. An output is made of `terms` sums."""
+    split, blocks = config["split"], whole.grid[0]
+    if split == 1:
+        return Schedule((whole,))
+    sent = 8 + 4 * (split - 1) * block_sums  # the size of ClusterSums, in lib/cluster.cuh
+    shared = whole.shared_bytes + round_up(sent, 16)
+    if target.capability >= 90 and split <= LARGEST_CLUSTER and sent <= _MOST_SENT and shared <= target.shared_bytes:
+        return Schedule((replace(whole, grid=(blocks * split, 1, 1), shared_bytes=shared, cluster=split),))
+    add = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
+    return Schedule((replace(whole, grid=(blocks, split, 1)), add), 4 * outputs * terms * split)
 
 
-def schedule(function: str, row_blocks: int, threads: int, outputs: int, target: Target, config: Config) -> Schedule:
-    main = Launch(function, (row_blocks, config["split"], 1), threads)
-    if config["split"] == 1:
-        return Schedule((main,))
-    return Schedule((main, add_splits(outputs, target)), 4 * outputs * config["split"])
-
-
-def power_of_two(limit: float, values: tuple[int, ...] | tuple[str, ...]) -> int:
+def at_most(limit: float, knob: Knob) -> int:
     """The largest of a knob's values that is within the limit, or else the smallest."""
-    return max((int(value) for value in values if int(value) <= limit), default=int(values[0]))
+    return max((int(value) for value in knob.values if int(value) <= limit), default=int(knob.values[0]))
+
+
+def at_least(wanted: float, knob: Knob) -> int:
+    """The smallest of a knob's values that is enough, or else the largest."""
+    return min((int(value) for value in knob.values if int(value) >= wanted), default=int(knob.values[-1]))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fp4tune.codegen.families import gemv
 from fp4tune.codegen.family import Family, Option
-from fp4tune.codegen.kernel import Config, Knob, Schedule, TemplateKernel, ceil_div
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel, ceil_div
 from fp4tune.codegen.operands import (
     ELEMENTS,
     Arguments,
@@ -69,7 +69,8 @@ class MmaKernel(TemplateKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         threads = 32 * gemv.divide(_pieces(problem), config).warps
-        return gemv.schedule("int4_gemv", _row_blocks(problem, config), threads, problem["m"], target, config)
+        whole = Launch("int4_gemv", (_row_blocks(problem, config), 1, 1), threads)
+        return gemv.schedule(whole, config["rows"], problem["m"], target, config)
 
 
 class Int4Gemv(Family):
@@ -100,11 +101,15 @@ class Int4Gemv(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        """All blocks run at once and stream until the end, which is most often the fastest way."""
-        rows, pieces = 16 if problem["m"] >= 16 * target.sms else 8, _pieces(problem)
-        blocks = _row_blocks(problem, {"rows": rows})
-        k_warps = gemv.power_of_two(min(2 * pieces - 1, max(2, 16 * target.sms / blocks)), gemv.K_WARPS.values)
-        split = gemv.power_of_two(min(target.sms / blocks, pieces / 24), gemv.SPLIT.values)
+        """A small matrix is loaded by many light warps. In a large one, all blocks run at once and stream."""
+        pieces, for_each_sm = _pieces(problem), problem["m"] / target.sms
+        small = for_each_sm < 16 or for_each_sm * pieces < 768
+        rows = 32 if pieces <= 2 and for_each_sm > 128 else 8 if small else 16
+        waves = _row_blocks(problem, {"rows": rows}) / target.sms
+        k_warps = gemv.at_least(pieces, gemv.K_WARPS)
+        if pieces > 4:
+            k_warps = min(k_warps, gemv.at_most(max(2, (48 if small else 16) / waves), gemv.K_WARPS))
+        split = gemv.at_most(min(1.5 / waves, pieces / 12, max(gemv.LARGEST_CLUSTER, pieces / 32)), gemv.SPLIT)
         return {
             "kernel": "mma",
             "rows": rows,
@@ -112,7 +117,7 @@ class Int4Gemv(Family):
             "unroll": 1,
             "vector": 16,
             "cache": "wide",
-            "prefetch": int(pieces > k_warps * split),
+            "prefetch": int(pieces > k_warps * split * (3 if small and waves > 1 else 1)),
             "split": split,
         }
 

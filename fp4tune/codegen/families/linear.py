@@ -8,10 +8,10 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.codegen.families.linear_kernels import FEW_TOKENS, MmaKernel, RingKernel, WgmmaKernel, layout_of
+from fp4tune.codegen.families.linear_kernels import MmaKernel, RingKernel, WgmmaKernel, layout_of
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.kernel import Config
-from fp4tune.codegen.layout import SCALE_SIZES, Layout
+from fp4tune.codegen.layout import FEW_TOKENS, SCALE_SIZES, Layout
 from fp4tune.codegen.operands import (
     ELEMENTS,
     Arguments,

@@ -8,11 +8,10 @@ from typing import Any
 
 from fp4tune.codegen.families import gemv, wgmma
 from fp4tune.codegen.kernel import Boxes, Config, Knob, Launch, Schedule, TemplateKernel, ceil_div, round_up
-from fp4tune.codegen.layout import CODE_BYTES, Layout
+from fp4tune.codegen.layout import CODE_BYTES, FEW_TOKENS, Layout
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 
-FEW_TOKENS = 64  # up to here, no weight is ever rounded
 OVERLAP = Knob("overlap", (0, 1), "start while the kernel before still runs, and fetch weights meanwhile")
 _TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
 _TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
@@ -70,21 +69,19 @@ class FewTokensKernel(TemplateKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         teams, row_warps = gemv.divide(layout_of(problem).steps, config).warps, config.get("row_warps", 1)
-        sums = round_up(min(problem["m"], config["tokens"]) * (64 * config["tiles"] * row_warps + 16), 128)
-        grid, shared = (self.blocks(problem, config), config["split"], 1), max(self.staged_bytes(problem, config), sums)
-        main = Launch("linear", grid, 32 * teams * row_warps, teams * shared, overlap=bool(config["overlap"]))
-        if config["split"] == 1:
-            return Schedule((main,))
-        outputs = problem["m"] * problem["n"]
-        return Schedule((main, gemv.add_splits(outputs, target)), 4 * outputs * config["split"] * (1 + self.gated))
+        tokens, rows = min(problem["m"], config["tokens"]), 16 * config["tiles"] * row_warps
+        shared = teams * max(self.staged_bytes(problem, config), round_up(4 * tokens * (rows + 4), 128))
+        grid, threads = (self.blocks(problem, config), 1, 1), 32 * teams * row_warps
+        whole = Launch("linear", grid, threads, shared, overlap=bool(config["overlap"]))
+        return gemv.schedule(whole, tokens * rows, problem["m"] * problem["n"], target, config, 1 + self.gated)
 
     def _fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
         """A config with these knobs, a split if it has few blocks, and only the warps that k and memory allow."""
         config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
         config |= knobs
         loads = ceil_div(layout_of(problem).steps, config.get("unroll", 1))
-        config["k_warps"] = gemv.power_of_two(min(config["k_warps"], 2 * loads - 1), gemv.K_WARPS.values)
-        config["split"] = gemv.power_of_two(min(target.sms / self.blocks(problem, config), loads / 24), _SPLIT.values)
+        config["k_warps"] = gemv.at_most(min(config["k_warps"], 2 * loads - 1), gemv.K_WARPS)
+        config["split"] = gemv.at_most(min(target.sms / self.blocks(problem, config), loads / 24), _SPLIT)
         while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
             config["k_warps"] //= 2
         return {"kernel": self.name} | {knob.name: config[knob.name] for knob in self.knobs}

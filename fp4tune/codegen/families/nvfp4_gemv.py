@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fp4tune.codegen import nvfp4_operands as nvfp4
 from fp4tune.codegen.families import gemv
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.kernel import Config, Knob, Schedule, TemplateKernel, ceil_div
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel, ceil_div
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature, output_strides
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -70,8 +70,8 @@ class DotKernel(TemplateKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         threads = 32 * gemv.divide(_pieces(problem, config), config).warps * config["row_warps"]
-        outputs = problem["m"] * problem["l"]
-        return gemv.schedule("nvfp4_gemv", _row_blocks(problem, config), threads, outputs, target, config)
+        whole = Launch("nvfp4_gemv", (_row_blocks(problem, config), 1, 1), threads)
+        return gemv.schedule(whole, config["rows"] * config["row_warps"], problem["m"] * problem["l"], target, config)
 
 
 class Nvfp4Gemv(Family):
@@ -98,29 +98,26 @@ class Nvfp4Gemv(Family):
 
     def default(self, problem: Problem, target: Target) -> Config:
         m, k, l = problem["m"], problem["k"], problem["l"]
-        vector = gemv.power_of_two(min(8 if k % 32 else 16, k / 64), gemv.VECTOR.values)
-        pieces = ceil_div(k // 2, 32 * vector)
-        # Large matrices keep bytes in flight through many resident warps, and small ones through prefetching.
-        for_each_sm = m * l / target.sms
-        large = for_each_sm >= 48 or (for_each_sm >= 8 and for_each_sm * k >= 1 << 18)
-        rows = gemv.power_of_two(min(m, 4 if large else 2 if for_each_sm >= 4 else 1), ROWS.values)
-        room = (32 if large else 16) * rows / for_each_sm  # for warps along k, if all blocks are to run at once
-        k_warps = gemv.power_of_two(min(pieces - 1, room), gemv.K_WARPS.values)
-        if large and pieces >= 6:
-            # A block that reads whole rows at once suits device memory best, but only if no lane is left over.
-            whole = pieces <= 16 and k % (64 * vector) == 0
-            k_warps = gemv.power_of_two(2 * pieces - 1 if whole else max(2, 0.75 * room), gemv.K_WARPS.values)
-        split = gemv.power_of_two(min(room / 8, pieces / 16) if pieces >= 64 and not large else 1, gemv.SPLIT.values)
-        unroll = 2 if (vector < 16 or not large) and pieces > 3 * k_warps * split else 1
+        vector = min(8 if k % 32 else 16, gemv.at_least(k / 64, gemv.VECTOR))
+        pieces, for_each_sm = ceil_div(k // 2, 32 * vector), m * l / target.sms
+        loads = for_each_sm * pieces  # by a warp, on each SM
+        rows = gemv.at_most(min(m, loads / 22, 8 if vector < 16 and loads > 256 else 4), ROWS)
+        # A block that reads whole rows at once waits for memory only once, and suits it best.
+        k_warps = 1 if pieces <= 4 and loads > 256 else gemv.at_least(pieces, gemv.K_WARPS)
+        if pieces > 16:  # then all blocks should run at once, in about 32 warps on each SM
+            k_warps = gemv.at_most(max(2, 32 * rows / for_each_sm), gemv.K_WARPS)
+        elif k_warps > 4 and 40 < loads / rows < 60:  # a few blocks would be left for a second wave
+            k_warps //= 2
+        split = gemv.at_most(min(2 * rows / for_each_sm, pieces / 8), gemv.SPLIT)
         return {
             "kernel": "dot",
             "rows": rows,
             "row_warps": 1 if k_warps > 1 else 2 if m * l < 1 << 24 else 4,
             "k_warps": k_warps,
-            "unroll": unroll,
+            "unroll": 1,
             "vector": vector,
             "cache": "bypass",
-            "prefetch": int(not large and pieces > k_warps * unroll * split),
+            "prefetch": int(pieces > k_warps * split and for_each_sm * k_warps * split <= 17 * rows),
             "split": split,
             "decode": "table",
         }

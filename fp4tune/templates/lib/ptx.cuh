@@ -18,6 +18,8 @@ template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load
   return v;
 }
 
+INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 // Each nibble of the selector's low half picks one of the eight bytes of b:a. Its top bit spreads that byte's sign.
 INLINE u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d;
@@ -48,7 +50,8 @@ INLINE u32 high_half(u32 v) {
 // Half i of a pair, twice. Arithmetic on pairs selects it at no cost.
 INLINE u32 both_halves(u32 pair, int i) {
   u32 d;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(d) : "h"(u16(pair >> 16 * i)));
+  if (i) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(d) : "r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(d) : "r"(pair));
   return d;
 }
 
@@ -127,7 +130,7 @@ INLINE Bytes<16> ldmatrix(const void* row) {
 }
 
 // Starts a copy from global memory to a shared address, unless `skip`. If not `wanted`, it writes zeros instead.
-// Copies that bypass L1 are twice as slow unless whole 128-byte lines land on whole lines of shared memory.
+// Those that bypass L1 should land whole 128-byte lines on whole lines of shared memory.
 #define COPY_WITH(HINTS)                                                                             \
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async" HINTS " [%0], [%1], %4, %2; }"    \
                ::"r"(to), "l"(from), "r"(wanted ? BYTES : 0), "r"(u32(skip)), "n"(BYTES) : "memory");
@@ -152,7 +155,8 @@ template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wa
 
 INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
-// Lets the next kernel start early, if it was launched to overlap.
+// Lets the next kernel start early, if it was launched to overlap. A kernel that waits for the one before calls this
+// only afterwards, or else a whole chain of kernels would start at once and crowd onto a few SMs.
 INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -44,6 +44,12 @@ INLINE void send_to_block(void* to, const float* four, Barrier& barrier, u32 ran
                "r"(address_in_block(&barrier, rank)) : "memory");
 }
 
+// The same for one float, which counts as 4 bytes.
+INLINE void send_one_to_block(float* to, float value, Barrier& barrier, u32 rank) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+               ::"r"(address_in_block(to, rank)), "f"(value), "r"(address_in_block(&barrier, rank)) : "memory");
+}
+
 // Arrives once the asynchronous copies that this thread has started are done.
 INLINE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
@@ -79,6 +85,16 @@ template <int BLOCKS> INLINE void copy_box(void* to, const TensorMap& map, int r
   else
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)) : "memory");
+}
+
+// The reverse of ldmatrix, for 1, 2 or 4 matrices, which it transposes.
+template <int COUNT> INLINE void stmatrix_transposed(void* row, const u32 (&m)[COUNT]) {
+  const u32 to = shared_address(row);
+  if constexpr (COUNT == 4)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+  else if constexpr (COUNT == 2)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(to), "r"(m[0]), "r"(m[1]) : "memory");
+  else asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(m[0]) : "memory");
 }
 
 // Lets wgmma see what this thread has stored to shared memory.

@@ -12,11 +12,11 @@ template <int SLOTS> struct Cursor {
 template <int SLOTS> struct Ring {
   Barrier full[SLOTS], empty[SLOTS];
 
-  INLINE void init(int slot, int producers, int consumers) {
-    if (slot < SLOTS) init_barrier(full[slot], producers), init_barrier(empty[slot], consumers);
+  // For one thread: lanes that each took a slot would only wait for one another.
+  INLINE void init(int producers, int consumers) {
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; ++slot) init_barrier(full[slot], producers), init_barrier(empty[slot], consumers);
   }
   INLINE void wait_until_full(Cursor<SLOTS> at) { wait_for_phase(full[at.slot], at.parity); }
   INLINE void wait_until_empty(Cursor<SLOTS> at) { wait_for_phase(empty[at.slot], at.parity ^ 1); }  // at once, in lap 0
 };
-
-INLINE void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
