@@ -144,6 +144,7 @@ def test_an_export_takes_the_best_template_when_a_library_call_won(run, scripted
         ("merge missing.db", "there is no store"),
         ("report --gpu h100", "no search to report"),
         ("verify", "no GPU"),
+        ("list --db ~no-such-user/x", "cannot find the home folder"),
         ("frobnicate", "No such command"),
     ],
 )

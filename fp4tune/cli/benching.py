@@ -14,6 +14,7 @@ from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError
+from fp4tune.paths import user_path
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation
@@ -34,7 +35,7 @@ def bench(
 ) -> None:
     """Time each shape's kernel beside the read floor and other libraries'."""
     if plot:
-        bench_plot.require_plottable(plot.expanduser())
+        bench_plot.require_plottable(user_path(plot))
     problems = named_problems(shape, shapes, family, variant)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
@@ -63,7 +64,7 @@ def bench(
     if json:
         print_json(results)
     if plot and results:
-        bench_plot.plot(results, plot.expanduser())
+        bench_plot.plot(results, user_path(plot))
         say(f"Wrote {plot}.")
     raise Exit(status)
 

@@ -13,6 +13,7 @@ from fp4tune.codegen.kernel import config_text
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
+from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation
 from fp4tune.runtime.gpu_names import find_target, names_gpu
@@ -51,7 +52,7 @@ def export(
     if output is None or name is None:
         print(text, end="")
     else:
-        write_atomically(output.expanduser(), text)
+        write_atomically(user_path(output), text)
         for each in (chosen, *rest):
             say(f"Wrote {output}: {each.problem} for {target.arch}. {each.reason}")
 
@@ -163,10 +164,10 @@ def report(
     """Write one HTML page about the stored searches."""
     from fp4tune.tuner.report import report as page
 
-    require_output(output.expanduser())
+    require_output(user_path(output))
     with Reader(store_path(db)) as store:
         text = page(store, _filter(family, gpu))
-    write_atomically(output.expanduser(), text)
+    write_atomically(user_path(output), text)
     say(f"Wrote {output}.")
 
 
@@ -178,7 +179,7 @@ def merge(
     """Add other stores' trials and winners to this one."""
     from fp4tune.db.store import merge_files
 
-    added = merge_files(store_path(db), [source.expanduser() for source in sources])
+    added = merge_files(store_path(db), [user_path(source) for source in sources])
     if json:
         print_json(added)
     else:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.problem import Problem
+from fp4tune.paths import user_path
 
 if TYPE_CHECKING:
     from fp4tune.tuner.ledger import Observer, Run
@@ -26,7 +27,7 @@ def named_problems(
     named = get_family(family)
     problems = [named.problem(each, **variant) for each in shape or ()]
     if file is not None:
-        content = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
+        content = sys.stdin.buffer.read() if str(file) == "-" else user_path(file).read_bytes()
         found = read_shapes(content, str(file), family, variant)
         problems += found.problems
         for note in found.notes:

@@ -14,6 +14,7 @@ from fp4tune.cli.measuring import named_problems, run_and_print
 from fp4tune.cli.printing import print_json, print_table, say, winner_json
 from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.db.records import Winner
+from fp4tune.paths import user_path
 from fp4tune.runtime import devices as local
 from fp4tune.tuner.settings import SAMPLERS, Settings, parse_budget
 
@@ -82,7 +83,7 @@ def record(
     from fp4tune.tuner import api
 
     with api.open_meters([device or 0]) as (meter,):
-        raise Exit(run_and_print(lambda observer: api.record(problems, meter, output.expanduser(), db, observer), json))
+        raise Exit(run_and_print(lambda observer: api.record(problems, meter, user_path(output), db, observer), json))
 
 
 def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:

@@ -6,13 +6,13 @@ import os
 import sqlite3
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db import schema, shipped
 from fp4tune.db.records import History, Key, Origin, Search, Trial, Winner
+from fp4tune.paths import user_path
 
 T = TypeVar("T")
 PATIENCE = 30.0  # seconds to wait for another process's lock
@@ -71,7 +71,7 @@ class Reader:
     _writes = False
 
     def __init__(self, path: str | os.PathLike[str], patience: float | None = None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         with schema.explained(self.path):
             self._connection = schema.connect(self.path, write=self._writes, patience=patience or PATIENCE)
 

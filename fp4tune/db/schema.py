@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from fp4tune.errors import Fp4tuneError
+from fp4tune.paths import user_path
 
 APPLICATION_ID = int.from_bytes(b"fp4t")
 RANKED_DIMENSIONS = 4  # the leading dimensions by which neighbours are ranked
@@ -58,7 +59,7 @@ class StoreError(Fp4tuneError):
 
 
 def default_path() -> Path:
-    return Path(os.environ.get("FP4TUNE_DB") or platformdirs.user_data_path("fp4tune") / "store.db").expanduser()
+    return user_path(os.environ.get("FP4TUNE_DB") or platformdirs.user_data_path("fp4tune") / "store.db")
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp4tune.errors import Fp4tuneError
+from fp4tune.paths import user_path
 
 Source = str | os.PathLike[str]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -136,7 +137,7 @@ def _weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
 
 
 def _locate(source: Source) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if os.fspath(source) and path.exists():
         return path
     is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and path.suffix != ".safetensors"

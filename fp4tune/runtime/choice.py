@@ -15,6 +15,7 @@ from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.db.schema import default_path
 from fp4tune.errors import Fp4tuneError
+from fp4tune.paths import user_path
 
 StorePath = str | os.PathLike[str] | None
 REACH = 8  # a shape more than this many times off in any dimension says less than the family's default does
@@ -35,13 +36,13 @@ class Choice:
 
 
 def store_path(given: StorePath = None) -> Path:
-    return Path(given).expanduser() if given is not None else _store or default_path()
+    return user_path(given) if given is not None else _store or default_path()
 
 
 def use_store(path: StorePath) -> None:
     """Read and write winners in this file from now on. None goes back to FP4TUNE_DB, or else the user's data folder."""
     global _store
-    _store = None if path is None else Path(path).expanduser().absolute()
+    _store = None if path is None else user_path(path).absolute()
     look_again()
 
 

@@ -16,6 +16,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import source_hash
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Trial, config_id
+from fp4tune.paths import user_path
 from fp4tune.runtime.gpu_names import names_gpu
 from fp4tune.tuner.files import write_atomically
 from fp4tune.tuner.meter import Candidate, Floor, Meter, Rejected, Time
@@ -103,7 +104,7 @@ def find_recording(name: str | os.PathLike[str]) -> Recording:
         for stem in shipped_names():
             if names_gpu(name, f"nvidia {stem}"):
                 return Recording.load(SHIPPED / f"{stem}.json")
-    if (path := Path(name).expanduser()).is_file():
+    if (path := user_path(name)).is_file():
         return Recording.load(path)
     choices = "".join(f"{stem} or " for stem in shipped_names())
     raise ValueError(f"no recording {os.fspath(name)!r}: give {choices}a file that `fp4tune record` made")
