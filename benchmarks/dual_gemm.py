@@ -2,12 +2,13 @@
 
 import argparse
 
-from harness import checked_replay, heading, mean, row, shape_of, tune, winner
+from harness import cublas, heading, mean, row, shape_of, tune, winner
 
 from fp4tune.codegen.families import get_family
-from fp4tune.tuner import peers
 from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.live import GpuMeter
+from fp4tune.tuner.matmuls import matmuls
 from fp4tune.tuner.timing import time_together
 
 SHAPES = ("256x4096x7168", "512x4096x7168", "256x3072x4096", "512x3072x7168")
@@ -23,10 +24,11 @@ def main() -> None:
     ratios = []
     for run in runs:
         bench = Bench(run.problem)
-        a, both = peers.dual_operands(bench.arguments.inputs)
+        (product,) = matmuls(run.problem, bench.arguments)
+        a, both = product.x, product.values.half()
         ours = (checked_replay(bench, c) for c in (winner(run), bench.family.default(run.problem, meter.target)))
         # Many rounds, so that all four are timed at the clock that the power limit settles on.
-        timings = time_together([peers.cublas(a, both), peers.cublas(a, both, gated=True), *ours], rounds=16)
+        timings = time_together([cublas(a, both), cublas(a, both, gated=True), *ours], rounds=16)
         matmul, unfused, tuned, default = (timing.us for timing in timings)
         ratios.append(tuned / matmul)
         row(shape_of(run.problem), matmul, unfused, tuned, tuned / matmul, default / tuned)

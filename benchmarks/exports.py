@@ -1,6 +1,6 @@
 """Each export, built with the nvcc line in its banner, beside the dispatched kernel. Fails if one is over 3% slower.
 
-Arguments such as `nvfp4-gemv:7168x16384x1` choose the problems. Without any, every family runs at one shape.
+Arguments such as `linear:1x4096x4096:weights=int4` choose the problems. The usual ones cover Hopper's templates.
 """
 
 import re
@@ -11,24 +11,36 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
+from harness import bench_without_bias, heading, row, shape_of
 
 from fp4tune.codegen.export import export
-from fp4tune.codegen.families import all_families, get_family
+from fp4tune.codegen.families import get_family
 from fp4tune.codegen.problem import Problem
 from fp4tune.runtime.choice import choose
 from fp4tune.runtime.devices import local_target
-from fp4tune.runtime.plan import load_plan
-from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.comparison import checked_replay
 
 MOST_RATIO = 1.03
 ROUNDS = 3
+PROBLEMS = (
+    "nvfp4-gemv:7168x16384x1",
+    "nvfp4-gemv:7168x2048x4",
+    "int4-gemv:6144x4096",
+    "int4-gemv:130x29568",
+    "nvfp4-dual-gemm:256x4096x7168",
+    "linear:1x4096x4096",
+    "linear:16x6144x4096:weights=int4",
+    "linear:64x4096x4096",
+    "linear:256x4096x4096:weights=int4",
+    "swiglu:1x14336x4096:weights=int4",
+    "swiglu:16x14336x4096",
+    "swiglu:64x14336x4096:weights=int4",
+)
 
 
-def problems() -> list[Problem]:
-    if sys.argv[1:]:
-        return [get_family(name).problem(shape) for name, _, shape in (each.partition(":") for each in sys.argv[1:])]
-    return [family.problem("256x4096x7168" if "n" in family.dimensions else "7168x16384") for family in all_families()]
+def problem_of(text: str) -> Problem:
+    name, shape, *options = text.split(":")
+    return get_family(name).problem(shape, **dict(option.split("=") for option in options))
 
 
 def build(problem: Problem, folder: Path) -> Path:
@@ -48,16 +60,17 @@ def exported_us(program: Path) -> float:
 
 
 def main() -> None:
-    chosen, ratios = problems(), []
-    print(f"{torch.cuda.get_device_name():56}{'export':>10}{'dispatched':>12}{'ratio':>7}")
+    chosen, ratios = [problem_of(text) for text in sys.argv[1:] or PROBLEMS], []
+    heading(f"Exports on {local_target().name}", "Problem", "Kernel", "Export, us", "Dispatched, us", "Ratio")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         programs = list(pool.map(build, chosen, (Path(folder, str(i)) for i in range(len(chosen)))))
         for problem, program in zip(chosen, programs, strict=True):
-            replay = Bench(problem).replay(load_plan(problem, choose(problem, local_target()).config, 0))
+            replay = checked_replay(bench_without_bias(problem), config := choose(problem, local_target()).config)
             rounds = [(exported_us(program), replay.time().us) for _ in range(ROUNDS)]
             exported, dispatched = map(statistics.median, zip(*rounds, strict=True))
             ratios.append(exported / dispatched)
-            print(f"{problem!s:56}{exported:7.2f} us{dispatched:9.2f} us{ratios[-1]:7.3f}", flush=True)
+            name = f"{problem.family} {shape_of(problem)} {dict(problem.variant).get('weights', '')}".strip()
+            row(name, config["kernel"], exported, dispatched, f"{ratios[-1]:.3f}")
     sys.exit(max(ratios) > MOST_RATIO)
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 
-from harness import checked_replay, heading, mean, row, shape_of, tune, winner
+from harness import heading, mean, row, shape_of, tune, winner
 
 from fp4tune.codegen.families import get_family
 from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.live import GpuMeter
 from fp4tune.tuner.timing import time_together
 

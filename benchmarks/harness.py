@@ -3,15 +3,18 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.runtime.plan import load_plan
+from fp4tune.codegen.weight import QuantizedWeight
+from fp4tune.tuner import peers
 from fp4tune.tuner.bench import Bench
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.ledger import Run
 from fp4tune.tuner.meter import Meter
 from fp4tune.tuner.settings import Settings
-from fp4tune.tuner.timing import Replay
+from fp4tune.tuner.timing import Replay, copies_needed, launches_needed
 
 
 def tune(meter: Meter, problems: Iterable[Problem], trials: int | None) -> list[Run]:
@@ -31,11 +34,33 @@ def winner(run: Run) -> Config:
     return run.winner.config
 
 
-def checked_replay(bench: Bench, config: Config) -> Replay:
-    plan = load_plan(bench.problem, config, 0)
-    if reason := bench.mismatch(plan):
-        raise RuntimeError(f"{bench.problem}: {reason}")
-    return bench.replay(plan)
+def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Replay:
+    """A matmul on weights that were dequantized beforehand. If gated, torch's SiLU and product follow it."""
+    copies = copies_needed(weight.nbytes)
+    matmul = peers.cublas_call(x, weight, copies)
+
+    def with_gate(i: int) -> torch.Tensor:
+        gate, up = matmul(i).chunk(2, 1)
+        return torch.nn.functional.silu(gate) * up
+
+    return Replay(with_gate if gated else matmul, copies, launches_needed(2 * len(x) * weight.numel()))
+
+
+def humming(problem: Problem, x: torch.Tensor, weight: QuantizedWeight) -> Replay:
+    copies = copies_needed(weight.nbytes)
+    call = peers.Humming(problem, weight, copies).call(x)
+    peers.require_close("Humming", call(0), peers.exact_product(x, weight.dequantize()))
+    return Replay(call, copies)
+
+
+def bench_without_bias(problem: Problem) -> Bench:
+    """Neither a baseline nor an export's own timing adds one."""
+    bench = Bench(problem)
+    if problem.family == "linear":
+        bench.copies = [(*inputs[:2], None) for inputs in bench.copies]
+        bench.arguments = bench.arguments._replace(inputs=bench.copies[0])
+        bench.expected = bench.family.expected(bench.arguments)
+    return bench
 
 
 def shape_of(problem: Problem) -> str:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import checked_replay, heading, mean, row, shape_of
+from harness import bench_without_bias, cublas, heading, humming, mean, row, shape_of
 
 from fp4tune.codegen.families import get_family
 from fp4tune.codegen.families.linear_kernels import layout_of
@@ -20,8 +20,7 @@ from fp4tune.codegen.render import render
 from fp4tune.codegen.weight import QuantizedWeight
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.runtime.devices import local_target
-from fp4tune.tuner import peers
-from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.timing import time_together
 
 LAYERS = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))
@@ -33,15 +32,6 @@ VARIANT_TOKENS = (1, 16, 256)
 
 def default(problem: Problem) -> Config:
     return {**get_family(problem.family).default(problem, local_target()), "overlap": 0}
-
-
-def bench_of(problem: Problem) -> Bench:
-    bench = Bench(problem)
-    if problem.family == "linear":  # no baseline adds a bias
-        bench.copies = [(*inputs[:2], None) for inputs in bench.copies]
-        bench.arguments = bench.arguments._replace(inputs=bench.copies[0])
-        bench.expected = bench.family.expected(bench.arguments)
-    return bench
 
 
 def near(problem: Problem, config: Config) -> list[Config]:
@@ -71,7 +61,7 @@ def climb(starts: Mapping[Problem, Config], steps: int) -> dict[Problem, Config]
             for problem in list(moving) if steps else ():
                 for build in builds[problem]:
                     build.result()
-                bench = bench_of(problem)
+                bench = bench_without_bias(problem)
                 times = [checked_replay(bench, config).time(3).us for config in rivals[problem]]
                 best[problem] = rivals[problem][times.index(min(times))]
                 if min(times) == times[0]:
@@ -88,20 +78,20 @@ def compare(configs: Mapping[Problem, Config], with_humming: bool) -> None:
     """Few tokens beside the floor and Humming, or many beside cuBLAS."""
     first, ratios = next(iter(configs)), []
     few = first["m"] <= FEW_TOKENS
-    base, humming = "floor" if few else "cuBLAS", with_humming and few
-    columns = "Shape", f"{base}, us", "Ours, us", f"x {base}", "Default, us", *["Humming, us"] * humming, "Config"
+    base, with_humming = "floor" if few else "cuBLAS", with_humming and few
+    columns = "Shape", f"{base}, us", "Ours, us", f"x {base}", "Default, us", *["Humming, us"] * with_humming, "Config"
     heading(f"linear, {first.option('weights')}, fp16, on {local_target().name}", *columns)
     for problem, config in configs.items():
-        bench = bench_of(problem)
+        bench = bench_without_bias(problem)
         x, weight = bench.arguments.inputs[0], QuantizedWeight(bench.arguments.inputs[1], layout_of(problem))
-        replays = [bench.floor() if few else peers.cublas(x, weight.dequantize().to(x.dtype))]
+        replays = [bench.floor() if few else cublas(x, weight.dequantize().to(x.dtype))]
         replays += (checked_replay(bench, each) for each in (config, default(problem)))
-        if humming:
-            replays.append(peers.Humming(problem, weight).replay(x))
+        if with_humming:
+            replays.append(humming(problem, x, weight))
         baseline, ours, *others = (timing.us for timing in time_together(replays, 3 if few else 6))
         ratios.append(ours / baseline)
         row(shape_of(problem), baseline, ours, ours / baseline, *others, " ".join(map(str, config.values())))
-    row("Geometric mean", "", "", mean(ratios), "", *[""] * humming, "")
+    row("Geometric mean", "", "", mean(ratios), "", *[""] * with_humming, "")
 
 
 def variants_of(problem: Problem) -> dict[str, Problem]:
@@ -127,7 +117,9 @@ def compare_variants(configs: Mapping[Problem, Config]) -> None:
     best = {**configs, **climb(starts, min(1, STEPS[first["m"]]))}
     for problem in configs:
         variants = variants_of(problem)
-        plain, *others = time_together([checked_replay(bench_of(p), best[p]) for p in (problem, *variants.values())], 4)
+        plain, *others = time_together(
+            [checked_replay(bench_without_bias(p), best[p]) for p in (problem, *variants.values())], 4
+        )
         for name, timing in zip(variants, others, strict=True):
             ratios.setdefault(name, []).append(timing.us / plain.us)
     row(first.option("weights"), first["m"], *(f"{mean(each)} (worst {max(each):.2f})" for each in ratios.values()))

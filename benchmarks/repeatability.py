@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
 from fp4tune.codegen.kernel import config_text
+from fp4tune.codegen.problem import Problem
 
 
-def cold_search(problem, seed):
+def cold_search(problem: Problem, seed: int) -> tuple[dict[str, Any], float]:
     """The whole command, with nothing stored and nothing compiled."""
     with tempfile.TemporaryDirectory() as folder:
         empty = {"FP4TUNE_DB": f"{folder}/store.db", "FP4TUNE_CACHE": folder, "CUDA_CACHE_PATH": f"{folder}/cuda"}
@@ -25,7 +27,7 @@ def cold_search(problem, seed):
         return json.loads(output)[0], time.monotonic() - started
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--family", default=DEFAULT_FAMILY)
     parser.add_argument("--shape", default="7168x16384x1")

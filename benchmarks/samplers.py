@@ -7,6 +7,7 @@ import argparse
 import statistics
 import sys
 
+from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import History, Trial
 from fp4tune.tuner.engine import Engine
 from fp4tune.tuner.recording import ReplayMeter, find_recording, shipped_names
@@ -15,7 +16,9 @@ from fp4tune.tuner.settings import Settings
 CLOSE = 1.02
 
 
-def replay(meter, problem, sampler, seed, trials, best_us):
+def replay(
+    meter: ReplayMeter, problem: Problem, sampler: str, seed: int, trials: int, best_us: float
+) -> tuple[float, float]:
     """The winner's time as a multiple of the best, and the trials that it took to come close."""
     *events, winner = Engine(meter, problem, History()).search(Settings(trials, None, seed, sampler), 0.0)
     times = [event.us for event in events if isinstance(event, Trial)]
@@ -23,7 +26,7 @@ def replay(meter, problem, sampler, seed, trials, best_us):
     return winner.us / best_us, needed
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recordings", nargs="*", default=shipped_names())
     parser.add_argument("--seeds", type=int, default=20)

@@ -13,9 +13,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
+from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Search, Trial, Winner, config_id
@@ -29,7 +31,7 @@ PROBLEM = FAMILY.problem("7168x16384")
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def add(store, problem, trials):
+def add(store: Store, problem: Problem, trials: int) -> None:
     key, config = Key(problem, TARGET), FAMILY.default(problem, TARGET)
     search = Search(str(problem), key, "random", 0, 100, 1.0, True, "", "")
     for _ in range(trials):
@@ -37,13 +39,13 @@ def add(store, problem, trials):
     store.put_winner(Winner(key, config, 1.0, 0.0, 1.0, 1.0, True, "", "", ""))
 
 
-def write(path, rank, barrier):
+def write(path: Path, rank: int, barrier: Barrier) -> None:
     barrier.wait()
     with Store(path) as store:
         add(store, FAMILY.problem((1 + rank, 256)), 200)
 
 
-def eight_writers(path):
+def eight_writers(path: Path) -> bool:
     barrier = SPAWN.Barrier(8)
     writers = [SPAWN.Process(target=write, args=(path, rank, barrier)) for rank in range(8)]
     for writer in writers:
@@ -56,7 +58,7 @@ def eight_writers(path):
     return (errors, rows) == (0, 1600)
 
 
-def kills(path):
+def kills(path: Path) -> bool:
     space, chance = FAMILY.space(PROBLEM, TARGET), random.Random(0)
     sweep = Sweep(
         Floor(1.0), default_hash(PROBLEM, TARGET), tuple(Trial(c, "timed", 1 + chance.random()) for c in space)
@@ -82,7 +84,7 @@ def kills(path):
     return (killed, len(tried), twice) == (20, len(space), 0)
 
 
-def first_choice(path, shape):
+def first_choice(path: Path, shape: Shape) -> tuple[float, str]:
     problem = FAMILY.problem(shape)
     choice.use_store(path)
     started = time.perf_counter()
@@ -90,7 +92,7 @@ def first_choice(path, shape):
     return 1000 * (time.perf_counter() - started), source
 
 
-def first_dispatch(path):
+def first_dispatch(path: Path) -> bool:
     """The worst case for finding a neighbour: all winners are of one family and GPU, and all are within reach."""
     with Store(path) as store, store.writing():
         for i in range(10_000):

@@ -62,11 +62,14 @@ def _compare(chosen: Explanation, device: int) -> Comparison:
         except Exception as error:  # another library may raise anything
             entry.note = f"failed: {_first_line(error)}"
 
-    enter(Entry("fp4tune", "fp4tune", note=f"{chosen.source} config"), partial(_ours, bench, chosen.config, device))
+    enter(
+        Entry("fp4tune", "fp4tune", note=f"{chosen.source} config"),
+        partial(checked_replay, bench, chosen.config, device),
+    )
     plain = {**chosen.config, "overlap": 0}
     if chosen.config.get("overlap") and not bench.family.illegal(chosen.problem, chosen.target, plain):
         note = "each launch waits for the last, as the others' do"
-        enter(Entry("fp4tune, no overlap", "fp4tune", note=note), partial(_ours, bench, plain, device))
+        enter(Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, bench, plain, device))
     enter(Entry("read floor", "floor", note="only reads the operands"), bench.floor)
 
     batch = matmuls(chosen.problem, bench.arguments)
@@ -86,7 +89,7 @@ def _refusal(baseline: Baseline, batch: Sequence[Matmul], target: Target) -> str
     return baseline.refusal(batch[0], target) if batch else "it does not know this family"
 
 
-def _ours(bench: Bench, config: Config, device: int) -> timing.Replay:
+def checked_replay(bench: Bench, config: Config, device: int = 0) -> timing.Replay:
     plan = load_plan(bench.problem, config, device)
     if reason := bench.mismatch(plan):
         raise Fp4tuneError(reason)

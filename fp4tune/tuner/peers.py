@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from fp4tune.codegen import nvfp4_operands
 from fp4tune.codegen.accuracy import product
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.weight import QuantizedWeight
-from fp4tune.tuner.timing import Replay, copies_needed, launches_needed
 
 HUMMING_FORMATS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "uint4", "group_size": 128},
@@ -36,36 +34,18 @@ def cublas_call(x: torch.Tensor, weight: torch.Tensor, copies: int) -> Call:
     return lambda i: multiply(x, weights[i].mT, out=out)
 
 
-def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Replay:
-    """A matmul on weights that were dequantized beforehand. If gated, torch's SiLU and product follow it."""
-    copies = copies_needed(weight.nbytes)
-    matmul = cublas_call(x, weight, copies)
-
-    def with_gate(i: int) -> torch.Tensor:
-        gate, up = matmul(i).chunk(2, 1)
-        return torch.nn.functional.silu(gate) * up
-
-    return Replay(with_gate if gated else matmul, copies, launches_needed(2 * len(x) * weight.numel()))
-
-
-def dual_operands(inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-    """A dual GEMM's a, and its b1 above its b2, in fp16, which holds them exactly."""
-    a, b1, b2 = (nvfp4_operands.values(inputs[i], inputs[3 + i])[0].half() for i in range(3))
-    return a, torch.cat((b1, b2))
-
-
 class Humming:
     """Copies of one weight in Humming's layout (humming-kernels 0.1.21.post1)."""
 
-    def __init__(self, problem: Problem, weight: QuantizedWeight, copies: int | None = None) -> None:
+    def __init__(self, problem: Problem, weight: QuantizedWeight, copies: int) -> None:
         from humming.layer import HummingLayer
 
         state, dtype = weight.state_dict(), getattr(torch, problem.option("dtype"))
         tensors = {"weight": state["codes"].view(torch.int32), "weight_scale": state["scales"]}
         if weight.format == "nvfp4":
             tensors["weight_scale_2"] = state["global_scale"].reshape(1)
-        self.values, self.layers = weight.dequantize(), []
-        for _ in range(copies or copies_needed(weight.nbytes)):
+        self.rows, self.layers = problem["n"], []
+        for _ in range(copies):
             config = dict(HUMMING_FORMATS[weight.format])
             layer = HummingLayer(shape_n=problem["n"], shape_k=problem["k"], torch_dtype=dtype, weight_config=config)
             layer.cuda().load_from_tensors({name: tensor.clone() for name, tensor in tensors.items()})
@@ -78,17 +58,10 @@ class Humming:
 
         ranges = get_heuristics_config(self.layers[0].humming_config)
         config = json.dumps(next(config for low, high, config in ranges if low < len(x) <= high))
-        out = x.new_empty(len(x), len(self.values))
+        out = x.new_empty(len(x), self.rows)
 
         def call(i: int) -> torch.Tensor:
             self.layers[i](x, outputs=out, tuning_config=config)
             return out
 
         return call
-
-    def replay(self, x: torch.Tensor) -> Replay:
-        """That kernel, once its result has been checked."""
-        call = self.call(x)
-        replay = Replay(call, len(self.layers))
-        require_close("Humming", call(0), exact_product(x, self.values))
-        return replay
