@@ -107,10 +107,10 @@ def test_each_knob_changes_the_machine_code(name, knob):
 
 
 @needs_nvcc
-@pytest.mark.parametrize(("tokens", "weights"), [(16, "nvfp4"), (32, "int4"), (256, "int4")])
-def test_ptxas_does_not_serialise_wgmma(tokens, weights, tmp_path):
+@pytest.mark.parametrize(("tokens", "group"), [(16, 16), (32, 128), (64, 32), (256, 128)])
+def test_ptxas_does_not_serialise_wgmma(tokens, group, tmp_path):
     family, target = get_family("linear"), Target.for_arch("sm_90a")
-    problem = family.problem((tokens, 4096, 4096), weights=weights)
+    problem = family.problem((tokens, 4096, 4096), weights="nvfp4" if group == 16 else "int4", group_size=group)
     source = render(problem, target, family.kernel({"kernel": "wgmma"}).default(problem, target, overlap=0))
     (tmp_path / "kernel.cu").write_text(source.text)
     command = ["nvcc", "-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v", "kernel.cu"]
