@@ -4,14 +4,13 @@ Arguments such as `linear:1x4096x4096:weights=int4` choose the problems. The usu
 """
 
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import bench_without_bias, heading, row, shape_of
+from harness import bench_without_bias, heading, name_of, row
 
 from fp4tune.codegen.export import export
 from fp4tune.codegen.families import get_family
@@ -21,7 +20,6 @@ from fp4tune.runtime.devices import local_target
 from fp4tune.tuner.comparison import checked_replay
 
 MOST_RATIO = 1.03
-ROUNDS = 3
 PROBLEMS = (
     "nvfp4-gemv:7168x16384x1",
     "nvfp4-gemv:7168x2048x4",
@@ -66,11 +64,9 @@ def main() -> None:
         programs = list(pool.map(build, chosen, (Path(folder, str(i)) for i in range(len(chosen)))))
         for problem, program in zip(chosen, programs, strict=True):
             replay = checked_replay(bench_without_bias(problem), config := choose(problem, local_target()).config)
-            rounds = [(exported_us(program), replay.time().us) for _ in range(ROUNDS)]
-            exported, dispatched = map(statistics.median, zip(*rounds, strict=True))
+            exported, dispatched = exported_us(program), replay.time().us
             ratios.append(exported / dispatched)
-            name = f"{problem.family} {shape_of(problem)} {dict(problem.variant).get('weights', '')}".strip()
-            row(name, config["kernel"], exported, dispatched, f"{ratios[-1]:.3f}")
+            row(name_of(problem), config["kernel"], exported, dispatched, f"{ratios[-1]:.3f}")
     sys.exit(max(ratios) > MOST_RATIO)
 
 

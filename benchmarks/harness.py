@@ -67,6 +67,10 @@ def shape_of(problem: Problem) -> str:
     return "x".join(str(size) for _, size in problem.dims)
 
 
+def name_of(problem: Problem) -> str:
+    return f"`{problem.family}` {shape_of(problem)} {dict(problem.variant).get('weights', '')}".strip()
+
+
 def heading(title: str, *columns: str) -> None:
     print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 

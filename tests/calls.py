@@ -30,7 +30,7 @@ SHAPES = [
     ("nvfp4-gemv", "130x576x2"),
     ("nvfp4-gemv", "3x131072"),
     ("int4-gemv", "130x576"),
-    ("int4-gemv", "3x65536"),
+    ("int4-gemv", "3x131072"),
     ("nvfp4-dual-gemm", "77x232x576x2"),
     ("linear", "128x130x576"),
     ("linear", "2x9x16384"),

@@ -17,9 +17,9 @@ from exports import FAMILIES, Launcher, schedule_of
 from fp4tune.codegen import families
 from fp4tune.codegen.export import export
 from fp4tune.codegen.families import get_family
-from fp4tune.codegen.layout import FEW_TOKENS
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel
+from fp4tune.codegen.layout import FEW_TOKENS
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
 from fp4tune.tuner import timing
 

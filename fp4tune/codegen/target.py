@@ -33,6 +33,10 @@ class Target:
         """The most shared memory that one block may have."""
         return 1024 * _ARCHITECTURES.get(self.arch, _ARCHITECTURES["sm_86"])[0]
 
+    def usable_sms(self, cluster: int) -> int:
+        """About how many SMs get a block, in clusters of this size. A cluster cannot span two groups of SMs."""
+        return self.sms if cluster <= 2 else self.sms - self.sms // 11
+
     @classmethod
     def for_arch(cls, text: str) -> "Target":
         """A typical card of an architecture, written as `sm_90a`, `sm90`, `90` or `9.0`."""

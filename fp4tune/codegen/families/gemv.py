@@ -51,6 +51,10 @@ def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> st
     return None
 
 
+def can_cluster(target: Target, split: int) -> bool:
+    return target.capability >= 90 and split <= LARGEST_CLUSTER
+
+
 def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, config: Config, terms: int = 1) -> Schedule:
     """Split the launch of a kernel whose blocks each have `block_sums` sums. An output is made of `terms` sums."""
     split, blocks = config["split"], whole.grid[0]
@@ -58,7 +62,7 @@ def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, confi
         return Schedule((whole,))
     sent = 8 + 4 * (split - 1) * block_sums  # the size of ClusterSums, in lib/cluster.cuh
     shared = whole.shared_bytes + round_up(sent, 16)
-    if target.capability >= 90 and split <= LARGEST_CLUSTER and sent <= _MOST_SENT and shared <= target.shared_bytes:
+    if can_cluster(target, split) and sent <= _MOST_SENT and shared <= target.shared_bytes:
         return Schedule((replace(whole, grid=(blocks * split, 1, 1), shared_bytes=shared, cluster=split),))
     add = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
     return Schedule((replace(whole, grid=(blocks, split, 1)), add), 4 * outputs * terms * split)

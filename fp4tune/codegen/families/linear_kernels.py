@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp4tune.codegen.families import gemv, wgmma
 from fp4tune.codegen.kernel import Boxes, Config, Knob, Launch, Schedule, TemplateKernel, ceil_div, round_up
@@ -22,6 +22,13 @@ _SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
 def layout_of(problem: Problem) -> Layout:
     options = (problem.option(name) for name in ("weights", "group_size", "zero_points", "scale_dtype"))
     return Layout.of(problem["n"], problem["k"], *options)
+
+
+class Share(NamedTuple):
+    """What one SM takes: so many tiles, over one of `split` parts of k."""
+
+    tiles: int
+    split: int
 
 
 class FewTokensKernel(TemplateKernel):
@@ -75,13 +82,24 @@ class FewTokensKernel(TemplateKernel):
         whole = Launch("linear", grid, threads, shared, overlap=bool(config["overlap"]))
         return gemv.schedule(whole, tokens * rows, problem["m"] * problem["n"], target, config, 1 + self.gated)
 
+    def share(self, problem: Problem, target: Target) -> Share:
+        """The division of the weights that gives the busiest SM least to load, at a price for each split."""
+        steps, tokens = layout_of(problem).steps, min(problem["m"], 16)
+        tiles = self.tiles(problem) * ceil_div(problem["m"], 64)
+        shares = [
+            Share(ceil_div(tiles, max(1, target.usable_sms(split) // split)), split)
+            for split in (1, 2, 4, 8, 16)
+            if split == 1 or steps >= (10 if gemv.can_cluster(target, split) else 24) * split
+        ]
+        # A step of 16 tokens takes about as long to load as one of a tile.
+        return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
+
     def _fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
-        """A config with these knobs, a split if it has few blocks, and only the warps that k and memory allow."""
+        """A config with these knobs, and only the warps that k and memory allow."""
         config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
         config |= knobs
-        loads = ceil_div(layout_of(problem).steps, config.get("unroll", 1))
-        config["k_warps"] = gemv.at_most(min(config["k_warps"], 2 * loads - 1), gemv.K_WARPS)
-        config["split"] = gemv.at_most(min(target.sms / self.blocks(problem, config), loads / 24), _SPLIT)
+        loads = ceil_div(layout_of(problem).steps, config.get("unroll", 1) * config["split"])
+        config["k_warps"] = min(config["k_warps"], gemv.at_least(loads, gemv.K_WARPS))
         while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
             config["k_warps"] //= 2
         return {"kernel": self.name} | {knob.name: config[knob.name] for knob in self.knobs}
@@ -114,15 +132,17 @@ class MmaKernel(FewTokensKernel):
         return super().wasteful(problem, target, config)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        for_each_sm, loads = ceil_div(self.tiles(problem), target.sms), {"vector": 16, "cache": "wide"}
+        tiles, split = self.share(problem, target)
+        steps, loads = ceil_div(layout_of(problem).steps, split), {"vector": 16, "cache": "wide", "split": split}
         if problem["m"] <= 4:
-            k_warps = 16 if for_each_sm <= 2 else 8
-            long = layout_of(problem).steps > 8 * k_warps
-            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=2 - long, prefetch=int(long), **loads)
-        tiles, k_warps = min(2, for_each_sm), 16 if problem["m"] <= 16 else 8
+            k_warps = 16 if self.tiles(problem) <= 2 * target.sms else 8
+            long = steps > 8 * k_warps
+            unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
+            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=unroll, prefetch=int(long), **loads)
+        k_warps = 16 if problem["m"] <= 16 else 8
         # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
-        prefetch = 2 if problem.option("weights") == "int4" and layout_of(problem).steps > 2 * k_warps else 1
-        return self._fitted(problem, target, tiles=tiles, k_warps=k_warps, unroll=1, prefetch=prefetch, **loads)
+        prefetch = 2 if problem.option("weights") == "int4" and steps > 2 * k_warps else int(steps > k_warps)
+        return self._fitted(problem, target, tiles=min(2, tiles), k_warps=k_warps, unroll=1, prefetch=prefetch, **loads)
 
 
 class RingKernel(FewTokensKernel):
@@ -156,16 +176,15 @@ class RingKernel(FewTokensKernel):
 
     def default(self, problem: Problem, target: Target) -> Config:
         """As few blocks as can be on each SM, and equally many on all."""
-        for_each_sm = ceil_div(self.tiles(problem), target.sms)
-        tiles = 1 if for_each_sm % 2 and for_each_sm < 8 else 2
-        row_warps = ceil_div(for_each_sm, tiles * ceil_div(for_each_sm, 16))
+        share, split = self.share(problem, target)
+        block = min(ceil_div(share, ceil_div(share, 16)), self.tiles(problem))  # tiles
+        tiles = 1 if block <= 5 else 2
+        if problem["m"] <= 32 and layout_of(problem).steps >= 32 * split:  # enough for eight teams of warps
+            tiles = {3: 3, 4: 2}.get(block, tiles)
+        row_warps = ceil_div(block, tiles)
+        k_warps, stages = gemv.at_most(min(8, 16 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
         return self._fitted(
-            problem,
-            target,
-            tiles=tiles,
-            row_warps=row_warps,
-            k_warps=min(8, 16 // row_warps),
-            stages=3 if problem["m"] <= 16 else 2,
+            problem, target, tiles=tiles, row_warps=row_warps, k_warps=k_warps, stages=stages, split=split
         )
 
 

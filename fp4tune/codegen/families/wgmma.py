@@ -103,10 +103,10 @@ class WgmmaKernel(TemplateKernel):
     def estimate(self, problem: Problem, target: Target, config: Config) -> float:
         """A rough time in cycles, good enough to choose a default tile and split."""
         tokens, groups, split = config["tokens"], config["groups"], config["split"]
-        usable = target.sms if split <= 2 else 0.91 * target.sms  # large clusters leave SMs over
-        waves = -(-self.tiles(problem, config) * split // usable)
-        panel = max(2 * tokens * groups + 40 * groups, 4.4 * tokens, 170 * groups + 60)  # tensor cores, L2, decoding
-        finish = 500 + tokens * groups * 6 + (700 + tokens * groups * 3) * min(split - 1, 4)
+        waves = ceil_div(self.tiles(problem, config) * split, target.usable_sms(split))
+        # Decoding adds to the tensor cores' time. Else the L2 sets the pace, or the latencies of a lone group.
+        panel = max((2 * tokens + 145) * groups, 4 * tokens, 2 * tokens + 240)
+        finish = 500 + 6 * tokens * groups + 50 * split + (430 + 5 * tokens * groups) * (split > 1)
         return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
 
     def default(self, problem: Problem, target: Target, **others: int) -> Config:
@@ -118,6 +118,6 @@ class WgmmaKernel(TemplateKernel):
             roomy = (config | {"stages": stages} for stages in (4, 3, 2))
             return next((each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes), {})
 
-        configs = [configure(int(t), g, s) for t in TOKENS.values for g in (1, 2, 3) for s in (1, 2, 4, 8)]
+        configs = [configure(int(t), g, s) for t in TOKENS.values for g in (1, 2, 3) for s in (1, 2, 3, 4, 8)]
         legal = (config for config in configs if config and not self.illegal(problem, target, config))
         return min(legal, key=lambda config: self.estimate(problem, target, config))

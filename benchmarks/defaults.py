@@ -1,0 +1,57 @@
+"""What an untuned shape gets, beside what a search finds: tiny, skinny and ragged shapes that ship no winner."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from harness import heading, mean, name_of, row, tune, winner
+
+from fp4tune.codegen.families import get_family
+from fp4tune.codegen.problem import Problem
+from fp4tune.runtime.choice import choices
+from fp4tune.tuner.bench import Bench
+from fp4tune.tuner.comparison import checked_replay
+from fp4tune.tuner.live import GpuMeter
+from fp4tune.tuner.timing import time_together
+
+MOST_RATIO = 1.15
+MATRICES = (
+    *((16, 128), (96, 640), (384, 1152)),
+    *((8, 36864), (448, 20480), (65536, 192), (50272, 768)),
+    *((777, 2064), (3000, 5008), (9000, 1360), (5504, 7184), (15000, 3200)),
+)
+FORMATS = ("nvfp4", "int4")
+
+
+def problems() -> Iterator[Problem]:
+    """Each matrix meets a vector, a few tokens and many. The families, formats and token counts take turns."""
+    for i, matrix in enumerate(MATRICES):
+        few, many = (1, 16, 4, 8, 1)[i % 5], (32, 64, 256)[i % 3]
+        yield get_family(f"{FORMATS[i % 2]}-gemv").problem(matrix)
+        yield get_family("swiglu" if i % 4 == 3 else "linear").problem((few, *matrix), weights=FORMATS[i // 2 % 2])
+        if i % 4 == 0:
+            yield get_family("nvfp4-dual-gemm").problem((many, *matrix))
+        else:
+            yield get_family("linear").problem((many, *matrix), weights=FORMATS[i % 2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
+    with GpuMeter() as meter:
+        runs = tune(meter, problems(), parser.parse_args().trials)
+    heading(f"Defaults on {meter.target.name}", "Problem", "Tuned, us", "Default x tuned", "Nearest x tuned")
+    ratios = []
+    for run in runs:
+        bench = Bench(run.problem)
+        *nearest, last = choices(None, run.problem, meter.target)
+        configs = winner(run), last.config, *(each.config for each in nearest[:1])
+        tuned, default, *others = (time.us for time in time_together([checked_replay(bench, c) for c in configs]))
+        ratios.append(default / tuned)
+        row(name_of(run.problem), tuned, default / tuned, others[0] / tuned if others else "")
+    row("Geometric mean", "", mean(ratios), "")
+    sys.exit(max(ratios) > MOST_RATIO)
+
+
+if __name__ == "__main__":
+    main()
