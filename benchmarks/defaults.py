@@ -7,8 +7,12 @@ from collections.abc import Iterator
 from harness import heading, mean, name_of, row, tune, winner
 
 from fp4tune.codegen.families import get_family
+from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.runtime.choice import choices
+from fp4tune.codegen.target import Target
+from fp4tune.db import shipped
+from fp4tune.db.records import Key
+from fp4tune.runtime.choice import REACH
 from fp4tune.tuner.bench import Bench
 from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.live import GpuMeter
@@ -35,6 +39,14 @@ def problems() -> Iterator[Problem]:
             yield get_family("linear").problem((many, *matrix), weights=FORMATS[i % 2])
 
 
+def nearest(problem: Problem, target: Target) -> list[Config]:
+    """The shipped winners that would serve this problem, were they in the user's store."""
+    family, key = get_family(problem.family), Key(problem, target)
+    configs = (each.config for each in shipped.nearest_first(problem, shipped.similar(key), REACH))
+    legal = (config for config in configs if not family.illegal(problem, target, config))
+    return [config for config in legal if not family.kernel(config).wasteful(problem, target, config)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
@@ -44,8 +56,7 @@ def main() -> None:
     ratios = []
     for run in runs:
         bench = Bench(run.problem)
-        *nearest, last = choices(None, run.problem, meter.target)
-        configs = winner(run), last.config, *(each.config for each in nearest[:1])
+        configs = winner(run), bench.family.default(run.problem, meter.target), *nearest(run.problem, meter.target)[:1]
         tuned, default, *others = (time.us for time in time_together([checked_replay(bench, c) for c in configs]))
         ratios.append(default / tuned)
         row(name_of(run.problem), tuned, default / tuned, others[0] / tuned if others else "")

@@ -107,13 +107,13 @@ def test_the_audit_finds_what_is_illegal_broken_or_changed(folder):
     assert changed == [f"{stale.key.problem} on {GPU.name}"]
 
 
-def test_the_users_winner_then_the_shipped_one_then_the_nearest_of_both(folder):
+def test_the_users_winner_then_the_shipped_one_then_the_users_nearest(folder):
     own, slow = toy.config("good", 128), toy.config("slow", 32)
     ship(toy_winner(1000, FAST), toy_winner(4000, FASTER))
-    assert [chosen(n) for n in (1000, 3000, 32001)] == [("shipped", FAST), ("nearest", FASTER), ("default", slow)]
+    assert [chosen(n) for n in (1000, 3000)] == [("shipped", FAST), ("default", slow)]
     store(toy_winner(1000, own), toy_winner(3900, own))
     assert [chosen(n) for n in (1000, 4000)] == [("tuned", own), ("shipped", FASTER)]
-    assert [chosen(n)[1] for n in (1001, 3800, 4100)] == [own, own, FASTER]
+    assert chosen(1001) == chosen(4100) == ("nearest", own)
 
 
 def test_shipped_winners_that_do_not_serve(folder):
@@ -150,7 +150,7 @@ def test_explain_list_and_export_with_no_gpu_and_no_store(folder, capsys):
     for how in ({"gpu": "h100"}, {"arch": "sm_90a"}):
         found = fp4tune.explain("nvfp4-gemv", "512x1024", **how)
         assert (found.source, found.config, found.target, found.us) == ("shipped", config, h100, 10.0)
-    assert fp4tune.explain("nvfp4-gemv", "600x1024", gpu="h100").source == "nearest"
+    assert fp4tune.explain("nvfp4-gemv", "600x1024", gpu="h100").source == "default"
     assert fp4tune.explain("nvfp4-gemv", "512x1024", gpu="h200").source == "default"
     assert cli.run(["export", "--shape", "512x1024", "--gpu", "h100"]) == 0
     assert "Shipped with fp4tune" in (text := capsys.readouterr().out) and "ROWS = 2;" in text

@@ -74,21 +74,21 @@ def choices(store: Reader | None, problem: Problem, target: Target, *, recorded:
                 failed.append(winner.config)
             elif serves(winner):
                 yield Choice(winner.config, source, winner)
-    similar = _shipped(key)
-    yield from (Choice(each.config, "shipped", each) for each in similar if each.key == key and serves(each))
-    own = store.neighbours(key, _NEIGHBOURS, REACH) if store else []
-    for winner in shipped.nearest_first(problem, (*own, *similar), REACH)[:_NEIGHBOURS]:
+    if (winner := _shipped(key)) and serves(winner):
+        yield Choice(winner.config, "shipped", winner)
+    for winner in store.neighbours(key, _NEIGHBOURS, REACH) if store else ():
         if serves(winner) and not family.kernel(winner.config).wasteful(problem, target, winner.config):
             yield Choice(winner.config, "nearest", winner)
     yield _default(problem, target)
 
 
-def _shipped(key: Key) -> list[Winner]:
+def _shipped(key: Key) -> Winner | None:
+    """Only the key's own: a winner fits its shape so closely that the default mostly beats a shipped neighbour."""
     try:
-        return shipped.similar(key)
+        return shipped.winner(key)
     except Fp4tuneError as error:
         _complain(f"using no shipped winners, because {error}")
-        return []
+        return None
 
 
 def _default(problem: Problem, target: Target) -> Choice:
