@@ -94,6 +94,14 @@ void copy_async(u32 address, const void* from, bool wanted = true, bool skip = f
   emulation::start_copy(to, &data, BYTES);
 }
 
+inline void copy_word_async(u32 address, const void* from, u32 bytes) {
+  u32 word = 0;
+  require_aligned(from, 4);
+  if (bytes > 4) emulation::fail("a copy reads more than it writes");
+  __builtin_memcpy(&word, from, bytes);
+  copy_async<4>(address, &word);
+}
+
 template <class T> T opaque(T address) { return address; }
 
 inline void commit_copies() { emulation::commit_copies(); }

@@ -103,11 +103,11 @@ class Int4Gemv(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         """A small matrix is loaded by many light warps. In a large one, all blocks run at once and stream."""
         pieces, for_each_sm = _pieces(problem), problem["m"] / target.sms
-        small = for_each_sm < 16 or for_each_sm * pieces < 768
+        small = for_each_sm < 16 or (for_each_sm < 40 and for_each_sm * pieces < 768)
         rows = 32 if pieces <= 2 and for_each_sm > 128 else 8 if small else 16
         waves = _row_blocks(problem, {"rows": rows}) / target.sms
         k_warps = gemv.at_least(pieces, gemv.K_WARPS)
-        if pieces > 4:
+        if pieces > 6:
             k_warps = min(k_warps, gemv.at_most(max(2, (48 if small else 16) / waves), gemv.K_WARPS))
         split = gemv.at_most(min(1.5 / waves, pieces / 12, max(gemv.LARGEST_CLUSTER, pieces / 32)), gemv.SPLIT)
         return {

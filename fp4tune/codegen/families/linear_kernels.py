@@ -89,7 +89,7 @@ class FewTokensKernel(TemplateKernel):
         shares = [
             Share(ceil_div(tiles, max(1, target.usable_sms(split) // split)), split)
             for split in (1, 2, 4, 8, 16)
-            if split == 1 or steps >= (10 if gemv.can_cluster(target, split) else 24) * split
+            if split == 1 or steps >= (10 if gemv.can_cluster(target, split) else 16) * split
         ]
         # A step of 16 tokens takes about as long to load as one of a tile.
         return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
@@ -138,8 +138,10 @@ class MmaKernel(FewTokensKernel):
             k_warps = 16 if self.tiles(problem) <= 2 * target.sms else 8
             long = steps > 8 * k_warps
             unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
+            if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
+                loads["split"], unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
             return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=unroll, prefetch=int(long), **loads)
-        k_warps = 16 if problem["m"] <= 16 else 8
+        k_warps = 16 if problem["m"] <= 16 or (problem["m"] <= 32 and tiles == 1) else 8
         # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
         prefetch = 2 if problem.option("weights") == "int4" and steps > 2 * k_warps else int(steps > k_warps)
         return self._fitted(problem, target, tiles=min(2, tiles), k_warps=k_warps, unroll=1, prefetch=prefetch, **loads)
@@ -182,7 +184,7 @@ class RingKernel(FewTokensKernel):
         if problem["m"] <= 32 and layout_of(problem).steps >= 32 * split:  # enough for eight teams of warps
             tiles = {3: 3, 4: 2}.get(block, tiles)
         row_warps = ceil_div(block, tiles)
-        k_warps, stages = gemv.at_most(min(8, 16 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
+        k_warps, stages = gemv.at_most(min(8, 20 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
         return self._fitted(
             problem, target, tiles=tiles, row_warps=row_warps, k_warps=k_warps, stages=stages, split=split
         )

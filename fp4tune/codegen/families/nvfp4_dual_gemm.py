@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from fp4tune.codegen import nvfp4_operands as nvfp4
 from fp4tune.codegen.families import wgmma
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.kernel import Config, Knob, Launch, LibraryKernel, Schedule, TemplateKernel, ceil_div
+from fp4tune.codegen.kernel import Config, Knob, Launch, LibraryKernel, Schedule, TemplateKernel, ceil_div, round_up
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature, output_strides
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -26,7 +27,7 @@ class WgmmaKernel(wgmma.WgmmaKernel):
     knobs = (*wgmma.KNOBS, Knob("vector", (8, 16), "bytes of codes in one copy"))
 
     def chunk_bytes(self, problem: Problem, config: Config) -> int:
-        return 64 * config["groups"] * 36 * config["unroll"]
+        return 64 * config["groups"] * (36 * config["unroll"] + 4 * bool(problem["k"] % 64))
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if problem["k"] % (2 * config["vector"]):
@@ -41,6 +42,9 @@ class WgmmaKernel(wgmma.WgmmaKernel):
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         m, l, panels = problem["m"], problem["l"], problem["k"] // 64
         main = self.launch("dual_gemm", problem, target, config, overlap=panels > 0)
+        if main.grid[0] <= target.usable_sms(main.cluster):
+            # Blocks start while `expand` holds some SMs, and would pair up on the others if memory let them.
+            main = replace(main, shared_bytes=max(main.shared_bytes, round_up(target.shared_bytes // 2 + 1, 1024)))
         expand = Launch("expand", (l * ceil_div(m, 32) * ceil_div(panels, 4), 1, 1), 256)
         return Schedule((expand, main), 128 * l * m * panels) if panels else Schedule((main,))
 
@@ -129,6 +133,9 @@ class Nvfp4DualGemm(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
+        if problem["k"] <= 128 and problem["m"] <= 64 and problem["l"] * problem["n"] <= 64 * target.sms:
+            # Too little work to pay for a second launch.
+            return {"kernel": "mma", "tokens": 8 if problem["m"] <= 8 else 16, "warps": 4, "tiles": 1, "unroll": 2}
         if target.arch == "sm_90a":
             return self._hopper.default(problem, target, vector=8 if problem["k"] % 32 else 16)
         tokens = min(128, max(8, 1 << (problem["m"] - 1).bit_length()))

@@ -106,7 +106,8 @@ class WgmmaKernel(TemplateKernel):
         waves = ceil_div(self.tiles(problem, config) * split, target.usable_sms(split))
         # Decoding adds to the tensor cores' time. Else the L2 sets the pace, or the latencies of a lone group.
         panel = max((2 * tokens + 145) * groups, 4 * tokens, 2 * tokens + 240)
-        finish = 500 + 6 * tokens * groups + 50 * split + (430 + 5 * tokens * groups) * (split > 1)
+        finish = 500 + 6 * tokens * groups + 60 * split + (430 + 5 * tokens * groups) * (split > 1)
+        finish += 65 * (split == 3)  # which leaves all the finishing to one block
         return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
 
     def default(self, problem: Problem, target: Target, **others: int) -> Config:

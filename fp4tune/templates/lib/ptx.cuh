@@ -141,6 +141,11 @@ INLINE void copy_async(u32 to, const void* from, bool wanted = true, bool skip =
   else { COPY_WITH(".cg.shared.global") }
 }
 
+// The same for the first `bytes` of an aligned word. The others become zero, and are not read.
+INLINE void copy_word_async(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // Hides where an address came from. The compiler then adds constants to it, and does not work each one out afresh.
 template <class T> INLINE T opaque(T address) {
   if constexpr (sizeof(T) == 8) asm("" : "+l"(address));
