@@ -132,19 +132,29 @@ class MmaKernel(FewTokensKernel):
         return super().wasteful(problem, target, config)
 
     def default(self, problem: Problem, target: Target) -> Config:
+        knobs = (self._light if problem["m"] <= 4 else self._heavy)(problem, target)
+        return self._fitted(problem, target, vector=16, cache="wide", **knobs)
+
+    def _light(self, problem: Problem, target: Target) -> dict[str, int]:
+        """Blocks of one tile, several of which fit on an SM."""
         tiles, split = self.share(problem, target)
-        steps, loads = ceil_div(layout_of(problem).steps, split), {"vector": 16, "cache": "wide", "split": split}
-        if problem["m"] <= 4:
-            k_warps = 16 if self.tiles(problem) <= 2 * target.sms else 8
-            long = steps > 8 * k_warps
-            unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
-            if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
-                loads["split"], unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
-            return self._fitted(problem, target, tiles=1, k_warps=k_warps, unroll=unroll, prefetch=int(long), **loads)
-        k_warps = 16 if problem["m"] <= 16 or (problem["m"] <= 32 and tiles == 1) else 8
+        steps, k_warps = ceil_div(layout_of(problem).steps, split), 16 if self.tiles(problem) <= 2 * target.sms else 8
+        long = steps > 8 * k_warps
+        unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
+        if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
+            split, unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
+        return {"tiles": 1, "k_warps": k_warps, "unroll": unroll, "prefetch": int(long), "split": split}
+
+    def _heavy(self, problem: Problem, target: Target) -> dict[str, int]:
+        """Blocks that each take an SM's whole share, if they can."""
+        m, (tiles, split) = problem["m"], self.share(problem, target)
+        if tiles > 2:  # a split would only add blocks
+            tiles, split = ceil_div(self.tiles(problem), target.sms), 1
+        steps, k_warps = ceil_div(layout_of(problem).steps, split), 16 if m <= (32 if tiles == 1 else 16) else 8
         # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
         prefetch = 2 if problem.option("weights") == "int4" and steps > 2 * k_warps else int(steps > k_warps)
-        return self._fitted(problem, target, tiles=min(2, tiles), k_warps=k_warps, unroll=1, prefetch=prefetch, **loads)
+        tiles = 3 if tiles == 3 and m <= 16 else min(2, tiles)
+        return {"tiles": tiles, "k_warps": k_warps, "unroll": 1, "prefetch": prefetch, "split": split}
 
 
 class RingKernel(FewTokensKernel):
