@@ -65,6 +65,11 @@ def test_a_family_may_spell_its_options_values_in_its_own_way(given, value):
     assert family.problem([64], kind=given).option("kind") == value
 
 
+def test_a_variant_may_be_written_as_for_quantize():
+    problem = get_family("linear").problem("1x8x64", weights="int4", group_size=-1, zero_points=True)
+    assert (problem.option("group_size"), problem.option("zero_points")) == ("row", "yes")
+
+
 def test_unknown_names_list_the_known_ones():
     with pytest.raises(ValueError, match="choose from nvfp4-gemv, int4-gemv"):
         get_family("fp8-gemv")

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fp4tune.codegen.accuracy import Expected
 
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_SPELLINGS |= {"true": "yes", "false": "no", "-1": "row"}  # as `quantize` takes them
 _MOST_BYTES = 1 << 40
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -132,7 +133,7 @@ class Family(ABC):
 
 
 def _meant(text: str, values: tuple[str, ...]) -> str | None:
-    """The value that is written just so, or else in another case or by another name of its type."""
+    """The value that is written just so, or else in another case or by another name for it."""
 
     def plain(word: str) -> str:
         word = word.strip().lower().removeprefix("torch.")
