@@ -27,6 +27,7 @@ def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None
     assert isinstance(kernel, TemplateKernel)
     cubin = cubin or cubin_for(render(problem, target, config).text, target.arch)
     launch = Program(cubin, kernel.schedule(problem, target, config), signature, device).launch
+    mask = max((operand.alignment for operand in signature.inputs), default=1) - 1
 
     def run(inputs: tuple[Any, ...], out: Tensor, integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
         pointers, low_bits = [], 0
@@ -34,7 +35,7 @@ def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None
             pointer = 0 if tensor is None else tensor.data_ptr()
             low_bits |= pointer
             pointers.append(pointer)
-        if low_bits & 15:
+        if low_bits & mask:
             _require_aligned(signature.inputs, pointers)
         pointers.append(out.data_ptr())
         launch(pointers, integers, factors)
