@@ -34,6 +34,7 @@ SHAPES = [
     ("nvfp4-dual-gemm", "77x232x576x2"),
     ("linear", "128x130x576"),
     ("linear", "2x9x16384"),
+    ("linear", "2x9x65536"),
     ("swiglu", "32x130x576"),
 ]
 

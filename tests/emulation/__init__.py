@@ -58,7 +58,13 @@ class Emulator:
             f"const int emulation::LAUNCH_COUNT = {len(schedule.launches)};\n"
         )
         objects = ["runtime.o", "arithmetic.o"]
-        flags = [*SANITIZERS, "--param=asan-stack=0", "-g1", f"-D__CUDA_ARCH__={capability}0"]
+        flags = [
+            *SANITIZERS,
+            "-fsanitize-sections=static_shared",
+            "--param=asan-stack=0",
+            "-g1",
+            f"-D__CUDA_ARCH__={capability}0",
+        ]
         _run([*COMPILER, *flags, program.with_suffix(".cpp"), *objects, "-o", program], cwd=self.folder)
         self.built[source, schedule, capability] = program
         return program

@@ -15,7 +15,7 @@
 #include "thread.h"
 
 Index threadIdx, blockIdx, gridDim;
-extern char __start_static_shared[] __attribute__((weak)), __stop_static_shared[] __attribute__((weak));
+extern volatile unsigned __start_static_shared[] __attribute__((weak)), __stop_static_shared[] __attribute__((weak));
 
 namespace emulation {
 namespace {
@@ -23,7 +23,7 @@ constexpr int STACK_BYTES = 64 << 10;
 
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Warp { Barrier barrier; Slots slots[2]; };
-struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; std::string statics; };
+struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; std::vector<unsigned> statics; };
 using Place = void* [5];  // for __builtin_setjmp, which is far quicker than swapcontext
 struct Fiber {
   Place place = {};
@@ -85,10 +85,12 @@ void run_threads() {
 // Gives a block its own static shared memory, which starts as NaN, and keeps that of the block that ran last.
 void switch_block(Block*& from, Block& to) {
   const size_t size = __stop_static_shared - __start_static_shared;
-  if (from == &to || !size) return;
-  if (from) from->statics.assign(__start_static_shared, size);
-  to.statics.resize(size, '\xff');
-  to.statics.copy(__start_static_shared, size);
+  if (from == &to) return;
+  to.statics.resize(size, ~0u);
+  for (size_t i = 0; i < size; ++i) {  // not memcpy, which AddressSanitizer would stop at the guards between arrays
+    if (from) from->statics[i] = __start_static_shared[i];
+    __start_static_shared[i] = to.statics[i];
+  }
   from = &to;
 }
 
