@@ -107,13 +107,15 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
     kernel = family.kernel(config)
     if not isinstance(kernel, TemplateKernel):
         raise ValueError(f"{kernel.name} is a library call and has no source")
+    schedule = kernel.schedule(problem, target, config)
     context = {
         "problem": problem,
         "variant": dict(problem.variant),
         "signature": family.signature(problem),
         "knobs": kernel.knobs,
         "config": config,
-        "schedule": kernel.schedule(problem, target, config),
+        "schedule": schedule,
+        "clustered": any(launch.cluster > 1 for launch in schedule.launches),
     }
     constants, operands, body = (
         environment().get_template(name).render(context)
