@@ -13,11 +13,12 @@ from pathlib import Path
 from harness import bench_without_bias, heading, name_of, row
 
 from fp4tune.codegen.export import export
-from fp4tune.codegen.families import get_family
+from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.codegen.problem import Problem
 from fp4tune.runtime.choice import choose
 from fp4tune.runtime.devices import local_target
 from fp4tune.tuner.comparison import checked_replay
+from fp4tune.tuner.shape_file import read_shapes
 
 MOST_RATIO = 1.03
 PROBLEMS = (
@@ -36,9 +37,9 @@ PROBLEMS = (
 )
 
 
-def problem_of(text: str) -> Problem:
-    name, shape, *options = text.split(":")
-    return get_family(name).problem(shape, **dict(option.split("=") for option in options))
+def problems() -> list[Problem]:
+    lines = "\n".join(sys.argv[1:] or PROBLEMS).replace(":", " ")
+    return read_shapes(lines.encode(), "the arguments", DEFAULT_FAMILY, {}).problems
 
 
 def build(problem: Problem, folder: Path) -> Path:
@@ -58,7 +59,7 @@ def exported_us(program: Path) -> float:
 
 
 def main() -> None:
-    chosen, ratios = [problem_of(text) for text in sys.argv[1:] or PROBLEMS], []
+    chosen, ratios = problems(), []
     heading(f"Exports on {local_target().name}", "Problem", "Kernel", "Export, us", "Dispatched, us", "Ratio")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         programs = list(pool.map(build, chosen, (Path(folder, str(i)) for i in range(len(chosen)))))

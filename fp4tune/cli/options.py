@@ -24,7 +24,7 @@ Device = Annotated[int | None, Option(metavar="N", help="A GPU of this machine. 
 Trials = Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")]
 Budget = Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")]
 
-Variant = Mapping[str, str | None]  # options of a family; one that is not given is None
+Variant = Mapping[str, str | bool | None]  # options of a family; one that is not given is None
 _VARIANT = {
     "dtype": Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the activations and the result.")],
     "weights": Annotated[str | None, Option(metavar="FORMAT", help="Variant: nvfp4 or int4.")],
@@ -43,7 +43,6 @@ def with_variant(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gathered(**given: Any) -> None:
         variant = {name: given.pop(name) for name in _VARIANT}
-        variant["zero_points"] = {None: None, True: "yes", False: "no"}[variant["zero_points"]]
         command(variant=variant, **given)
 
     parameters = []
