@@ -1,8 +1,10 @@
 """What an untuned shape gets, beside what a search finds: tiny, skinny and ragged shapes that ship no winner."""
 
 import argparse
+import math
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from harness import heading, mean, name_of, row, tune, winner
 
@@ -24,12 +26,29 @@ MATRICES = (
     *((8, 36864), (448, 20480), (65536, 192), (50272, 768)),
     *((777, 2064), (3000, 5008), (9000, 1360), (5504, 7184), (15000, 3200)),
 )
+# What a drawn dozen holds: the ranges of the rows and of k.
+RANGES = (
+    *[((8, 512), (128, 2048))] * 3,
+    *[((8, 512), (8192, 65536))] * 2,
+    *[((16384, 131072), (128, 1024))] * 2,
+    *[((512, 20000), (1024, 16384))] * 5,
+)
 FORMATS = ("nvfp4", "int4")
 
 
-def problems() -> Iterator[Problem]:
+def drawn(seed: int) -> list[tuple[int, int]]:
+    """A dozen matrices that nobody chose, spread evenly on a logarithmic scale."""
+    generator = random.Random(seed)
+
+    def size(least: int, most: int, unit: int) -> int:
+        return unit * round(math.exp(generator.uniform(math.log(least), math.log(most))) / unit)
+
+    return [(size(*rows, 1), size(*k, 16)) for rows, k in generator.sample(RANGES, len(RANGES))]
+
+
+def problems(matrices: Iterable[tuple[int, int]]) -> Iterator[Problem]:
     """Each matrix meets a vector, a few tokens and many. The families, formats and token counts take turns."""
-    for i, matrix in enumerate(MATRICES):
+    for i, matrix in enumerate(matrices):
         few, many = (1, 16, 4, 8, 1)[i % 5], (32, 64, 256)[i % 3]
         yield get_family(f"{FORMATS[i % 2]}-gemv").problem(matrix)
         yield get_family("swiglu" if i % 4 == 3 else "linear").problem((few, *matrix), weights=FORMATS[i // 2 % 2])
@@ -50,8 +69,10 @@ def nearest(problem: Problem, target: Target) -> list[Config]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="take a random dozen of matrices")
+    arguments = parser.parse_args()
     with GpuMeter() as meter:
-        runs = tune(meter, problems(), parser.parse_args().trials)
+        runs = tune(meter, problems(MATRICES if arguments.draw is None else drawn(arguments.draw)), arguments.trials)
     heading(f"Defaults on {meter.target.name}", "Problem", "Tuned, us", "Default x tuned", "Nearest x tuned")
     ratios = []
     for run in runs:

@@ -4,6 +4,7 @@ Arguments such as `linear:1x4096x4096:weights=int4` choose the problems. The usu
 """
 
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.shape_file import read_shapes
 
 MOST_RATIO = 1.03
+ROUNDS = 3
 PROBLEMS = (
     "nvfp4-gemv:7168x16384x1",
     "nvfp4-gemv:7168x2048x4",
@@ -65,7 +67,8 @@ def main() -> None:
         programs = list(pool.map(build, chosen, (Path(folder, str(i)) for i in range(len(chosen)))))
         for problem, program in zip(chosen, programs, strict=True):
             replay = checked_replay(bench_without_bias(problem), config := choose(problem, local_target()).config)
-            exported, dispatched = exported_us(program), replay.time().us
+            rounds = [(exported_us(program), replay.time().us) for _ in range(ROUNDS)]
+            exported, dispatched = map(statistics.median, zip(*rounds, strict=True))
             ratios.append(exported / dispatched)
             row(name_of(problem), config["kernel"], exported, dispatched, f"{ratios[-1]:.3f}")
     sys.exit(max(ratios) > MOST_RATIO)

@@ -10,11 +10,22 @@ from fp4tune.tuner.comparison import checked_replay
 from fp4tune.tuner.live import GpuMeter
 from fp4tune.tuner.timing import time_together
 
-SKINNY = "130x29568"  # the furthest from its floor; not a layer, and so not in the mean
-SHAPES = {
+HEADLINE = {
     "nvfp4-gemv": ("7168x16384x1", "4096x7168x8", "7168x2048x4"),
-    "int4-gemv": ("4096x4096", "6144x4096", "28672x4096", "4096x14336", "8192x28672", SKINNY),
+    "int4-gemv": ("4096x4096", "6144x4096", "28672x4096", "4096x14336", "8192x28672"),
 }
+OTHERS = (
+    "576x1536",
+    "2112x7168",
+    "3584x18944",
+    "18944x3584",
+    "5120x1728",
+    "130x29568",
+    "5120x25600",
+    "12288x6144",
+    "6656x17920",
+    "7168x9216",
+)
 
 
 def main() -> None:
@@ -22,18 +33,20 @@ def main() -> None:
     parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
     trials = parser.parse_args().trials
     with GpuMeter() as meter:
-        for name, shapes in SHAPES.items():
-            runs, ratios = tune(meter, map(get_family(name).problem, shapes), trials), []
-            heading(f"{name} on {meter.target.name}", "Shape", "Floor, us", "Tuned, us", "x floor", "Default x tuned")
-            for run in runs:
-                bench = Bench(run.problem)
-                configs = winner(run), bench.family.default(run.problem, meter.target)
-                replays = [bench.floor(), *(checked_replay(bench, config) for config in configs)]
-                floor, tuned, default = (timing.us for timing in time_together(replays))
-                if shape_of(run.problem) != SKINNY:
+        for name, headline in HEADLINE.items():
+            for shapes in (headline, OTHERS):
+                runs, ratios = tune(meter, map(get_family(name).problem, shapes), trials), []
+                heading(
+                    f"{name} on {meter.target.name}", "Shape", "Floor, us", "Tuned, us", "x floor", "Default x tuned"
+                )
+                for run in runs:
+                    bench = Bench(run.problem)
+                    configs = winner(run), bench.family.default(run.problem, meter.target)
+                    replays = [bench.floor(), *(checked_replay(bench, config) for config in configs)]
+                    floor, tuned, default = (timing.us for timing in time_together(replays))
                     ratios.append(tuned / floor)
-                row(shape_of(run.problem), floor, tuned, tuned / floor, default / tuned)
-            row("Geometric mean", "", "", mean(ratios), "")
+                    row(shape_of(run.problem), floor, tuned, tuned / floor, default / tuned)
+                row("Geometric mean", "", "", mean(ratios), "")
 
 
 if __name__ == "__main__":
