@@ -58,6 +58,15 @@ PROBLEMS = {
         ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
     ],
 }
+# Matrices with few rows or very short ones, which have defaults of their own.
+EXTREMES = {
+    "linear": [
+        ("1x300x2320", {}, "sm_90a"),
+        ("256x9x8640", {"weights": "int4"}, "sm_90a"),
+        ("64x17001x144", {}, "sm_90a"),
+    ],
+    "swiglu": [("4x17001x208", {"weights": "int4"}, "sm_90a"), ("16x63x9808", {}, "sm_90a")],
+}
 
 
 class Case(NamedTuple):
@@ -105,7 +114,7 @@ def template_kernels():
 
 def default_cases():
     for name, problems in PROBLEMS.items():
-        for shape, options, arch in problems[1:4]:
+        for shape, options, arch in (*problems[1:4], *EXTREMES.get(name, ())):
             problem = get_family(name).problem(shape, **options)
             yield Case(problem, arch, get_family(name).default(problem, target_for(arch)))
 

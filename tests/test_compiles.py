@@ -141,6 +141,15 @@ def random_problems(family, count):
             yield problem
 
 
+@pytest.mark.parametrize("shape", ["64x2501x8480", "256x1186x1264", "256x1253x1408"])
+def test_a_default_leaves_no_cluster_for_a_second_wave(shape):
+    """These have 40 tiles, and on an H100, 40 clusters of three take the time of two waves."""
+    family, target = get_family("linear"), Target.for_arch("sm_90a")
+    config = family.default(problem := family.problem(shape, weights="int4"), target)
+    (launch,) = family.kernel(config).schedule(problem, target, config).launches
+    assert launch.grid[0] <= {3: 117, 4: 120, 8: 120}.get(launch.cluster, target.sms)
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_shape_has_a_legal_default(name):
     family = get_family(name)

@@ -35,7 +35,7 @@ class Target:
 
     def usable_sms(self, cluster: int) -> int:
         """About how many SMs get a block, in clusters of this size. A cluster cannot span two groups of SMs."""
-        return self.sms if cluster <= 2 else self.sms - self.sms // 11
+        return self.sms if cluster <= 2 else self.sms - self.sms // (9 if cluster == 3 else 11)
 
     @classmethod
     def for_arch(cls, text: str) -> "Target":

@@ -103,13 +103,17 @@ class Int4Gemv(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         """A small matrix is loaded by many light warps. In a large one, all blocks run at once and stream."""
         pieces, for_each_sm = _pieces(problem), problem["m"] / target.sms
-        small = for_each_sm < 16 or (for_each_sm < 40 and for_each_sm * pieces < 768)
-        rows = 32 if pieces <= 2 and for_each_sm > 128 else 8 if small else 16
+        small = for_each_sm < 16 or (for_each_sm < 40 and for_each_sm * pieces < 512)
+        # Long rows that start inside a group are read faster by blocks of few rows, with no prefetch.
+        askew = problem["k"] % GROUP > 0 and pieces > 28 and for_each_sm < 64
+        rows = 32 if pieces <= 2 and for_each_sm > 400 else 8 if small or askew else 16
         waves = _row_blocks(problem, {"rows": rows}) / target.sms
         k_warps = gemv.at_least(pieces, gemv.K_WARPS)
         if pieces > 6:
-            k_warps = min(k_warps, gemv.at_most(max(2, (48 if small else 16) / waves), gemv.K_WARPS))
-        split = gemv.at_most(min(1.5 / waves, pieces / 12, max(gemv.LARGEST_CLUSTER, pieces / 32)), gemv.SPLIT)
+            k_warps = min(k_warps, gemv.at_most(max(2, (48 if small else 32 if askew else 16) / waves), gemv.K_WARPS))
+        split = gemv.at_most(min(1.5 / waves, pieces / 6, max(gemv.LARGEST_CLUSTER, pieces / 32)), gemv.SPLIT)
+        turns = pieces / (k_warps * split)
+        prefetch = turns > (3 if waves * split > 0.1 else 1) if small else turns > 1 and not askew
         return {
             "kernel": "mma",
             "rows": rows,
@@ -117,7 +121,7 @@ class Int4Gemv(Family):
             "unroll": 1,
             "vector": 16,
             "cache": "wide",
-            "prefetch": int(pieces > k_warps * split * (3 if small and waves > 1 else 1)),
+            "prefetch": int(prefetch),
             "split": split,
         }
 

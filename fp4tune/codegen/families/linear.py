@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from fp4tune.codegen.families import linear_extremes
 from fp4tune.codegen.families.linear_kernels import MmaKernel, RingKernel, WgmmaKernel, layout_of
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.kernel import Config
@@ -90,6 +91,8 @@ class PackedFamily(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
+        if target.arch == "sm_90a" and (config := linear_extremes.default(self._mma, self._ring, problem, target)):
+            return config
         tokens, steps, share = problem["m"], layout_of(problem).steps, self._mma.share(problem, target)
         # wgmma does badly on a few long rows, which give each SM one group of warps, and well on many short ones.
         long = share.split > 8 or (self._mma.tiles(problem) <= 2 * target.sms and steps >= 28 * share.split)

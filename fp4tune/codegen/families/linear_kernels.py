@@ -94,7 +94,7 @@ class FewTokensKernel(TemplateKernel):
         # A step of 16 tokens takes about as long to load as one of a tile.
         return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
 
-    def _fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
+    def fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
         """A config with these knobs, and only the warps that k and memory allow."""
         config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
         config |= knobs
@@ -133,12 +133,13 @@ class MmaKernel(FewTokensKernel):
 
     def default(self, problem: Problem, target: Target) -> Config:
         knobs = (self._light if problem["m"] <= 4 else self._heavy)(problem, target)
-        return self._fitted(problem, target, vector=16, cache="wide", **knobs)
+        return self.fitted(problem, target, vector=16, cache="wide", **knobs)
 
     def _light(self, problem: Problem, target: Target) -> dict[str, int]:
         """Blocks of one tile, several of which fit on an SM."""
         tiles, split = self.share(problem, target)
-        steps, k_warps = ceil_div(layout_of(problem).steps, split), 16 if self.tiles(problem) <= 2 * target.sms else 8
+        steps = ceil_div(layout_of(problem).steps, split)
+        k_warps = 16 if self.tiles(problem) <= (2 if split > 1 else 2.6) * target.sms else 8
         long = steps > 8 * k_warps
         unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
         if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
@@ -195,7 +196,7 @@ class RingKernel(FewTokensKernel):
             tiles = {3: 3, 4: 2}.get(block, tiles)
         row_warps = ceil_div(block, tiles)
         k_warps, stages = gemv.at_most(min(8, 20 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
-        return self._fitted(
+        return self.fitted(
             problem, target, tiles=tiles, row_warps=row_warps, k_warps=k_warps, stages=stages, split=split
         )
 

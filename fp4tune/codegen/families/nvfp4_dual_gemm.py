@@ -48,6 +48,15 @@ class WgmmaKernel(wgmma.WgmmaKernel):
         expand = Launch("expand", (l * ceil_div(m, 32) * ceil_div(panels, 4), 1, 1), 256)
         return Schedule((expand, main), 128 * l * m * panels) if panels else Schedule((main,))
 
+    def default(self, problem: Problem, target: Target, **others: int) -> Config:
+        config = super().default(problem, target, **others)
+        if config["vector"] == 16 or problem["m"] > 64 or problem["k"] < 4096 or problem["n"] < 16 * target.sms:
+            return config
+        # Narrow copies set the pace, and small blocks, several on each SM, have the most warps to make them.
+        config = {**config, "groups": 1, "persistent": 0}
+        room = 3 * target.sms / self.tiles(problem, config)
+        return config | {"split": 4 if room >= 4 else 2 if room >= 2 else 1}
+
 
 class MmaKernel(TemplateKernel):
     name = "mma"
@@ -133,13 +142,15 @@ class Nvfp4DualGemm(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        if problem["k"] <= 128 and problem["m"] <= 64 and problem["l"] * problem["n"] <= 64 * target.sms:
+        m, k, columns = problem["m"], problem["k"], problem["l"] * problem["n"]
+        tiny = k <= 256 and ceil_div(m, 16) * columns <= 16 * target.sms
+        if tiny or (k <= 128 and m <= 64 and columns <= 64 * target.sms):
             # Too little work to pay for a second launch.
-            return {"kernel": "mma", "tokens": 8 if problem["m"] <= 8 else 16, "warps": 4, "tiles": 1, "unroll": 2}
+            return {"kernel": "mma", "tokens": 8 if m <= 8 else 16, "warps": 4, "tiles": 1, "unroll": 2}
         if target.arch == "sm_90a":
-            return self._hopper.default(problem, target, vector=8 if problem["k"] % 32 else 16)
-        tokens = min(128, max(8, 1 << (problem["m"] - 1).bit_length()))
-        full = problem["l"] * ceil_div(problem["m"], tokens) * problem["n"] >= 96 * target.sms
+            return self._hopper.default(problem, target, vector=8 if k % 32 else 16)
+        tokens = min(128, max(8, 1 << (m - 1).bit_length()))
+        full = ceil_div(m, tokens) * columns >= 96 * target.sms
         warps = 8 if full or tokens == 128 else 4
         return {"kernel": "mma", "tokens": tokens, "warps": warps, "tiles": 2 if full else 1, "unroll": 1}
 

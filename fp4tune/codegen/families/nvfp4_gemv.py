@@ -101,10 +101,10 @@ class Nvfp4Gemv(Family):
         vector = min(8 if k % 32 else 16, gemv.at_least(k / 64, gemv.VECTOR))
         pieces, for_each_sm = ceil_div(k // 2, 32 * vector), m * l / target.sms
         loads = for_each_sm * pieces  # by a warp, on each SM
-        rows = gemv.at_most(min(m, loads / 22, 8 if vector < 16 and loads > 256 else 4), ROWS)
+        rows = gemv.at_most(min(m, loads / 18, 8 if vector < 16 and pieces <= 2 and loads > 128 else 4), ROWS)
         # A block that reads whole rows at once waits for memory only once, and suits it best.
         k_warps = 1 if pieces <= 4 and loads > 256 else gemv.at_least(pieces, gemv.K_WARPS)
-        if pieces > 16:  # then all blocks should run at once, in about 32 warps on each SM
+        if k > 16384:  # then all blocks should run at once, in about 32 warps on each SM
             k_warps = gemv.at_most(max(2, 32 * rows / for_each_sm), gemv.K_WARPS)
         elif k_warps > 4 and 40 < loads / rows < 60:  # a few blocks would be left for a second wave
             k_warps //= 2

@@ -108,7 +108,7 @@ class WgmmaKernel(TemplateKernel):
         weights = 290 if config.get("vector") == 8 else 145  # narrow copies take the decoding warps' turns
         panel = max((2 * tokens + weights) * groups, 3.2 * tokens, 2 * tokens + 240)
         finish = 500 + 6 * tokens * groups + 60 * split + (430 + 5 * tokens * groups) * (split > 1)
-        finish += 10 * tokens * groups * (split > 2 and tokens > 64)  # so many sums must wait for room
+        finish += 15 * tokens * groups * (split > 2 and tokens > 64)  # so many sums must wait for room
         finish += 65 * (split == 3)  # which leaves all the finishing to one block
         return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
 
