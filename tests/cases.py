@@ -58,14 +58,14 @@ PROBLEMS = {
         ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
     ],
 }
-# Matrices with few rows or very short ones, which have defaults of their own.
+# Matrices with few rows or very short ones for the SMs of `target_for`, which have defaults of their own.
 EXTREMES = {
     "linear": [
-        ("1x300x2320", {}, "sm_90a"),
+        ("1x70x2320", {}, "sm_90a"),
         ("256x9x8640", {"weights": "int4"}, "sm_90a"),
-        ("64x17001x144", {}, "sm_90a"),
+        ("64x701x144", {}, "sm_90a"),
     ],
-    "swiglu": [("4x17001x208", {"weights": "int4"}, "sm_90a"), ("16x63x9808", {}, "sm_90a")],
+    "swiglu": [("4x601x208", {"weights": "int4"}, "sm_90a"), ("16x15x4112", {}, "sm_90a")],
 }
 
 

@@ -110,7 +110,8 @@ class Int4Gemv(Family):
         waves = _row_blocks(problem, {"rows": rows}) / target.sms
         k_warps = gemv.at_least(pieces, gemv.K_WARPS)
         if pieces > 6:
-            k_warps = min(k_warps, gemv.at_most(max(2, (48 if small else 32 if askew else 16) / waves), gemv.K_WARPS))
+            warps = (24 if small else 32) if askew else 48 if small else 16  # on each SM
+            k_warps = min(k_warps, gemv.at_most(max(2, warps / waves), gemv.K_WARPS))
         split = gemv.at_most(min(1.5 / waves, pieces / 6, max(gemv.LARGEST_CLUSTER, pieces / 32)), gemv.SPLIT)
         turns = pieces / (k_warps * split)
         prefetch = turns > (3 if waves * split > 0.1 else 1) if small else turns > 1 and not askew

@@ -38,7 +38,8 @@ def _in_a_ring(ring: RingKernel, problem: Problem, target: Target) -> Config | N
     m, tiles, steps = problem["m"], ring.tiles(problem), layout_of(problem).steps
     blocks, knobs = tiles * ceil_div(m, 32), {"tokens": min(m, 32), "stages": 3 if m <= 16 else 2}
     if m <= FEW_TOKENS and steps <= 3 and tiles > 8 * target.sms:  # too short to share among warps
-        return ring.fitted(problem, target, tiles=2, row_warps=4, k_warps=1, split=1, **knobs)
+        row_warps = 6 if m > 16 and 20 * target.sms < blocks <= 24 * target.sms else 4  # then two blocks on each SM
+        return ring.fitted(problem, target, tiles=2, row_warps=row_warps, k_warps=1, split=1, **knobs)
     # Else a tile has its own blocks, if that leaves no SM more than one, or if wgmma would be mostly idle.
     if m <= 16:
         split = gemv.at_most(min(gemv.LARGEST_CLUSTER, steps / 6, 1.5 * target.sms / blocks), gemv.SPLIT)
