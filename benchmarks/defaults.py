@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator
 
 from harness import heading, mean, name_of, row, tune, winner
 
-from fp4tune.codegen.families import get_family
+from fp4tune.bench.comparison import checked_replay
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
 from fp4tune.db.records import Key
+from fp4tune.families import get_family
 from fp4tune.runtime.choice import REACH
-from fp4tune.tuner.bench import Bench
-from fp4tune.tuner.comparison import checked_replay
-from fp4tune.tuner.live import GpuMeter
-from fp4tune.tuner.timing import time_together
+from fp4tune.tuner.measure.live import GpuMeasurer
+from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.tuner.measure.timing import time_together
 
 MOST_RATIO = 1.15
 MATRICES = (
@@ -71,13 +71,17 @@ def main() -> None:
     parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
     parser.add_argument("--draw", type=int, metavar="SEED", help="take a random dozen of matrices")
     arguments = parser.parse_args()
-    with GpuMeter() as meter:
-        runs = tune(meter, problems(MATRICES if arguments.draw is None else drawn(arguments.draw)), arguments.trials)
-    heading(f"Defaults on {meter.target.name}", "Problem", "Tuned, us", "Default x tuned", "Nearest x tuned")
+    with GpuMeasurer() as measurer:
+        runs = tune(measurer, problems(MATRICES if arguments.draw is None else drawn(arguments.draw)), arguments.trials)
+    heading(f"Defaults on {measurer.target.name}", "Problem", "Tuned, us", "Default x tuned", "Nearest x tuned")
     ratios = []
     for run in runs:
-        bench = Bench(run.problem)
-        configs = winner(run), bench.family.default(run.problem, meter.target), *nearest(run.problem, meter.target)[:1]
+        bench = ProblemData(run.problem)
+        configs = (
+            winner(run),
+            bench.family.default(run.problem, measurer.target),
+            *nearest(run.problem, measurer.target)[:1],
+        )
         tuned, default, *others = (time.us for time in time_together([checked_replay(bench, c) for c in configs]))
         ratios.append(default / tuned)
         row(name_of(run.problem), tuned, default / tuned, others[0] / tuned if others else "")

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from harness import bench_without_bias, heading, name_of, row
 
+from fp4tune.bench.comparison import checked_replay
+from fp4tune.cli.shape_file import read_shapes
 from fp4tune.codegen.export import export
-from fp4tune.codegen.families import DEFAULT_FAMILY
 from fp4tune.codegen.problem import Problem
+from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.runtime.choice import choose
 from fp4tune.runtime.devices import local_target
-from fp4tune.tuner.comparison import checked_replay
-from fp4tune.tuner.shape_file import read_shapes
 
 MOST_RATIO = 1.03
 ROUNDS = 3

@@ -4,11 +4,11 @@ import argparse
 
 from harness import heading, mean, row, shape_of, tune, winner
 
-from fp4tune.codegen.families import get_family
-from fp4tune.tuner.bench import Bench
-from fp4tune.tuner.comparison import checked_replay
-from fp4tune.tuner.live import GpuMeter
-from fp4tune.tuner.timing import time_together
+from fp4tune.bench.comparison import checked_replay
+from fp4tune.families import get_family
+from fp4tune.tuner.measure.live import GpuMeasurer
+from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.tuner.measure.timing import time_together
 
 HEADLINE = {
     "nvfp4-gemv": ("7168x16384x1", "4096x7168x8", "7168x2048x4"),
@@ -32,16 +32,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, help="for each shape; by default, as many as a plain search takes")
     trials = parser.parse_args().trials
-    with GpuMeter() as meter:
+    with GpuMeasurer() as measurer:
         for name, headline in HEADLINE.items():
             for shapes in (headline, OTHERS):
-                runs, ratios = tune(meter, map(get_family(name).problem, shapes), trials), []
+                runs, ratios = tune(measurer, map(get_family(name).problem, shapes), trials), []
                 heading(
-                    f"{name} on {meter.target.name}", "Shape", "Floor, us", "Tuned, us", "x floor", "Default x tuned"
+                    f"{name} on {measurer.target.name}", "Shape", "Floor, us", "Tuned, us", "x floor", "Default x tuned"
                 )
                 for run in runs:
-                    bench = Bench(run.problem)
-                    configs = winner(run), bench.family.default(run.problem, meter.target)
+                    bench = ProblemData(run.problem)
+                    configs = winner(run), bench.family.default(run.problem, measurer.target)
                     replays = [bench.floor(), *(checked_replay(bench, config) for config in configs)]
                     floor, tuned, default = (timing.us for timing in time_together(replays))
                     ratios.append(tuned / floor)

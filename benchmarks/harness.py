@@ -5,21 +5,21 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from fp4tune.bench import peers
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.weight import QuantizedWeight
-from fp4tune.tuner import peers
-from fp4tune.tuner.bench import Bench
+from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.tuner.campaign import run_campaign
-from fp4tune.tuner.ledger import Run
-from fp4tune.tuner.meter import Meter
-from fp4tune.tuner.settings import Settings
-from fp4tune.tuner.timing import Replay, copies_needed, launches_needed
+from fp4tune.tuner.measure.measurer import Measurer
+from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.tuner.measure.timing import Replay, copies_needed, launches_needed
+from fp4tune.tuner.search.settings import Settings
+from fp4tune.tuner.search.trial_writer import Run
 
 
-def tune(meter: Meter, problems: Iterable[Problem], trials: int | None) -> list[Run]:
+def tune(measurer: Measurer, problems: Iterable[Problem], trials: int | None) -> list[Run]:
     """The search that users run, into the usual store. Candidates that fail are printed."""
-    runs = run_campaign(list(problems), [meter], Settings(trials=trials))
+    runs = run_campaign(list(problems), [measurer], Settings(trials=trials))
     for run in runs:
         if run.error:
             raise run.error
@@ -53,9 +53,9 @@ def humming(problem: Problem, x: torch.Tensor, weight: QuantizedWeight) -> Repla
     return Replay(call, copies)
 
 
-def bench_without_bias(problem: Problem) -> Bench:
+def bench_without_bias(problem: Problem) -> ProblemData:
     """Neither a baseline nor an export's own timing adds one."""
-    bench = Bench(problem)
+    bench = ProblemData(problem)
     if problem.family == "linear":
         bench.copies = [(*inputs[:2], None) for inputs in bench.copies]
         bench.arguments = bench.arguments._replace(inputs=bench.copies[0])

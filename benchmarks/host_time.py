@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 import fp4tune
-from fp4tune.codegen.families import get_family
+from fp4tune.families import get_family
 
 BURST = 200
 

@@ -11,17 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness import bench_without_bias, cublas, heading, humming, mean, row, shape_of
 
-from fp4tune.codegen.families import get_family
-from fp4tune.codegen.families.linear_kernels import layout_of
+from fp4tune.bench.comparison import checked_replay
 from fp4tune.codegen.kernel import Config, config_text
-from fp4tune.codegen.layout import FEW_TOKENS
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
-from fp4tune.codegen.weight import QuantizedWeight
+from fp4tune.families import get_family
+from fp4tune.families.linear.kernels import layout_of
+from fp4tune.formats.layout import FEW_TOKENS
+from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.runtime.devices import local_target
-from fp4tune.tuner.comparison import checked_replay
-from fp4tune.tuner.timing import time_together
+from fp4tune.tuner.measure.timing import time_together
 
 LAYERS = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))
 AWKWARD = ((2880, 2880), (2112, 7168), (8192, 3696))

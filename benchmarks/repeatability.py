@@ -12,9 +12,9 @@ import tempfile
 import time
 from typing import Any
 
-from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
 from fp4tune.codegen.kernel import config_text
 from fp4tune.codegen.problem import Problem
+from fp4tune.families import DEFAULT_FAMILY, get_family
 
 
 def cold_search(problem: Problem, seed: int) -> tuple[dict[str, Any], float]:
@@ -37,10 +37,10 @@ def main() -> None:
     searches = [cold_search(problem, seed) for seed in range(arguments.searches)]
 
     from fp4tune.runtime.plan import load_plan
-    from fp4tune.tuner.bench import Bench
-    from fp4tune.tuner.timing import time_together
+    from fp4tune.tuner.measure.problem_data import ProblemData
+    from fp4tune.tuner.measure.timing import time_together
 
-    bench = Bench(problem)
+    bench = ProblemData(problem)
     times = time_together([bench.replay(load_plan(problem, found["config"], 0)) for found, _ in searches], rounds=15)
     print(f"{problem} on {searches[0][0]['gpu']}\n")
     print("| Seed | Seconds | Trials | Stored us | Together us | Config |\n|---|---|---|---|---|---|")

@@ -9,18 +9,18 @@ import sys
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import History, Trial
-from fp4tune.tuner.engine import Engine
-from fp4tune.tuner.recording import ReplayMeter, find_recording, shipped_names
-from fp4tune.tuner.settings import Settings
+from fp4tune.tuner.measure.recording import ReplayMeasurer, find_recording, shipped_names
+from fp4tune.tuner.search.engine import Engine
+from fp4tune.tuner.search.settings import Settings
 
 CLOSE = 1.02
 
 
 def replay(
-    meter: ReplayMeter, problem: Problem, sampler: str, seed: int, trials: int, best_us: float
+    measurer: ReplayMeasurer, problem: Problem, sampler: str, seed: int, trials: int, best_us: float
 ) -> tuple[float, float]:
     """The winner's time as a multiple of the best, and the trials that it took to come close."""
-    *events, winner = Engine(meter, problem, History()).search(Settings(trials, None, seed, sampler), 0.0)
+    *events, winner = Engine(measurer, problem, History()).search(Settings(trials, None, seed, sampler), 0.0)
     times = [event.us for event in events if isinstance(event, Trial)]
     needed = next((count for count, us in enumerate(times, 1) if us and us <= CLOSE * best_us), float("inf"))
     return winner.us / best_us, needed
@@ -38,13 +38,13 @@ def main() -> None:
     reached = True
     for name in arguments.recordings:
         recording = find_recording(name)
-        meter = ReplayMeter(recording)
+        measurer = ReplayMeasurer(recording)
         for problem, sweep in recording.sweeps.items():
-            space = meter.space(problem)
+            space = measurer.space(problem)
             best_us = min(trial.us for trial in sweep.trials if trial.us and trial.config in space)
             trials, means = min(Settings().limits(len(space))[0], max(1, len(space) // 4)), {}
             for sampler in ("optuna", "random"):
-                runs = [replay(meter, problem, sampler, seed, trials, best_us) for seed in range(arguments.seeds)]
+                runs = [replay(measurer, problem, sampler, seed, trials, best_us) for seed in range(arguments.seeds)]
                 ratios, needed = zip(*runs, strict=True)
                 close, means[sampler] = sum(ratio <= CLOSE for ratio in ratios), statistics.mean(ratios)
                 figures = f"{close} of {len(runs)} | {means[sampler]:.4f} | {statistics.median(needed):g}"

@@ -16,15 +16,15 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
-from fp4tune.codegen.families import DEFAULT_FAMILY, get_family
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Search, Trial, Winner, config_id
 from fp4tune.db.store import Store
+from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.runtime import choice
-from fp4tune.tuner.meter import Floor
-from fp4tune.tuner.recording import Recording, Sweep, default_hash
+from fp4tune.tuner.measure.measurer import Floor
+from fp4tune.tuner.measure.recording import Recording, Sweep, default_hash
 
 FAMILY, TARGET = get_family(DEFAULT_FAMILY), Target("Placeholder", "sm_90a", 132)
 PROBLEM = FAMILY.problem("7168x16384")

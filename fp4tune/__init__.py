@@ -13,18 +13,18 @@ _HOMES = {
     "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
     "linear": "runtime.ops",
-    "load_model": "models.loading",
+    "load_model": "integrations.transformers.loading",
     "nn": "nn",
     "nvfp4_dual_gemm": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
-    "quantize": "codegen.quantize",
-    "quantize_model": "models.converting",
-    "quantize_nvfp4": "codegen.quantize",
-    "QuantizedWeight": "codegen.weight",
-    "read_weights": "models.reading",
+    "quantize": "formats.quantize",
+    "quantize_model": "integrations.torch.converting",
+    "quantize_nvfp4": "formats.quantize",
+    "QuantizedWeight": "formats.weight",
+    "read_weights": "checkpoints.reading",
     "swiglu": "runtime.ops",
-    "swizzle_scales": "codegen.swizzle",
-    "unswizzle_scales": "codegen.swizzle",
+    "swizzle_scales": "formats.swizzle",
+    "unswizzle_scales": "formats.swizzle",
     "search": "tuner.api",
     "use_store": "runtime.choice",
 }
@@ -32,15 +32,15 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from fp4tune import nn as nn
-    from fp4tune.codegen.quantize import quantize as quantize
-    from fp4tune.codegen.quantize import quantize_nvfp4 as quantize_nvfp4
-    from fp4tune.codegen.swizzle import swizzle_scales as swizzle_scales
-    from fp4tune.codegen.swizzle import unswizzle_scales as unswizzle_scales
-    from fp4tune.codegen.weight import QuantizedWeight as QuantizedWeight
+    from fp4tune.checkpoints.reading import read_weights as read_weights
     from fp4tune.errors import Fp4tuneError as Fp4tuneError
-    from fp4tune.models.converting import quantize_model as quantize_model
-    from fp4tune.models.loading import load_model as load_model
-    from fp4tune.models.reading import read_weights as read_weights
+    from fp4tune.formats.quantize import quantize as quantize
+    from fp4tune.formats.quantize import quantize_nvfp4 as quantize_nvfp4
+    from fp4tune.formats.swizzle import swizzle_scales as swizzle_scales
+    from fp4tune.formats.swizzle import unswizzle_scales as unswizzle_scales
+    from fp4tune.formats.weight import QuantizedWeight as QuantizedWeight
+    from fp4tune.integrations.torch.converting import quantize_model as quantize_model
+    from fp4tune.integrations.transformers.loading import load_model as load_model
     from fp4tune.runtime.choice import use_store as use_store
     from fp4tune.runtime.explain import explain as explain
     from fp4tune.runtime.ops import int4_gemv as int4_gemv

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fp4tune.codegen.families import get_family, register_family
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.kernel import Knob, Launch, LibraryKernel, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
+from fp4tune.families import get_family, register_family
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,5 +1,5 @@
 """torch modules with 4-bit weights."""
 
-from fp4tune.models.modules import Linear, SwiGLU
+from fp4tune.integrations.torch.modules import Linear, SwiGLU
 
 __all__ = ["Linear", "SwiGLU"]

@@ -12,7 +12,7 @@ import torch
 
 import fp4tune
 from fp4tune import extend
-from fp4tune.codegen import families
+from fp4tune.codegen import registry as families
 
 PAGES = [pages.ROOT / "README.md", *sorted((pages.ROOT / "docs").glob("*.md"))]
 FAMILIES = pages.ROOT / "docs" / "families.md"

@@ -10,8 +10,8 @@ import fakes
 import pages
 import pytest
 
-from fp4tune.codegen.families import get_family
 from fp4tune.db import shipped
+from fp4tune.families import get_family
 
 SHAPE = "7168x16384x1"
 

@@ -9,23 +9,23 @@ from typing import Annotated
 import typer
 
 import fp4tune
-from fp4tune.cli import benching, inspecting, searching, shipping, tuning
+from fp4tune.cli import bench, inspecting, search, ship, tune
 from fp4tune.cli.printing import say
 from fp4tune.errors import Fp4tuneError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(searching.search)
-app.command()(tuning.tune)
+app.command()(search.search)
+app.command()(tune.tune)
 app.command()(inspecting.export)
 app.command("list")(inspecting.list_winners)
 app.command()(inspecting.show)
 app.command()(inspecting.families)
-app.command()(benching.bench)
-app.command()(searching.verify)
+app.command()(bench.bench)
+app.command()(search.verify)
 app.command()(inspecting.report)
 app.command()(inspecting.merge)
-app.command()(searching.record)
-app.command()(shipping.ship)
+app.command()(search.record)
+app.command()(ship.ship)
 app.command()(inspecting.doctor)
 
 

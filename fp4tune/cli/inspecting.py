@@ -8,16 +8,16 @@ from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json, winner_json
-from fp4tune.codegen.families import DEFAULT_FAMILY, all_families, get_family
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
+from fp4tune.families import DEFAULT_FAMILY, all_families, get_family
+from fp4tune.files import require_output, write_atomically
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation
 from fp4tune.runtime.gpu_names import find_target, names_gpu
-from fp4tune.tuner.files import require_output, write_atomically
 
 _Shapes = Annotated[list[str], Option("--shape", metavar="SHAPE", help="Such as 7168x16384x1 or m=7168,k=16384.")]
 _OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Only this family.")]
@@ -162,7 +162,7 @@ def report(
     db: o.Db = None,
 ) -> None:
     """Write one HTML page about the stored searches."""
-    from fp4tune.tuner.report import report as page
+    from fp4tune.bench.report import report as page
 
     require_output(user_path(output))
     with Reader(store_path(db)) as store:
@@ -188,7 +188,7 @@ def merge(
 
 def doctor(db: o.Db = None, json: o.Json = False) -> None:
     """Check the GPU, driver, compiler, store and cache."""
-    from fp4tune.tuner.doctor import examine
+    from fp4tune.cli.diagnostics import examine
 
     findings = list(examine(store_path(db)))
     if json:

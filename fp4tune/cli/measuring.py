@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.problem import Problem
+from fp4tune.families import get_family
 from fp4tune.paths import user_path
 
 if TYPE_CHECKING:
-    from fp4tune.tuner.ledger import Observer, Run
+    from fp4tune.tuner.search.trial_writer import Observer, Run
 
 
 def named_problems(
     shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]
 ) -> list[Problem]:
     """The distinct problems that the user names, each echoed with its named dimensions."""
-    from fp4tune.tuner.shape_file import read_shapes
+    from fp4tune.cli.shape_file import read_shapes
 
     named = get_family(family)
     problems = [named.problem(each, **variant) for each in shape or ()]

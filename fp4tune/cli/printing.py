@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Winner
+from fp4tune.families import get_family
 
 
 def say(text: str) -> None:

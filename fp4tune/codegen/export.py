@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Signature
 from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.render import TEMPLATES, Source, environment, render
 from fp4tune.codegen.target import ARCHITECTURES, Target
 
@@ -65,7 +65,7 @@ def export(
     file = PurePath(filename or f"{name}.cu")
     language = "" if file.suffix == ".cu" else " -x cu"
     return template.render(
-        context | vars(kernels[0]),
+        {**family.template_values(problem), **context, **vars(kernels[0])},
         variant=dict(problem.variant),
         name=name,
         tag=hashlib.sha256(f"{name} {kernels[0].source.hash} {kernels[0].schedule}".encode()).hexdigest()[:8],

@@ -79,6 +79,10 @@ class Family(ABC):
         """The result in float64. This is what CPU tensors get."""
         return self.expected(arguments).exact
 
+    def template_values(self, problem: Problem) -> Mapping[str, object]:
+        """What the family's templates see, besides the problem, the config and the schedule."""
+        return {}
+
     def read_bytes(self, problem: Problem) -> int:
         """The bytes that any kernel must read."""
         return sum(operand.nbytes for operand in self.signature(problem).inputs if not operand.optional)

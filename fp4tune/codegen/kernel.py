@@ -22,14 +22,6 @@ def config_text(config: Config) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
-
-
 @dataclass(frozen=True)
 class Knob:
     """Integer values are listed in ascending order. Strings are unordered, and become a C++ enum."""
@@ -44,7 +36,7 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class TmaDescriptor:
     """A tensor map over a dense input of 16-bit elements, in swizzled boxes of 64 columns."""
 
     operand: str
@@ -63,7 +55,7 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1  # blocks along x; the source fixes it with __cluster_dims__
     overlap: bool = False  # may start before the kernel ahead of it ends (sm_90 and later)
-    boxes: Boxes | None = None  # the function takes this tensor map as a second parameter
+    boxes: TmaDescriptor | None = None  # the function takes this tensor map as a second parameter
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import jinja2
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config, TemplateKernel
-from fp4tune.codegen.layout import FEW_TOKENS
 from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 # In the order that they are pasted. A definition may use those before it.
 _TYPES = ("types.cuh",)
 _PTX = ("ptx.cuh", "ptx_hopper.cuh", "ptx_wgmma.cuh.j2")
-_HELPERS = ("numbers.cuh", "ring.cuh", "cluster.cuh")
+_HELPERS = ("numbers.cuh", "pipeline.cuh", "cluster.cuh", "aliases.cuh")
 _DEFINED = re.compile(
     r"^(?:template <.*> )?(?:(?:INLINE|CONSTANT) [^(]*?(\w+)\(|(?:struct(?: alignas\(.*?\))?|using|#define) (\w+))",
     re.M,
@@ -50,7 +49,7 @@ def _load(name: str) -> str:
 @cache
 def environment() -> jinja2.Environment:
     """`${ value }` and lines that start with `%%`: Jinja's own delimiters occur in C++ and PTX."""
-    made = jinja2.Environment(
+    return jinja2.Environment(
         loader=jinja2.FunctionLoader(_load),
         variable_start_string="${",
         variable_end_string="}",
@@ -62,8 +61,6 @@ def environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    made.globals["FEW_TOKENS"] = FEW_TOKENS
-    return made
 
 
 def _identifiers(code: str) -> frozenset[str]:
@@ -109,6 +106,7 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
         raise ValueError(f"{kernel.name} is a library call and has no source")
     schedule = kernel.schedule(problem, target, config)
     context = {
+        **family.template_values(problem),
         "problem": problem,
         "variant": dict(problem.variant),
         "signature": family.signature(problem),

@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.families import get_family
 
 Origin = Literal["measured", "replayed"]
 Outcome = Literal["timed", "wrong", "compile_failed", "crashed", "timed_out"]

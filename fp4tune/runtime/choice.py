@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -15,6 +14,7 @@ from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.db.schema import default_path
 from fp4tune.errors import Fp4tuneError
+from fp4tune.families import get_family
 from fp4tune.paths import user_path
 
 StorePath = str | os.PathLike[str] | None

@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from fp4tune.codegen import compile as compiler
-from fp4tune.runtime.atomic import replace_file
+from fp4tune.files import replace_file
 
 _CHECKSUM_BYTES = 32
 

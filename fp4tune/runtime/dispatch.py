@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding
 from fp4tune.codegen.problem import Problem
+from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.plan import Plan, load_plan

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner, config_id
+from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.runtime.choice import Choice, StorePath
 from fp4tune.runtime.gpu_names import find_target, local_targets

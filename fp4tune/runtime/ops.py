@@ -5,7 +5,7 @@ import numbers
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fp4tune.codegen.weight import QuantizedWeight
+from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.dispatch import dispatch
 from fp4tune.runtime.traced import traced
 

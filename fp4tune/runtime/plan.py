@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config, LibraryKernel, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
+from fp4tune.families import get_family
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.program import Program

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4tune.codegen.kernel import Boxes, Launch, Schedule
+from fp4tune.codegen.kernel import Launch, Schedule, TmaDescriptor
 from fp4tune.codegen.operands import Signature
 from fp4tune.runtime import devices
 from fp4tune.runtime.devices import checked
@@ -50,7 +50,7 @@ def _entry_point(name: bytes, prototype: Any = ctypes.CFUNCTYPE) -> Any:
 
 
 class _BoxSource(NamedTuple):
-    """`Boxes`, with positions in the place of names."""
+    """`TmaDescriptor`, with positions in the place of names."""
 
     operand: int
     rows: int
@@ -58,7 +58,7 @@ class _BoxSource(NamedTuple):
     box_rows: int
 
     @classmethod
-    def of(cls, boxes: Boxes, signature: Signature) -> "_BoxSource":
+    def of(cls, boxes: TmaDescriptor, signature: Signature) -> "_BoxSource":
         operand = [each.name for each in signature.inputs].index(boxes.operand)
         return cls(operand, list(signature.integers).index(boxes.rows), boxes.columns, boxes.box_rows)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.operands import Arguments
+from fp4tune.families import get_family
 from fp4tune.runtime.dispatch import allocator, dispatch
 
 _library = torch.library.Library("fp4tune", "DEF")

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.render import render
@@ -16,16 +15,24 @@ from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import SERVING, Winner, config_id
 from fp4tune.errors import Fp4tuneError, NoGpuError
+from fp4tune.families import get_family
+from fp4tune.files import require_output
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.tuner.campaign import run_campaign
-from fp4tune.tuner.engine import Event
-from fp4tune.tuner.files import require_output
-from fp4tune.tuner.ledger import Observer, Run
-from fp4tune.tuner.live import GpuMeter
-from fp4tune.tuner.meter import Floor, Meter
-from fp4tune.tuner.recording import Recording, ReplayMeter, Sweep, default_hash, find_recording, shipped_names
-from fp4tune.tuner.settings import Settings, parse_budget
+from fp4tune.tuner.measure.live import GpuMeasurer
+from fp4tune.tuner.measure.measurer import Floor, Measurer
+from fp4tune.tuner.measure.recording import (
+    Recording,
+    ReplayMeasurer,
+    Sweep,
+    default_hash,
+    find_recording,
+    shipped_names,
+)
+from fp4tune.tuner.search.engine import Event
+from fp4tune.tuner.search.settings import Settings, parse_budget
+from fp4tune.tuner.search.trial_writer import Observer, Run
 
 
 @dataclass(frozen=True)
@@ -41,12 +48,14 @@ class SearchResult:
 
 
 @contextlib.contextmanager
-def open_meters(devices: Sequence[int] = (0,), replay: str | os.PathLike[str] | None = None) -> Iterator[list[Meter]]:
+def open_measurers(
+    devices: Sequence[int] = (0,), replay: str | os.PathLike[str] | None = None
+) -> Iterator[list[Measurer]]:
     if replay is not None:
-        yield [ReplayMeter(find_recording(replay))]
+        yield [ReplayMeasurer(find_recording(replay))]
         return
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(GpuMeter(device, len(devices))) for device in devices]
+        yield [stack.enter_context(GpuMeasurer(device, len(devices))) for device in devices]
 
 
 @contextlib.contextmanager
@@ -81,8 +90,8 @@ def search(
     """
     started, problem = time.monotonic(), get_family(family).problem(shape, **variant)
     settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler, fresh)
-    with suggesting_replay(), open_meters((device,), replay) as meters:
-        (run,) = run_campaign([problem], meters, settings, db, started=started)
+    with suggesting_replay(), open_measurers((device,), replay) as measurers:
+        (run,) = run_campaign([problem], measurers, settings, db, started=started)
     for notice in run.notices:
         logging.getLogger("fp4tune").warning("fp4tune: %s", notice)
     if run.error:
@@ -106,32 +115,38 @@ def compile_winner(winner: Winner) -> str:
     return f"The winner compiles for {target.arch}, to {len(cubin)} bytes."
 
 
-def verify(meter: Meter, db: StorePath = None, observer: Observer | None = None) -> list[tuple[Winner, Run | None]]:
-    """Check each winner stored for the meter's GPU again. Returns each as it was, and its run if it served."""
+def verify(
+    measurer: Measurer, db: StorePath = None, observer: Observer | None = None
+) -> list[tuple[Winner, Run | None]]:
+    """Check each winner stored for the measurer's GPU again. Returns each as it was, and its run if it served."""
     with Reader(store_path(db)) as store:
-        winners = [each for each in store.winners() if (each.key.target, each.key.origin) == (meter.target, "measured")]
+        winners = [
+            each for each in store.winners() if (each.key.target, each.key.origin) == (measurer.target, "measured")
+        ]
     problems = [winner.key.problem for winner in winners if winner.status in SERVING]
-    runs = {run.problem: run for run in run_campaign(problems, [meter], None, db, observer)} if problems else {}
+    runs = {run.problem: run for run in run_campaign(problems, [measurer], None, db, observer)} if problems else {}
     return [(winner, runs.get(winner.key.problem)) for winner in winners]
 
 
 def record(
-    problems: Sequence[Problem], meter: Meter, path: Path, db: StorePath = None, observer: Observer | None = None
+    problems: Sequence[Problem], measurer: Measurer, path: Path, db: StorePath = None, observer: Observer | None = None
 ) -> list[Run]:
     """Sweep each problem's whole space, and add it to the recording at `path` as soon as it is done."""
     require_output(path)
-    recording = Recording.load(path) if path.exists() else Recording(meter.target, meter.compiler, meter.driver)
-    if (recording.target, recording.compiler) != (meter.target, meter.compiler):
+    recording = (
+        Recording.load(path) if path.exists() else Recording(measurer.target, measurer.compiler, measurer.driver)
+    )
+    if (recording.target, recording.compiler) != (measurer.target, measurer.compiler):
         raise ValueError(f"{path} was recorded on {recording.target.name} with {recording.compiler}: name another file")
 
     def save_when_done(run: Run, event: Event | Exception) -> None:
         nonlocal recording
         if (winner := run.winner) is event and winner and winner.state == "final":
-            trials = tuple(run.trials[config_id(config)] for config in meter.space(run.problem))
-            sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), default_hash(run.problem, meter.target), trials)
+            trials = tuple(run.trials[config_id(config)] for config in measurer.space(run.problem))
+            sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), default_hash(run.problem, measurer.target), trials)
             recording = recording.with_sweep(run.problem, sweep)
             recording.save(path)
         if observer:
             observer(run, event)
 
-    return run_campaign(problems, [meter], Settings(sampler="exhaustive"), db, save_when_done)
+    return run_campaign(problems, [measurer], Settings(sampler="exhaustive"), db, save_when_done)

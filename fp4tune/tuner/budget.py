@@ -4,15 +4,15 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from fp4tune.codegen.families import get_family
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import SERVING, Key, Winner
+from fp4tune.families import get_family
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.campaign import run_campaign
-from fp4tune.tuner.ledger import Observer, Run
-from fp4tune.tuner.meter import Meter
-from fp4tune.tuner.settings import Settings
+from fp4tune.tuner.measure.measurer import Measurer
+from fp4tune.tuner.search.settings import Settings
+from fp4tune.tuner.search.trial_writer import Observer, Run
 
 LEAST_SECONDS = 8.0  # a shorter search would be little more than its start and its final
 # Of a recent data-centre GPU. Only the ratios between problems matter.
@@ -34,15 +34,15 @@ def shares(calls: Mapping[Problem, int]) -> dict[Problem, float]:
     return dict(sorted(parts.items(), key=lambda item: -item[1]))
 
 
-def stored_winners(problems: list[Problem], meter: Meter, db: StorePath) -> dict[Problem, Winner]:
+def stored_winners(problems: list[Problem], measurer: Measurer, db: StorePath) -> dict[Problem, Winner]:
     with Reader(store_path(db)) as store:
-        winners = (store.winner(Key(problem, meter.target, meter.origin)) for problem in problems)
+        winners = (store.winner(Key(problem, measurer.target, measurer.origin)) for problem in problems)
         return {winner.key.problem: winner for winner in winners if winner and winner.status in SERVING}
 
 
 def spend(
     parts: Mapping[Problem, float],
-    meter: Meter,
+    measurer: Measurer,
     budget: float | None,
     db: StorePath,
     observer: Observer | None,
@@ -52,16 +52,16 @@ def spend(
 
     While some have no finished search, only those are searched, and with only their parts of the budget.
     """
-    finished = {problem for problem, each in stored_winners(list(parts), meter, db).items() if each.status == "ok"}
+    finished = {problem for problem, each in stored_winners(list(parts), measurer, db).items() if each.status == "ok"}
     waiting = [problem for problem in parts if problem not in finished] or list(parts)
     if budget is None:
-        return run_campaign(waiting, [meter], Settings(), db, observer, started)
+        return run_campaign(waiting, [measurer], Settings(), db, observer, started)
     theirs = sum(max(LEAST_SECONDS, budget * parts[problem]) for problem in waiting)
     deadline, now = started + min(budget, theirs + LEAST_SECONDS), started
     runs: list[Run] = []
     while waiting and (not runs or deadline - now >= LEAST_SECONDS / 2):
         seconds = _first_slice([parts[problem] for problem in waiting], deadline - now)
-        runs += run_campaign([waiting.pop(0)], [meter], Settings(budget=seconds), db, observer, now)
+        runs += run_campaign([waiting.pop(0)], [measurer], Settings(budget=seconds), db, observer, now)
         now = time.monotonic()
     return runs
 

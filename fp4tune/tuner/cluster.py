@@ -8,19 +8,19 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fp4tune.codegen.families import get_family, register_family
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import History, Key, Origin
 from fp4tune.errors import Fp4tuneError, NoGpuError
+from fp4tune.families import get_family, register_family
 from fp4tune.runtime.choice import StorePath
-from fp4tune.tuner.campaign import events_of, open_ledger
-from fp4tune.tuner.engine import Event, Notice
-from fp4tune.tuner.ledger import Ledger, Observer, Run
-from fp4tune.tuner.live import GpuMeter
-from fp4tune.tuner.recording import Recording, ReplayMeter
-from fp4tune.tuner.settings import Settings
+from fp4tune.tuner.campaign import events_of, open_writer
+from fp4tune.tuner.measure.live import GpuMeasurer
+from fp4tune.tuner.measure.recording import Recording, ReplayMeasurer
+from fp4tune.tuner.search.engine import Event, Notice
+from fp4tune.tuner.search.settings import Settings
+from fp4tune.tuner.search.trial_writer import Observer, Run, TrialWriter
 
 _ATTEMPTS = 3
 
@@ -37,9 +37,9 @@ def _task(
     with contextlib.suppress(ValueError):  # known already, from an earlier pickle of its class
         register_family(family)
     try:
-        with ReplayMeter(recording) if recording else GpuMeter() as meter:
-            meter.require(problem)
-            yield from events_of(meter, problem, histories.get(meter.target, History()), settings, started)
+        with ReplayMeasurer(recording) if recording else GpuMeasurer() as measurer:
+            measurer.require(problem)
+            yield from events_of(measurer, problem, histories.get(measurer.target, History()), settings, started)
     except (Fp4tuneError, ValueError) as error:
         yield error
 
@@ -84,21 +84,21 @@ def run_on_ray(
 ) -> list[Run]:
     if recording:
         for problem in problems:
-            ReplayMeter(recording).require(problem)
+            ReplayMeasurer(recording).require(problem)
     with _connected(address) as ray:
         slots = int(ray.cluster_resources().get("CPU" if recording else "GPU", 0))
         if not slots and not recording:
             raise NoGpuError(f"no GPU: the Ray cluster at {address} has none")
-        with open_ledger(problems, db, observer) as ledger:
-            _coordinate(ray, ledger, max(1, slots), settings, recording)
-            return list(ledger.runs.values())
+        with open_writer(problems, db, observer) as writer:
+            _coordinate(ray, writer, max(1, slots), settings, recording)
+            return list(writer.runs.values())
 
 
-def _coordinate(ray: Any, ledger: Ledger, slots: int, settings: Settings, recording: Recording | None) -> None:
+def _coordinate(ray: Any, writer: TrialWriter, slots: int, settings: Settings, recording: Recording | None) -> None:
     # Ray's own retry would start from the old history, and measure again what is stored.
     task = ray.remote(num_gpus=0 if recording else 1, max_retries=0)(_task)
     origin: Origin = "replayed" if recording else "measured"
-    waiting, store = deque(ledger.runs), ledger.store
+    waiting, store = deque(writer.runs), writer.store
     running: dict[Any, Problem] = {}
     attempts: Counter[Problem] = Counter()
     while waiting or running:
@@ -114,14 +114,14 @@ def _coordinate(ray: Any, ledger: Ledger, slots: int, settings: Settings, record
             except StopIteration:
                 continue
             except ray.exceptions.RayError as error:
-                if ledger.runs[problem].winner:
+                if writer.runs[problem].winner:
                     continue
                 if isinstance(error, ray.exceptions.RayTaskError) or attempts[problem] == _ATTEMPTS:
                     cause = str(error).strip().splitlines()[-1]
-                    ledger.note(problem, Fp4tuneError(f"the Ray task of {problem} failed: {cause}"))
+                    writer.note(problem, Fp4tuneError(f"the Ray task of {problem} failed: {cause}"))
                 else:
-                    ledger.note(problem, Notice("a Ray worker was lost; its search resumes on another"))
+                    writer.note(problem, Notice("a Ray worker was lost; its search resumes on another"))
                     waiting.appendleft(problem)
                 continue
             running[stream] = problem  # at the end, so that no stream starves the others
-            ledger.note(problem, event)
+            writer.note(problem, event)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4tune.codegen.families import get_family
 from fp4tune.db import shipped
 from fp4tune.db.records import Winner
+from fp4tune.families import get_family
+from fp4tune.files import write_atomically
 from fp4tune.runtime import choice
-from fp4tune.tuner.files import write_atomically
 
 SHAPES = shipped.FOLDER / "shapes.txt"
 

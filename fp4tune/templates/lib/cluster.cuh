@@ -1,17 +1,17 @@
 // Blocks that work together. A cluster lies along x.
 
-INLINE void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
+INLINE void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // Adds sums over the blocks of a cluster, in a fixed order, and in the first block. Every thread calls open() early,
-// and wait_for_cluster() before any calls add().
+// and cluster_wait() before any calls add().
 template <int BLOCKS, int MOST> struct ClusterSums {
-  Barrier delivered;
+  Mbarrier delivered;
   float sent[BLOCKS - 1][MOST];
 
   // Each block will add `count` values.
   INLINE void open(int count = MOST) {
-    if (threadIdx.x == 0) init_barrier(delivered, 1), arrive_expecting(delivered, 4 * (BLOCKS - 1) * count), publish_barriers();
-    arrive_in_cluster();
+    if (threadIdx.x == 0) mbarrier_init(delivered, 1), mbarrier_arrive_expect_tx(delivered, 4 * (BLOCKS - 1) * count), fence_mbarrier_init();
+    cluster_arrive();
   }
 
   // Turns values `first` and on into totals, and says so, in the first block. Each thread may call this several times,
@@ -20,10 +20,10 @@ template <int BLOCKS, int MOST> struct ClusterSums {
     const u32 rank = blockIdx.x % BLOCKS;
     if (rank > 0) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) send_one_to_block(&sent[rank - 1][first + i], values[i], delivered, 0);
+      for (int i = 0; i < COUNT; ++i) st_async(&sent[rank - 1][first + i], values[i], delivered, 0);
       return false;
     }
-    wait_for_phase(delivered, 0);
+    mbarrier_wait(delivered, 0);
 #pragma unroll
     for (int i = 0; i < COUNT * (BLOCKS - 1); ++i) values[i % COUNT] += sent[i / COUNT][first + i % COUNT];
     return true;

@@ -38,7 +38,7 @@ INLINE float load_factor(const float* optional) { return optional ? __uint_as_fl
 
 template <class T> INLINE u32 mul2(u32 a, u32 b) { return fma2<T>(a, b, 0x80008000u); }
 
-INLINE float silu(float v) { return v * reciprocal(1.f + power_of_two(-1.44269504f * v)); }
+INLINE float silu(float v) { return v * rcp_approx(1.f + ex2_approx(-1.44269504f * v)); }
 
 // Two E4M3 scales, times 2^7, as a pair of f16. 448 allows no more.
 INLINE u32 scales_x128(u32 bytes) { return mul2<f16>(e4m3x2_to_f16x2(bytes), 0x58005800u); }

@@ -1,4 +1,4 @@
-// One wrapper for each PTX instruction. tests/emulation/ptx.h has a host version of each.
+// One wrapper for each PTX instruction. tests/support/emulation/ptx.h has a host version of each.
 
 // A read-only load from global memory. L1 says whether the line stays in that cache; WIDE has L2 fetch 256 bytes.
 #define LOAD_WITH(HINTS)                                                                                     \
@@ -69,12 +69,12 @@ INLINE float f16_to_float(u16 bits) {
   return d;
 }
 
-INLINE float power_of_two(float v) {
+INLINE float ex2_approx(float v) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
 
-INLINE float reciprocal(float v) {
+INLINE float rcp_approx(float v) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
@@ -135,14 +135,14 @@ INLINE Bytes<16> ldmatrix(const void* row) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; @p cp.async" HINTS " [%0], [%1], %4, %2; }"    \
                ::"r"(to), "l"(from), "r"(wanted ? BYTES : 0), "r"(u32(skip)), "n"(BYTES) : "memory");
 template <int BYTES, bool L1 = false, bool WIDE = false>
-INLINE void copy_async(u32 to, const void* from, bool wanted = true, bool skip = false) {
+INLINE void cp_async(u32 to, const void* from, bool wanted = true, bool skip = false) {
   if constexpr (L1 || BYTES < 16) { COPY_WITH(".ca.shared.global") }
   else if constexpr (WIDE) { COPY_WITH(".cg.shared.global.L2::256B") }
   else { COPY_WITH(".cg.shared.global") }
 }
 
 // The same for the first `bytes` of an aligned word. The others become zero, and are not read.
-INLINE void copy_word_async(u32 to, const void* from, u32 bytes) {
+INLINE void cp_async_partial_word(u32 to, const void* from, u32 bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -153,23 +153,23 @@ template <class T> INLINE T opaque(T address) {
   return address;
 }
 
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the last PENDING groups of this thread's copies.
-template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-INLINE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+INLINE void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // Lets the next kernel start early, if it was launched to overlap. A kernel that waits for the one before calls this
 // only afterwards, or else a whole chain of kernels would start at once and crowd onto a few SMs.
-INLINE void let_next_kernel_start() {
+INLINE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // In a launch that overlaps, waits until the kernel before has ended and its writes can be seen.
-INLINE void wait_for_previous_kernel() {
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

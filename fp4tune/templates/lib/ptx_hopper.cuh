@@ -1,73 +1,73 @@
-// Wrappers for the instructions that need sm_90. tests/emulation/ptx_hopper.h has a host version of each.
+// Wrappers for the instructions that need sm_90. tests/support/emulation/ptx_hopper.h has a host version of each.
 
 // The barrier of the cluster's threads that have not ended. It orders no stores, and so need not wait for them.
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of another block of the cluster.
-INLINE u32 address_in_block(const void* p, u32 rank) {
+INLINE u32 mapa(const void* p, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
   return address;
 }
 
 // An mbarrier. A phase ends when its count has arrived and the bytes that it expects have been copied.
-struct Barrier { u64 state; };
+struct Mbarrier { u64 state; };
 
-INLINE void init_barrier(Barrier& barrier, int count) {
+INLINE void mbarrier_init(Mbarrier& barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(count) : "memory");
 }
 
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-INLINE void arrive(Barrier& barrier) {
+INLINE void mbarrier_arrive(Mbarrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-INLINE void arrive_in_block(Barrier& barrier, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&barrier, rank)) : "memory");
+INLINE void mbarrier_arrive_remote(Mbarrier& barrier, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(&barrier, rank)) : "memory");
 }
 
-INLINE void arrive_expecting(Barrier& barrier, u32 bytes) {
+INLINE void mbarrier_arrive_expect_tx(Mbarrier& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
 
-INLINE void expect_bytes(Barrier& barrier, u32 bytes) {
+INLINE void mbarrier_expect_tx(Mbarrier& barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
 
 // Sends four floats to another block of the cluster, where they count as 16 bytes at its barrier.
-INLINE void send_to_block(void* to, const float* four, Barrier& barrier, u32 rank) {
+INLINE void st_async_v4(void* to, const float* four, Mbarrier& barrier, u32 rank) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
-               ::"r"(address_in_block(to, rank)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
-               "r"(address_in_block(&barrier, rank)) : "memory");
+               ::"r"(mapa(to, rank)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+               "r"(mapa(&barrier, rank)) : "memory");
 }
 
 // The same for one float, which counts as 4 bytes.
-INLINE void send_one_to_block(float* to, float value, Barrier& barrier, u32 rank) {
+INLINE void st_async(float* to, float value, Mbarrier& barrier, u32 rank) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
-               ::"r"(address_in_block(to, rank)), "f"(value), "r"(address_in_block(&barrier, rank)) : "memory");
+               ::"r"(mapa(to, rank)), "f"(value), "r"(mapa(&barrier, rank)) : "memory");
 }
 
 // Arrives once the asynchronous copies that this thread has started are done.
-INLINE void arrive_after_copies(Barrier& barrier) {
+INLINE void cp_async_mbarrier_arrive(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-INLINE void wait_for_phase(Barrier& barrier, u32 parity) {
+INLINE void mbarrier_wait(Mbarrier& barrier, u32 parity) {
   asm volatile("{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra WAIT; }"
                ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
 
 // From global to shared memory, by the copy engine. Addresses and size are multiples of 16 bytes.
-INLINE void copy_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+INLINE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
 // A bulk copy to the same place, and barrier, in each block of the cluster.
-template <int BLOCKS> INLINE void multicast_bulk(void* to, const void* from, u32 bytes, Barrier& barrier) {
+template <int BLOCKS> INLINE void tma_load_1d_multicast(void* to, const void* from, u32 bytes, Mbarrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(u16((1 << BLOCKS) - 1))
                : "memory");
@@ -77,7 +77,7 @@ template <int BLOCKS> INLINE void multicast_bulk(void* to, const void* from, u32
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // Copies the box that starts at (row, column) to each of BLOCKS blocks. What lies outside the matrix becomes zero.
-template <int BLOCKS> INLINE void copy_box(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
+template <int BLOCKS> INLINE void tma_load_2d(void* to, const TensorMap& map, int row, int column, Mbarrier& barrier) {
   if constexpr (BLOCKS > 1)
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)),
@@ -98,19 +98,19 @@ template <int COUNT> INLINE void stmatrix_transposed(void* row, const u32 (&m)[C
 }
 
 // Lets wgmma see what this thread has stored to shared memory.
-INLINE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Keeps the compiler from moving work on these registers across this point, and so into a running wgmma.
-template <class T, int COUNT> INLINE void pin(T (&registers)[COUNT]) {
+template <class T, int COUNT> INLINE void fence_operand(T (&registers)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     if constexpr (Same<T, float>::value) asm volatile("" : "+f"(registers[i])::"memory");
     else if constexpr (Same<T, u32>::value) asm volatile("" : "+r"(registers[i])::"memory");
-    else pin(registers[i]);
+    else fence_operand(registers[i]);
   }
 }
 

@@ -1,0 +1,1 @@
+"""Comparisons with other libraries, plots and reports."""

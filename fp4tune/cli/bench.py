@@ -1,0 +1,82 @@
+"""The command that compares fp4tune with other libraries."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from fp4tune.bench import plot as bench_plot
+from fp4tune.cli import options as o
+from fp4tune.cli.measuring import named_problems
+from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json
+from fp4tune.codegen.kernel import config_text
+from fp4tune.db.reader import Reader
+from fp4tune.errors import Fp4tuneError
+from fp4tune.families import DEFAULT_FAMILY
+from fp4tune.paths import user_path
+from fp4tune.runtime import devices
+from fp4tune.runtime.choice import store_path
+from fp4tune.runtime.explain import explanation
+
+
+@o.with_variant
+def bench(
+    *,
+    shape: o.Shapes = None,
+    shapes: o.ShapesFile = None,
+    family: o.FamilyName = DEFAULT_FAMILY,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the times: a .png, .svg or .pdf.")] = None,
+    device: o.Device = None,
+    variant: o.Variant,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
+    """Time each shape's kernel beside the read floor and other libraries'."""
+    if plot:
+        bench_plot.require_plottable(user_path(plot))
+    problems = named_problems(shape, shapes, family, variant)
+    target = devices.local_target(device or 0)
+    with Reader(store_path(db)) as store:
+        choices = [explanation(store, problem, target) for problem in problems]
+
+    from fp4tune.bench import comparison
+
+    comparison.use_device(device or 0)
+    results, status = [], 0
+    for chosen in choices:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they compile
+                found = comparison.compare(chosen, device or 0)
+        except Fp4tuneError as error:
+            say(f"error: {error}")
+            status = 1
+            continue
+        if failure := next((each for each in found.entries if each.kind != "baseline" and not each.us), None):
+            say(f"error: {chosen.problem}: {failure.name} {failure.note}")
+            status = 1
+        result = subject_json(chosen.problem, target) | {"config": dict(chosen.config), "source": chosen.source}
+        results.append(result | {"cold_l2": found.cold_l2, "kernels": [vars(entry) for entry in found.entries]})
+        if not json:
+            print(f"{heading(chosen.problem, target)}\nconfig  {config_text(chosen.config)}")
+            _print_times(results[-1])
+    if json:
+        print_json(results)
+    if plot and results:
+        bench_plot.plot(results, user_path(plot))
+        say(f"Wrote {plot}.")
+    raise Exit(status)
+
+
+def _print_times(result: dict[str, Any]) -> None:
+    ours = result["kernels"][0]["us"]
+
+    def row(name: str, us: float | None, spread_us: float | None, note: str, **_: object) -> list[str]:
+        figures = (us, spread_us, us / ours if us and ours else None)
+        return [name, *("-" if figure is None else f"{figure:.2f}" for figure in figures), note]
+
+    print_table(("kernel", "us", "spread", "x fp4tune", "note"), [row(**kernel) for kernel in result["kernels"]])
+    if not result["cold_l2"]:
+        print("The weights are so small that they stayed in the L2 cache while they were timed.")
+    print(flush=True)

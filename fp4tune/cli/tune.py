@@ -1,0 +1,117 @@
+"""The command that tunes a whole model."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from fp4tune.cli import options as o
+from fp4tune.cli.measuring import sigterm_interrupts
+from fp4tune.cli.printing import print_json, print_table, problem_json, say, winner_json
+from fp4tune.codegen.problem import Problem
+from fp4tune.db.records import Winner
+from fp4tune.errors import NoGpuError
+from fp4tune.tuner.search.settings import parse_budget
+
+if TYPE_CHECKING:
+    from fp4tune.integrations.transformers.workload import Use
+
+
+def tune(
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder, a safetensors file or a Hugging Face id.")],
+    tokens: Annotated[
+        list[str] | None, Option(metavar="LIST", help="Tokens in a forward pass, such as 1,16,512. Default: 1,16.")
+    ] = None,
+    budget: Annotated[str | None, Option(metavar="TIME", help="For all the shapes together: 90s, 5m.")] = None,
+    tp: Annotated[int, Option(metavar="N", min=1, help="Tune the shapes of one of N tensor-parallel ranks.")] = 1,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the shapes, and measure nothing.")] = False,
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="Of the activations. Default: the model's.")] = None,
+    device: o.Device = None,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
+    """Tune every shape of a 4-bit checkpoint. Run it again to resume."""
+    counts, seconds = _token_counts(",".join(tokens or ["1,16"])), None if budget is None else parse_budget(budget)
+
+    from fp4tune.cli.progress import Watcher
+    from fp4tune.integrations.transformers.workload import workload
+    from fp4tune.tuner import api
+    from fp4tune.tuner.budget import shares, spend, stored_winners
+
+    uses = workload(model, counts, tp, dtype)
+    parts = shares({use.problem: use.calls for use in uses})
+    if dry_run:
+        return _show(uses, parts, None, json)
+    say(f"{model}: {len(uses)} shapes")
+    started, watcher, status = time.monotonic(), Watcher(), 0
+    try:
+        with api.open_measurers([device or 0]) as (measurer,):
+            try:
+                with watcher, sigterm_interrupts():
+                    status = int(any(run.error for run in spend(parts, measurer, seconds, db, watcher, started)))
+            except KeyboardInterrupt:
+                status = 130
+            winners = stored_winners(list(parts), measurer, db)
+    except NoGpuError as error:
+        raise NoGpuError(f"{error}. To list the shapes without one, add --dry-run") from None
+    _show(uses, parts, winners, json)
+    if status == 130 or len(winners) < len(uses):
+        cause = {0: "The budget is spent", 1: "A search failed", 130: "Interrupted"}[status]
+        say(f"{cause}: {len(winners)} of {len(uses)} shapes are tuned. The same command resumes.")
+    raise Exit(status)
+
+
+def _token_counts(text: str) -> list[int]:
+    words = re.split(r"[,;\s]+", text.strip(" ,;[]"))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
+        raise ValueError(f"bad token counts {text!r}: write positive whole numbers, such as 1,16,2048")
+    return [int(word) for word in words]
+
+
+def _show(
+    uses: Sequence[Use], parts: Mapping[Problem, float], winners: Mapping[Problem, Winner] | None, json: bool
+) -> None:
+    if json:
+        return print_json([_use_json(use, parts[use.problem], (winners or {}).get(use.problem)) for use in uses])
+    rows = []
+    for m in dict.fromkeys(use.problem["m"] for use in uses):
+        here = [use for use in uses if use.problem["m"] == m]
+        for use in here:
+            problem = use.problem
+            cells = [str(m), ", ".join(use.layers), str(use.calls), problem.family, f"{problem['n']}x{problem['k']}"]
+            last = [f"{parts[problem]:.0%}"] if winners is None else _times([(1, winners.get(problem))])
+            rows.append([*cells, _format(problem), *last])
+        if winners is not None:
+            total = _times([(use.calls, winners.get(use.problem)) for use in here])
+            rows.append([str(m), "all", str(sum(use.calls for use in here)), "", "", "", *total])
+    last = ["budget"] if winners is None else ["before us", "after us", "speedup"]
+    print_table(["tokens", "layer", "calls", "family", "n x k", "variant", *last], rows)
+
+
+def _format(problem: Problem) -> str:
+    words = [problem.option("weights")]
+    if words == ["int4"]:
+        words += [f"group {problem.option('group_size')}", f"{problem.option('scale_dtype')} scales"]
+        words += ["zero points"] * (problem.option("zero_points") == "yes")
+    return ", ".join([*words, problem.option("dtype")])
+
+
+def _times(winners: list[tuple[int, Winner | None]]) -> list[str]:
+    """Of some calls, with the default configs and with the winners."""
+    tuned = [(calls, winner) for calls, winner in winners if winner]
+    if len(tuned) < len(winners):
+        return ["", "not tuned", ""]
+    after = sum(calls * winner.us for calls, winner in tuned)
+    if not all(winner.default_us for _, winner in tuned):
+        return ["", f"{after:.2f}", ""]
+    before = sum(calls * (winner.default_us or 0) for calls, winner in tuned)
+    return [f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}"]
+
+
+def _use_json(use: Use, share: float, winner: Winner | None) -> dict[str, Any]:
+    own = {"layers": list(use.layers), "calls": use.calls, "share": share, "us": None, "default_us": None}
+    return problem_json(use.problem) | own | (winner_json(winner) if winner else {})

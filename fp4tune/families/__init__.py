@@ -1,0 +1,14 @@
+"""The built-in operations, one folder each. The modules beside the folders hold what several of them share."""
+
+from fp4tune.codegen.registry import all_families, get_family, register_family
+from fp4tune.families.int4_gemv.family import Int4Gemv
+from fp4tune.families.linear.family import Linear, Swiglu
+from fp4tune.families.nvfp4_dual_gemm.family import Nvfp4DualGemm
+from fp4tune.families.nvfp4_gemv.family import Nvfp4Gemv
+
+__all__ = ["DEFAULT_FAMILY", "all_families", "get_family", "register_family"]
+
+DEFAULT_FAMILY = Nvfp4Gemv.name
+
+for _family in (Nvfp4Gemv, Int4Gemv, Nvfp4DualGemm, Linear, Swiglu):
+    register_family(_family())

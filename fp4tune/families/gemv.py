@@ -1,0 +1,79 @@
+"""What the kernels for one or a few vectors share: how warps and blocks divide a row."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
+from fp4tune.codegen.target import Target
+from fp4tune.integers import ceil_div, round_up
+
+K_WARPS = Knob("k_warps", (1, 2, 4, 8, 16), "most warps along k; fewer are used if they need no more turns")
+UNROLL = Knob("unroll", (1, 2, 4), "pieces of a row that a warp loads in one turn")
+VECTOR = Knob("vector", (4, 8, 16), "bytes of codes in one load")
+CACHE = Knob(
+    "cache",
+    ("bypass", "wide", "plain"),
+    "bypass: codes skip L1, and L2 fetches 256 bytes of them at a time; wide: and of scales; plain: no hints",
+)
+PREFETCH = Knob("prefetch", (0, 1), "load the next turn before working on this one")
+SPLIT = Knob("split", (1, 2, 4, 8, 16, 32, 64), "blocks along k; a cluster or a second kernel adds their sums in order")
+LARGEST_CLUSTER = 8  # that every card with clusters allows
+_MOST_SENT = 32 << 10  # bytes, to the first block of a cluster
+
+
+class Division(NamedTuple):
+    """How a row of pieces is shared out. gemv/division.cu.j2 derives the same."""
+
+    turns: int
+    warps: int
+
+
+def divide(pieces: int, config: Config) -> Division:
+    loads = ceil_div(pieces, config["split"] * config.get("unroll", 1))
+    turns = ceil_div(loads, config["k_warps"])
+    return Division(turns, ceil_div(loads, turns))
+
+
+def is_large(elements: int, target: Target) -> bool:
+    """Whether a matrix takes long enough to read that bandwidth, not latency, sets its time."""
+    return elements > target.sms << 15
+
+
+def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> str | None:
+    division = divide(pieces, config)
+    if division.warps <= config["k_warps"] // 2:
+        return "a smaller k_warps gives the same kernel"
+    if config.get("unroll", 1) * config["split"] > pieces:
+        return "the row is too short for this unroll and split"
+    if config.get("prefetch") and division.turns == 1:
+        return "there is no next turn to prefetch"
+    if config["split"] > 1 and row_blocks * config["split"] > 4 * target.sms:
+        return "fewer blocks along k fill the GPU"
+    return None
+
+
+def can_cluster(target: Target, split: int) -> bool:
+    return target.capability >= 90 and split <= LARGEST_CLUSTER
+
+
+def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, config: Config, terms: int = 1) -> Schedule:
+    """Split the launch of a kernel whose blocks each have `block_sums` sums. An output is made of `terms` sums."""
+    split, blocks = config["split"], whole.grid[0]
+    if split == 1:
+        return Schedule((whole,))
+    sent = 8 + 4 * (split - 1) * block_sums  # the size of ClusterSums, in lib/cluster.cuh
+    shared = whole.shared_bytes + round_up(sent, 16)
+    if can_cluster(target, split) and sent <= _MOST_SENT and shared <= target.shared_bytes:
+        return Schedule((replace(whole, grid=(blocks * split, 1, 1), shared_bytes=shared, cluster=split),))
+    add = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
+    return Schedule((replace(whole, grid=(blocks, split, 1)), add), 4 * outputs * terms * split)
+
+
+def at_most(limit: float, knob: Knob) -> int:
+    """The largest of a knob's values that is within the limit, or else the smallest."""
+    return max((int(value) for value in knob.values if int(value) <= limit), default=int(knob.values[0]))
+
+
+def at_least(wanted: float, knob: Knob) -> int:
+    """The smallest of a knob's values that is enough, or else the largest."""
+    return min((int(value) for value in knob.values if int(value) >= wanted), default=int(knob.values[-1]))

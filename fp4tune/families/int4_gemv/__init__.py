@@ -1,0 +1,1 @@
+"""The INT4 GEMV."""

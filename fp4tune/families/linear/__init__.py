@@ -1,0 +1,1 @@
+"""`linear` and `swiglu`."""

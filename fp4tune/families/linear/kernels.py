@@ -1,0 +1,233 @@
+"""The kernels that multiply 16-bit activations by packed weights, for `linear` and `swiglu` alike."""
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel, TmaDescriptor
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.families import gemv, wgmma
+from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS, Layout
+from fp4tune.integers import ceil_div, round_up
+
+OVERLAP = Knob("overlap", (0, 1), "start while the kernel before still runs, and fetch weights meanwhile")
+_TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
+_TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
+_SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
+
+
+@lru_cache(1024)
+def layout_of(problem: Problem) -> Layout:
+    options = (problem.option(name) for name in ("weights", "group_size", "zero_points", "scale_dtype"))
+    return Layout.of(problem["n"], problem["k"], *options)
+
+
+class Share(NamedTuple):
+    """What one SM takes: so many tiles, over one of `split` parts of k."""
+
+    tiles: int
+    split: int
+
+
+class FewTokensKernel(TemplateKernel):
+    """What linear/mma_common.cu.j2 gives both of the mma.sync kernels."""
+
+    def __init__(self, *, gated: bool) -> None:
+        self.gated = gated
+
+    @abstractmethod
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        """The shared memory that each team of warps along k stages its operands in."""
+
+    def tiles(self, problem: Problem) -> int:
+        return ceil_div(problem["n"], 8 if self.gated else 16)
+
+    def blocks(self, problem: Problem, config: Config) -> int:
+        across = ceil_div(self.tiles(problem), config["tiles"] * config.get("row_warps", 1))
+        return across * ceil_div(problem["m"], config["tokens"])
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["overlap"] and target.capability < 90:
+            return f"{target.arch} cannot overlap launches"
+        if config["tokens"] * config["tiles"] > 128:
+            return "the sums would not fit in registers"
+        return None
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        m = problem["m"]
+        if config["tokens"] != min(max(m, 8), 64) and (m <= 32 or config["tokens"] != 32):
+            return "the block's tokens do not match the problem's"
+        blocks, tiles = self.blocks(problem, config), config["tiles"] * config.get("row_warps", 1)
+        if tiles >= 2 * self.tiles(problem):
+            return "a smaller block holds all the rows"
+        if gemv.is_large(problem["n"] * problem["k"], target):
+            waves, warps = blocks * config["split"] / target.sms, config["k_warps"] * config.get("row_warps", 1)
+            if target.arch == "sm_90a" and m > FEW_TOKENS:
+                return "wgmma is far faster on this many tokens"
+            if waves < 0.7 * math.ceil(waves) and (tiles > 1 or config["split"] > 1):
+                return "the blocks would leave too many SMs idle"
+            if math.ceil(waves) * warps < 7:
+                return "too few warps would be at work"
+            if 8 * tiles < min(m, config["tokens"]) and self.tiles(problem) > 1.4 * target.sms:
+                return "the activations would outweigh the weights too far"
+        return gemv.wasteful(layout_of(problem).k_tiles, blocks, target, config)
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        teams, row_warps = gemv.divide(layout_of(problem).k_tiles, config).warps, config.get("row_warps", 1)
+        tokens, rows = min(problem["m"], config["tokens"]), 16 * config["tiles"] * row_warps
+        shared = teams * max(self.staged_bytes(problem, config), round_up(4 * tokens * (rows + 4), 128))
+        grid, threads = (self.blocks(problem, config), 1, 1), 32 * teams * row_warps
+        whole = Launch("linear", grid, threads, shared, overlap=bool(config["overlap"]))
+        return gemv.schedule(whole, tokens * rows, problem["m"] * problem["n"], target, config, 1 + self.gated)
+
+    def share(self, problem: Problem, target: Target) -> Share:
+        """The division of the weights that gives the busiest SM least to load, at a price for each split."""
+        steps, tokens = layout_of(problem).k_tiles, min(problem["m"], 16)
+        tiles = self.tiles(problem) * ceil_div(problem["m"], 64)
+        shares = [
+            Share(ceil_div(tiles, max(1, target.usable_sms(split) // split)), split)
+            for split in (1, 2, 4, 8, 16)
+            if split == 1 or steps >= (10 if gemv.can_cluster(target, split) else 16) * split
+        ]
+        # A step of 16 tokens takes about as long to load as one of a tile.
+        return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
+
+    def fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
+        """A config with these knobs, and only the warps that k and memory allow."""
+        config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
+        config |= knobs
+        loads = ceil_div(layout_of(problem).k_tiles, config.get("unroll", 1) * config["split"])
+        config["k_warps"] = min(config["k_warps"], gemv.at_least(loads, gemv.K_WARPS))
+        while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
+            config["k_warps"] //= 2
+        return {"kernel": self.name} | {knob.name: config[knob.name] for knob in self.knobs}
+
+
+class MmaKernel(FewTokensKernel):
+    name = "mma"
+    template = "linear/mma.cu.j2"
+    knobs = (
+        _TOKENS,
+        _TILES,
+        gemv.K_WARPS,
+        gemv.UNROLL,
+        replace(gemv.VECTOR, values=(8, 16)),
+        replace(gemv.CACHE, doc=f"{gemv.CACHE.doc}. With bypass, 8 tokens or more skip L1 too"),
+        Knob("prefetch", (0, 1, 2), "load the next turn: 0 after this one's work, 1 during it, 2 before it"),
+        _SPLIT,
+        OVERLAP,
+    )
+
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        return 256 * min(problem["m"], config["tokens"]) * config["unroll"] * (1 + bool(config["prefetch"]))
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        tiles, loaded = config["tiles"], config["unroll"] * (1 + bool(config["prefetch"]))
+        if tiles * loaded > 8 or (tiles * (config["tokens"] + 8 * loaded) > 96 and config["k_warps"] > 8):
+            return "the loads and sums would take too many registers"
+        if gemv.is_large(problem["n"] * problem["k"], target) and (config["vector"] < 16 or config["cache"] == "plain"):
+            return "a matrix this large needs the widest loads"
+        return super().wasteful(problem, target, config)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        knobs = (self._light if problem["m"] <= 4 else self._heavy)(problem, target)
+        return self.fitted(problem, target, vector=16, cache="wide", **knobs)
+
+    def _light(self, problem: Problem, target: Target) -> dict[str, int]:
+        """Blocks of one tile, several of which fit on an SM."""
+        tiles, split = self.share(problem, target)
+        steps = ceil_div(layout_of(problem).k_tiles, split)
+        k_warps = 16 if self.tiles(problem) <= (2 if split > 1 else 2.6) * target.sms else 8
+        long = steps > 8 * k_warps
+        unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
+        if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
+            split, unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
+        return {"tiles": 1, "k_warps": k_warps, "unroll": unroll, "prefetch": int(long), "split": split}
+
+    def _heavy(self, problem: Problem, target: Target) -> dict[str, int]:
+        """Blocks that each take an SM's whole share, if they can."""
+        m, (tiles, split) = problem["m"], self.share(problem, target)
+        if tiles > 2:  # a split would only add blocks
+            tiles, split = ceil_div(self.tiles(problem), target.sms), 1
+        steps, k_warps = ceil_div(layout_of(problem).k_tiles, split), 16 if m <= (32 if tiles == 1 else 16) else 8
+        # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
+        prefetch = 2 if problem.option("weights") == "int4" and steps > 2 * k_warps else int(steps > k_warps)
+        tiles = 3 if tiles == 3 and m <= 16 else min(2, tiles)
+        return {"tiles": tiles, "k_warps": k_warps, "unroll": 1, "prefetch": prefetch, "split": split}
+
+
+class RingKernel(FewTokensKernel):
+    name = "ring"
+    template = "linear/ring.cu.j2"
+    knobs = (
+        _TOKENS,
+        _TILES,
+        Knob("row_warps", (1, 2, 3, 4, 5, 6, 7, 8), "warps that take other tiles and share their activations"),
+        gemv.K_WARPS,
+        Knob("stages", (2, 3, 4), "turns that shared memory holds"),
+        _SPLIT,
+        OVERLAP,
+    )
+
+    def staged_bytes(self, problem: Problem, config: Config) -> int:
+        weights = 2 * config["tiles"] * config["row_warps"] * (CODE_BYTES + layout_of(problem).scale_tile_bytes)
+        return config["stages"] * round_up(256 * min(problem["m"], config["tokens"]) + weights, 128)
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["row_warps"] > 1 and config["k_warps"] > 15:
+            return "a block has too few barriers for this many teams"
+        return super().illegal(problem, target, config)
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if problem["m"] < 8:
+            return "with so few activations to stage, registers are quicker"
+        if config["tiles"] * config["row_warps"] * config["k_warps"] > 32:
+            return "the block would take too many registers"
+        return super().wasteful(problem, target, config)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        """As few blocks as can be on each SM, and equally many on all."""
+        share, split = self.share(problem, target)
+        block = min(ceil_div(share, ceil_div(share, 16)), self.tiles(problem))  # tiles
+        tiles = 1 if block <= 5 else 2
+        if problem["m"] <= 32 and layout_of(problem).k_tiles >= 32 * split:  # enough for eight teams of warps
+            tiles = {3: 3, 4: 2}.get(block, tiles)
+        row_warps = ceil_div(block, tiles)
+        k_warps, stages = gemv.at_most(min(8, 20 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
+        return self.fitted(
+            problem, target, tiles=tiles, row_warps=row_warps, k_warps=k_warps, stages=stages, split=split
+        )
+
+
+class WgmmaKernel(wgmma.WgmmaKernel):
+    template = "linear/wgmma.cu.j2"
+    knobs = (*wgmma.KNOBS, OVERLAP)
+
+    def __init__(self, *, gated: bool) -> None:
+        self.gated = gated
+
+    def chunk_bytes(self, problem: Problem, config: Config) -> int:
+        return 4 * config["groups"] * config["unroll"] * (CODE_BYTES + layout_of(problem).scale_tile_bytes)
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if problem["m"] <= FEW_TOKENS < config["tokens"]:
+            return "the tile is wider than the problem has tokens"
+        return super().illegal(problem, target, config)
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if problem["m"] < 16:
+            return "most of the narrowest wgmma would be idle"
+        return super().wasteful(problem, target, config)
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        launch = self.launch("linear", problem, target, config, overlap=bool(config["overlap"]))
+        return Schedule(
+            (
+                replace(
+                    launch, boxes=TmaDescriptor("x", "tokens", problem["k"], config["tokens"] // config["multicast"])
+                ),
+            )
+        )

@@ -1,0 +1,127 @@
+"""The Hopper pipeline in wgmma_pipeline.cu.j2, which every family that multiplies many tokens shares."""
+
+import math
+from abc import abstractmethod
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.integers import ceil_div, round_up
+
+TOKENS = Knob("tokens", (16, 32, 64, 128, 192, 256), "tokens in a tile")
+KNOBS = (
+    TOKENS,
+    Knob("groups", (1, 2, 3), "consumer warp groups, each with 64 rows of weights"),
+    Knob("stages", (2, 3, 4, 5, 6), "of activations in shared memory"),
+    Knob("weight_stages", (2, 3, 4, 6), "chunks of weights in shared memory"),
+    Knob("unroll", (2, 4, 8), "panels of 64 k in a chunk"),
+    Knob("multicast", (1, 2), "blocks in a cluster that share their activations"),
+    Knob("split", (1, 2, 3, 4, 8), "blocks in a cluster that share a tile's k"),
+    Knob("persistent", (0, 1), "one block for each SM, which loops over tiles"),
+)
+
+
+def _span(config: Config) -> int:
+    """Panels in a stage of activations."""
+    return min(config["unroll"] // 2, ceil_div(128, config["tokens"]))
+
+
+class WgmmaKernel(TemplateKernel):
+    name = "wgmma"
+    gated: bool  # a tile's rows are half gate and half up
+
+    @abstractmethod
+    def chunk_bytes(self, problem: Problem, config: Config) -> int:
+        """The size of the template's `Chunk`."""
+
+    def _columns(self, config: Config) -> int:
+        return config["groups"] * (32 if self.gated else 64)
+
+    def tiles(self, problem: Problem, config: Config) -> int:
+        columns = round_up(ceil_div(problem["n"], self._columns(config)), config["multicast"])
+        return dict(problem.dims).get("l", 1) * ceil_div(problem["m"], config["tokens"]) * columns
+
+    def shared_bytes(self, problem: Problem, config: Config) -> int:
+        """The size of the template's `Shared`, which asserts that this is enough."""
+        tokens, groups, split = config["tokens"], config["groups"], config["split"]
+        owned = tokens // math.gcd(tokens // 8, split)
+        panels = config["stages"] * _span(config) * tokens * 128
+        stages = round_up(panels + config["weight_stages"] * self.chunk_bytes(problem, config), 1024)
+        inbox = 256 * (split - 1) * owned * groups
+        results = 2 * math.gcd(owned, 64) * (self._columns(config) + 8 * groups)
+        barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
+        return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + round_up(results + barriers, 1024)
+
+    def launch(self, function: str, problem: Problem, target: Target, config: Config, *, overlap: bool) -> Launch:
+        cluster, blocks = config["multicast"] * config["split"], self.tiles(problem, config) * config["split"]
+        if config["persistent"]:
+            blocks = min(blocks, target.sms // cluster * cluster)
+        threads, shared = 128 * (config["groups"] + 1), self.shared_bytes(problem, config)
+        return Launch(function, (blocks, 1, 1), threads, shared, cluster, overlap)
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if target.arch != "sm_90a":
+            return f"{target.arch} has no wgmma"
+        if config["tokens"] * config["groups"] > 576:
+            return "the sums would not fit in registers"
+        if config["split"] > 1 and (config["multicast"] > 1 or config["persistent"]):
+            return "a split of k goes with neither multicast nor persistent blocks"
+        if config["split"] > ceil_div(problem["k"], 64 * config["unroll"]):
+            return "k has fewer chunks than the split has parts"
+        if self.tiles(problem, config) >= 1 << 31:
+            return "there are too many tiles"
+        return None
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        tokens, m, place = config["tokens"], problem["m"], TOKENS.values.index(config["tokens"])
+        if place and ceil_div(m, int(TOKENS.values[place - 1])) == ceil_div(m, tokens):
+            return "fewer tokens need no more tiles"
+        tiles = self.tiles(problem, config)
+        if tokens < min(m, 64) or (tokens < min(m, 128) and tiles > 2 * target.sms):
+            return "the weights would be decoded too many times"
+        if m <= 64 and (
+            config["unroll"] < 4 or config["weight_stages"] > 4 or tiles * config["split"] < target.sms / 4
+        ):
+            return "too few weights would be on their way"
+        if config["multicast"] > 1 and tokens < 128:
+            return "there are too few activations to be worth sharing"
+        if config["persistent"] and tiles <= target.sms:
+            return "each block has one tile anyway"
+        if config["split"] > 1 and tiles * config["split"] > (1 if tokens > 64 else 4) * target.sms:
+            return "fewer blocks along k fill the GPU"
+        if tokens > 64 and (config["weight_stages"] * config["unroll"] > 12 or config["unroll"] > 4):
+            return "the tensor cores, not the weights, set the pace"
+        if tokens > 64 and config["groups"] == 1 and tiles > target.sms:
+            return "one group cannot keep the tensor cores busy"
+        if (
+            not max(4, config["unroll"])
+            <= config["stages"] * _span(config)
+            <= config["weight_stages"] * config["unroll"]
+        ):
+            return "the two rings are out of proportion"
+        return None
+
+    def estimate(self, problem: Problem, target: Target, config: Config) -> float:
+        """A rough time in cycles, good enough to choose a default tile and split."""
+        tokens, groups, split = config["tokens"], config["groups"], config["split"]
+        waves = ceil_div(self.tiles(problem, config) * split, target.usable_sms(split))
+        # Decoding adds to the tensor cores' time. Else the L2 sets the pace, or the latencies of a lone group.
+        weights = 290 if config.get("vector") == 8 else 145  # narrow copies take the decoding warps' turns
+        panel = max((2 * tokens + weights) * groups, 3.2 * tokens, 2 * tokens + 240)
+        finish = 500 + 6 * tokens * groups + 60 * split + (430 + 5 * tokens * groups) * (split > 1)
+        finish += 15 * tokens * groups * (split > 2 and tokens > 64)  # so many sums must wait for room
+        finish += 65 * (split == 3)  # which leaves all the finishing to one block
+        return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
+
+    def default(self, problem: Problem, target: Target, **others: int) -> Config:
+        def configure(tokens: int, groups: int, split: int) -> Config:
+            config = {"kernel": self.name, "tokens": tokens, "groups": groups, "stages": 0}
+            config |= {"weight_stages": 2 if tokens > 64 else 3, "unroll": 4, "multicast": 1, "split": split}
+            config |= {"persistent": int(split == 1 and self.tiles(problem, config) > target.sms), **others}
+            config["multicast"] = 2 if config["persistent"] and tokens > 128 else 1
+            roomy = (config | {"stages": stages} for stages in (4, 3, 2))
+            return next((each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes), {})
+
+        configs = [configure(int(t), g, s) for t in TOKENS.values for g in (1, 2, 3) for s in (1, 2, 3, 4, 8)]
+        legal = (config for config in configs if config and not self.illegal(problem, target, config))
+        return min(legal, key=lambda config: self.estimate(problem, target, config))

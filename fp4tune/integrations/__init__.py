@@ -1,0 +1,1 @@
+"""fp4tune inside other libraries."""

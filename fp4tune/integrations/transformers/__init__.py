@@ -1,0 +1,1 @@
+"""Loading 4-bit checkpoints with transformers."""

@@ -1,1 +1,0 @@
-"""Checkpoint readers, torch modules, and transformers models that stay in 4 bits."""

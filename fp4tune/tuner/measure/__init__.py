@@ -1,0 +1,1 @@
+"""Checking and timing candidates, on a GPU or from a recording."""

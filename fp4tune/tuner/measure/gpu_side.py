@@ -1,0 +1,97 @@
+"""The part of a search that touches the GPU. It lives in the worker process."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from fp4tune.codegen.family import Family
+from fp4tune.codegen.problem import Problem
+from fp4tune.errors import Fp4tuneError
+from fp4tune.families import register_family
+from fp4tune.runtime.plan import Plan, load_plan
+from fp4tune.tuner.measure import timing
+from fp4tune.tuner.measure.measurer import Candidate, Floor, Rejected, Time
+from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.tuner.measure.worker import Refusal
+
+_FINAL_ROUNDS = 7
+_MOST_IDLE_BYTES = 1 << 30
+_HOPELESS = 4  # times the best so far
+_RESOLVED_US = 300  # a single launch this long can be timed well enough without a graph
+
+
+class GpuSide:
+    def __init__(self, device: int) -> None:
+        if not torch.cuda.is_available():
+            cause = f"torch {torch.__version__} cannot use the GPU"
+            raise Refusal(Fp4tuneError(f"{cause}: install a CUDA build of torch that the driver supports"))
+        torch.cuda.set_device(device)
+        self._device = device
+        self._bench: ProblemData | None = None
+        self._floor: timing.Replay | None = None
+        self._finalists: list[timing.Replay] = []
+
+    @contextlib.contextmanager
+    def _memory(self) -> Iterator[None]:
+        """Running out of memory is no fault of a candidate's, and must not be stored as one."""
+        # The workspace of a finished graph stays reserved, and torch cannot release it during the next capture.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            cause = f"{self._problem} and its test data do not fit in the free memory of GPU {self._device}"
+            raise Refusal(Fp4tuneError(f"{cause}: free some, or tune a smaller shape")) from None
+
+    def prepare(self, family: Family, problem: Problem) -> Floor:
+        with contextlib.suppress(ValueError):  # known already, from an earlier pickle of its class
+            register_family(family)
+        self._problem, self._bench, self._floor, self._finalists = problem, None, None, []
+        torch.cuda.empty_cache()
+        with self._memory():
+            self._bench = ProblemData(problem)
+            self._floor = self._bench.floor()
+            return Floor(self._floor.time().us, self._bench.cold_l2)
+
+    def _checked(self, candidate: Candidate) -> tuple[ProblemData, Plan]:
+        bench = self._bench = self._bench or ProblemData(self._problem)
+        plan = load_plan(self._problem, candidate.config, self._device, candidate.cubin)
+        if reason := bench.mismatch(plan):
+            self._bench = None  # a wrong kernel may have written over the test data too
+            raise Refusal(Rejected("wrong", reason))
+        return bench, plan
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Time:
+        with self._memory():
+            bench, plan = self._checked(candidate)
+            if best_us and (us := _hopeless_time(bench, plan, max(_HOPELESS * best_us, _RESOLVED_US))):
+                return Time(us)
+            return bench.replay(plan).time()
+
+    def enter_final(self, candidate: Candidate, first: bool) -> None:
+        if first:
+            self._finalists = []
+        with self._memory():
+            bench, plan = self._checked(candidate)
+            self._finalists.append(bench.replay(plan))
+
+    def run_final(self) -> tuple[list[Time], float]:
+        assert self._floor
+        *times, floor = timing.time_together([*self._finalists, self._floor], _FINAL_ROUNDS)
+        return times, floor.us
+
+
+def _hopeless_time(bench: ProblemData, plan: Plan, limit_us: float) -> float | None:
+    """The time of one call if it is over the limit thrice, which spares a slow candidate hundreds of launches."""
+    times = []
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        plan(bench.arguments.inputs, bench.out, bench.binding.integers, bench.arguments.factors)
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end))
+        if times[-1] <= limit_us:
+            return None
+    return min(times)

@@ -1,0 +1,97 @@
+"""What a search needs from whatever measures: a GPU behind a worker process, or a recording."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.db.records import Origin, Outcome
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config that is ready to run."""
+
+    config: Config
+    cubin: bytes | None = None
+    binary_hash: str = ""  # candidates that share one are the same machine code, launched alike
+
+
+class Time(NamedTuple):
+    us: float  # the median, for one call
+    spread_us: float = 0.0  # between the quartiles
+
+
+class Floor(NamedTuple):
+    us: float
+    cold_l2: bool = True
+
+
+class Rejected(Exception):
+    """A candidate failed. That costs its trial and no more."""
+
+    def __init__(self, outcome: Outcome, detail: str, config: Config | None = None) -> None:
+        super().__init__(outcome, detail, config)
+        self.outcome, self.detail, self.config = outcome, detail, config
+
+
+class Measurer(ABC):
+    """Measures one problem at a time: the one last given to `begin`."""
+
+    target: Target
+    origin: Origin
+    compiler: str
+    driver: str
+    lookahead: int  # how many candidates to build ahead of the one being measured
+
+    @abstractmethod
+    def require(self, problem: Problem) -> None:
+        """Raise at once if this problem cannot be measured here."""
+
+    @abstractmethod
+    def space(self, problem: Problem) -> list[Config]:
+        """The configs to search, with the default first."""
+
+    @abstractmethod
+    def begin(self, problem: Problem) -> None:
+        """Start getting ready for a problem, without waiting."""
+
+    @abstractmethod
+    def floor(self) -> Floor:
+        """Wait until ready."""
+
+    @abstractmethod
+    def build(self, config: Config) -> Future[Candidate]:
+        """The future raises Rejected if the config does not compile."""
+
+    @abstractmethod
+    def measure(self, candidate: Candidate, best_us: float | None) -> Time:
+        """Check and time a candidate, or raise Rejected. One far slower than `best_us` may be timed roughly."""
+
+    @abstractmethod
+    def final(self, candidates: Sequence[Candidate]) -> tuple[list[Time], float]:
+        """Check the candidates again and time them in turns with the floor. Rejected names a config that failed."""
+
+    def ready(self) -> bool:
+        return True
+
+    def can_measure(self, config: Config) -> bool:
+        """Whether a legal config from outside the space can be measured too."""
+        return True
+
+    def warnings(self) -> list[str]:
+        """What the user should know about this problem's times."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever runs. Another thread may call this to end a measurement."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,117 @@
+"""Timing on the GPU: a CUDA graph of many launches that cycle through copies of the weights, so the L2 is cold."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+
+from fp4tune.codegen.kernel import Launch, Schedule
+from fp4tune.codegen.operands import Operand, Signature
+from fp4tune.codegen.render import environment, link
+from fp4tune.integers import ceil_div
+from fp4tune.runtime import devices
+from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.runtime.program import Program
+from fp4tune.tuner.measure.measurer import Time
+
+ROTATED_BYTES = 256 << 20
+MOST_COPIES = 512
+LEAST_LAUNCHES = 48
+REPLAYS = 9
+
+
+def copies_needed(nbytes: int) -> int:
+    wanted = max(ROTATED_BYTES, 4 * devices.l2_bytes(torch.cuda.current_device()))
+    return min(MOST_COPIES, ceil_div(wanted, nbytes))
+
+
+def launches_needed(flops: int) -> int:
+    """Long kernels need fewer launches in a graph to hide its gaps: 3 TFLOP is some milliseconds on any card."""
+    return min(LEAST_LAUNCHES, ceil_div(3 * 10**12, max(1, flops)))
+
+
+def l2_is_cold(nbytes: int) -> bool:
+    """False for weights so small that even the most copies we make stay in the L2."""
+    return nbytes * copies_needed(nbytes) >= 2 * devices.l2_bytes(torch.cuda.current_device())
+
+
+def _summary(samples: Sequence[float]) -> Time:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return Time(median, high - low)
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Replay:
+    """A graph that cycles through call(0) ... call(copies - 1) on the current device."""
+
+    def __init__(self, call: Callable[[int], object], copies: int, least_launches: int = LEAST_LAUNCHES) -> None:
+        self.calls = copies * ceil_div(least_launches, copies)
+        self._graph, self._call = torch.cuda.CUDAGraph(), call  # the call keeps its tensors alive
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+            call(0)
+            self._graph.capture_begin()
+            try:
+                for i in range(self.calls):
+                    call(i % copies)
+            finally:
+                self._graph.capture_end()
+        torch.cuda.synchronize()
+
+    def samples(self, replays: int) -> list[float]:
+        """Microseconds a call in each of several replays, after one to warm up."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for event in events:
+            self._graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1000 / self.calls for start, end in itertools.pairwise(events)]
+
+    def time(self, replays: int = REPLAYS) -> Time:
+        return _summary(self.samples(replays))
+
+
+def time_together(replays: Sequence[Replay], rounds: int = 5) -> list[Time]:
+    """Time rivals in turns, so that drift in clocks and temperature falls on all alike."""
+    samples: list[list[float]] = [[] for _ in replays]
+    for first in range(rounds):
+        for turn in range(len(replays)):
+            i = (first + turn) % len(replays)
+            samples[i] += replays[i].samples(3)
+    return [_summary(each) for each in samples]
+
+
+@cache
+def _floor_programs(arch: str) -> list[tuple[int, int, bytes]]:
+    def build(knobs: tuple[int, int]) -> tuple[int, int, bytes]:
+        source = link("", environment().get_template("read_floor.cu.j2").render(threads=knobs[0], unroll=knobs[1]))
+        return *knobs, cubin_for(source.text, arch)
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(build, itertools.product((128, 512), (2, 4, 8))))
+
+
+def read_floor(nbytes: int) -> Replay:
+    """The fastest of several kernels that read `nbytes` and do nothing else."""
+    device, vectors, copies = torch.cuda.current_device(), ceil_div(nbytes, 16), copies_needed(nbytes)
+    data = torch.randint(0, 256, (copies, 256 * ceil_div(nbytes, 256)), dtype=torch.uint8, device=device)
+    sink = torch.zeros(1, dtype=torch.int32, device=device)
+
+    signature = Signature(
+        (Operand("data", "u8", "", nbytes, 16),), Operand("sink", "u32", "", 4, 4), {"vectors": vectors}
+    )
+
+    def replay(threads: int, unroll: int, cubin: bytes) -> Replay:
+        schedule = Schedule((Launch("read_floor", (ceil_div(vectors, threads * unroll), 1, 1), threads),))
+        program = Program(cubin, schedule, signature, device)
+        return Replay(lambda i: program.launch([data[i].data_ptr(), sink.data_ptr()], (vectors,), ()), copies)
+
+    replays = [replay(*program) for program in _floor_programs(devices.local_target(device).arch)]
+    return min(replays, key=lambda each: each.time(5).us)

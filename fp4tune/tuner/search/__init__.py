@@ -1,0 +1,1 @@
+"""Choosing the configs to try, and the winner among them."""

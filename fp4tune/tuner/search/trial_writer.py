@@ -1,0 +1,80 @@
+"""The only writer of a search's events: it commits each as it comes, and keeps what an interruption needs."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from fp4tune.codegen.problem import Problem
+from fp4tune.db.records import SERVING, Trial, Winner, config_id
+from fp4tune.db.store import Store
+from fp4tune.families import get_family
+from fp4tune.runtime import choice
+from fp4tune.tuner.measure.measurer import Time
+from fp4tune.tuner.search.engine import Event, Notice, Started, beats, fastest_first, winner_of
+
+
+@dataclass
+class Run:
+    """How one problem's search stands."""
+
+    problem: Problem
+    started: Started | None = None
+    trials: dict[str, Trial] = field(default_factory=dict)  # the last of each config, the resumed ones included
+    notices: list[str] = field(default_factory=list)
+    winner: Winner | None = None
+    error: Exception | None = None
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        return dict(Counter(trial.outcome for trial in self.trials.values()))
+
+
+Observer = Callable[[Run, Event | Exception], None]
+
+
+class TrialWriter:
+    def __init__(self, store: Store, problems: list[Problem], observer: Observer | None = None) -> None:
+        self.store, self._observer = store, observer
+        self.runs = {problem: Run(problem) for problem in problems}
+
+    def note(self, problem: Problem, event: Event | Exception) -> None:
+        """An exception ends that problem's search, and no other."""
+        run = self.runs[problem]
+        if isinstance(event, Started):
+            run.started, run.trials = event, {config_id(trial.config): trial for trial in event.resumed}
+        elif isinstance(event, Trial):
+            assert run.started
+            run.trials[config_id(event.config)] = event
+            self.store.add_trials(run.started.search, [event])
+        elif isinstance(event, Notice):
+            run.notices.append(event.text)
+        elif isinstance(event, Winner):
+            self.store.put_winner(event)
+            run.winner = None if event.state == "failed" else event
+            choice.look_again()
+        else:
+            run.error = event
+        if self._observer:
+            self._observer(run, event)
+
+    def keep_best_so_far(self) -> None:
+        """For each search that has not ended, store its fastest trial unless the stored winner is as good."""
+        for run in self.runs.values():
+            failed = {trial.binary_hash for trial in run.trials.values() if trial.us is None} - {""}
+            ranked = fastest_first(trial for trial in run.trials.values() if trial.binary_hash not in failed)
+            if run.winner or not run.started or not ranked:
+                continue
+            key = run.started.search.key
+            default = run.trials.get(config_id(get_family(key.problem.family).default(key.problem, key.target)))
+            best = replace(
+                winner_of(run.started.search, ranked[0], default.us if default else None), state="interrupted"
+            )
+            stored = self.store.winner(key)
+            if stored and stored.status in SERVING:
+                again = run.trials.get(config_id(stored.config))
+                held = (
+                    Time(again.us, again.spread_us or 0.0) if again and again.us else Time(stored.us, stored.spread_us)
+                )
+                if not beats(Time(best.us, best.spread_us), held):
+                    continue
+            self.note(run.problem, best)

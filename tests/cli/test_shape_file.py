@@ -1,0 +1,80 @@
+import pytest
+
+from fp4tune.cli.shape_file import read_shapes
+
+BOTH = ["nvfp4-gemv m=7168 k=16384 l=1", "nvfp4-gemv m=4096 k=7168 l=8"]
+
+
+def read(content, family="nvfp4-gemv", **variant):
+    found = read_shapes(content if isinstance(content, bytes) else content.encode(), "shapes.csv", family, variant)
+    return [str(problem) for problem in found.problems]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "7168x16384\n4096x7168x8",
+        "\ufeff7168 X 16384\r\n\r\n4096\xd77168\xd78\r\n",
+        "7168,16384,\r4096,7168,8\r",
+        "7168;16384;1\n;;\n4096;7168;8\n",
+        '"7168","16384"\n"4096","7168","8"\n',
+        "7168.0\t16384.0\n4096.0\t7168.0\t8.0\n",
+        "# decode\n7168 16384  # up\n// batch\nK=7168, M=4096, L=8\n",
+        "Shapes of Llama-3 8B\n7168x16384\nNVFP4_GEMV 4096x7168x8\n",
+        "m,k,l\n7168,16384,\n4096,7168,8\n",
+        "sep=;\r\nLayers, exported 2026-01-02 10:30;;\r\n;;\r\nL;K;M\r\n1;16384;7168\r\n8;7168;4096\r\n",
+        'Layer, M (rows), K, L\n"up #1, fused","7,168","16,384",1\ndown,4096.0,7168.00,8\n',
+        "m;k;l\n7.168;16\xa0384;1\n4096,0;7168;8\n",
+        'Family,Shape\nnvfp4-gemv,7168x16384\n,"4096,7168,8"\n',
+        "shape\n7168,16384\n4096x7168x8\n",
+        ";7 168;16.384\n;4 096;7.168;8\n",
+        "```csv\nlayer,m,k,l\nup,7168,16384,1\ndown,4096,7168,8\nTotal,11264,23552,9\n```\n",
+        "m k l\n7168   16384 1\n4096 7168 8\n",
+        "| m | k | l |\n|---|---|---|\n| 7168 | 16384 | 1 |\n| 4096 | 7168 | 8 |\n",
+        "m,k\n7168,16384\nm,k,l\n4096,7168,8\n",
+        "m,k\n7168,16384\nnvfp4-gemv m=4096 k=7168 l=8\n",
+        "M\tK\tL\r\n7168\t16384\t1\r\n4096\t7168\t8\r\n".encode("utf-16"),
+        "Größen\n7168\xd716384\n4096\xd77168\xd78\n".encode("cp1252"),
+    ],
+)
+def test_files_as_they_are_saved(content):
+    assert read(content) == BOTH
+
+
+def test_a_line_overrides_the_command_lines_family_and_variant():
+    table = "family,m,k,DType\n,64,128,\n,64,128,FP16\nnvfp4-gemv,64,128,\n"
+    lines = "64x128\n64x128, dtype = fp16\nnvfp4-gemv 64x128\n"
+    expected = [f"int4-gemv m=64 k=128 dtype={each}" for each in ("bfloat16", "float16")]
+    for content in (table, lines):
+        assert read(content, "int4-gemv", dtype="bf16") == [*expected, "nvfp4-gemv m=64 k=128 l=1"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("64x128\n\n64x12o8\n", "line 3: bad shape"),
+        ("64x12o8\n64x128\n", "line 1: bad shape"),
+        ("m=64\n64x128\n", "line 1: .*k is missing"),
+        ("7168\n64x128\n", "line 1: .*k is missing"),
+        ("gemm 64x128\n", "line 1: unknown family"),
+        ("64x128\nthe end\n", "line 2"),
+        ("64,128,1\n,128,32\n", "line 2: .*is a cell empty"),
+        ("64,128\n#REF!,128\n", "line 2: bad shape"),
+        ("m,k\n64,100\n", "line 2: .*16"),
+        ("m,k\n7,168,16384\n", "line 2: it has 3 cells"),
+        ("m;k\n64.000;128\n", "line 2: 64.000 could be 64 or 64000"),
+        ("m,k\n64.5,128\n", "line 2: .*not a whole number"),
+        ("m,k,dtype\n64,128,fp16\n", "line 2: .*no option 'dtype'"),
+        ("m,k,m\n1,16,1\n", "line 1: .*twice"),
+        ("# nothing\n", "holds no shapes"),
+        (b"PK\3\4\0\0", "is not text"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message):
+    with pytest.raises(ValueError, match=f"shapes.csv.*{message}"):
+        read(content)
+
+
+def test_what_is_passed_over_is_noted():
+    first, second = read_shapes(b"My layers\nm,k,batch\n64,128,4\n", "f", "nvfp4-gemv", {}).notes
+    assert "line 1: skipping 'My layers'" in first and "ignoring the columns batch" in second

@@ -1,0 +1,190 @@
+"""The text of an export, and that nvcc builds it."""
+
+import ast
+import itertools
+import re
+import shlex
+import sys
+
+import pytest
+from exports import (
+    CONTESTS,
+    FAMILIES,
+    VARIANTS,
+    build,
+    default_of,
+    elaborate_configs,
+    needs_nvcc,
+    problem_of,
+    run,
+    schedule_of,
+)
+from typer.testing import CliRunner
+
+from fp4tune.cli import app
+from fp4tune.codegen.export import export, launcher_name
+from fp4tune.codegen.kernel import LibraryKernel
+from fp4tune.codegen.render import render
+from fp4tune.codegen.target import ARCHITECTURES, Target
+from fp4tune.families import get_family
+
+HOPPER = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132)
+SIZES = {"m": 40, "n": 264, "k": 16384, "l": 2}
+PROBLEM = problem_of("nvfp4-gemv", **SIZES)
+CONFIG = default_of(PROBLEM, HOPPER)
+AWKWARD_TEXTS = [
+    "two\nlines\r\nor\rthree\x0cor\u2028more\x85",
+    "ends in a backslash\\",
+    "backslash and blanks\\ \t",
+    "a trigraph??/",
+    "\\ " * 200,
+    "\\" * 200,
+    "\"\"\" ''' */ /* ${ name } <% x %>\n%% if",
+    "coding: utf-16",
+    "nul\0 escape\x1b[0m surrogate\udc80 reversed\u202e",
+    "",
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_banner_describes_the_kernel_that_follows_unchanged(family):
+    problem = problem_of(family, **SIZES)
+    config, signature = default_of(problem, HOPPER), get_family(family).signature(problem)
+    text = export(problem, HOPPER, config, provenance="tuned, 12.3 us")
+    assert render(problem, HOPPER, config).text in text
+    banner = text.partition("\n\n")[0]
+    assert all(line.startswith("//") for line in banner.splitlines())
+    words = " ".join(banner.replace("//", "").split())
+    layouts = [operand.doc for operand in (*signature.inputs, signature.output) if operand.name != "bias"]
+    for fact in (get_family(family).summary, "K = 16384", HOPPER.name, "tuned, 12.3 us", "code=sm_90a", *layouts):
+        assert fact in words
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_config_has_the_same_launcher(family):
+    problem = problem_of(family, **SIZES)
+    configs = [default_of(problem, HOPPER), *elaborate_configs(problem, HOPPER)]
+    texts = {export(problem, HOPPER, config, provenance="") for config in configs}
+    assert len(texts) > 1
+    assert len({re.search(r'extern "C" cudaError_t .*?;', text, re.S)[0] for text in texts}) == 1
+
+
+def test_the_launchers_name_is_kept():
+    assert launcher_name(PROBLEM, HOPPER) == "nvfp4_gemv_40x16384x2_sm90a"
+    problem = get_family("int4-gemv").problem("8x64", dtype="bf16")
+    assert launcher_name(problem, Target.for_arch("80")) == "int4_gemv_8x64_bfloat16_sm80"
+
+
+def test_exports_that_are_nearly_alike_have_private_names_of_their_own():
+    texts = [export(PROBLEM, Target.for_arch(arch), CONFIG, provenance="") for arch in ARCHITECTURES]
+    texts.append(export(PROBLEM, HOPPER, elaborate_configs(PROBLEM, HOPPER)[0], provenance=""))
+    for pattern in (r"namespace (fp4tune_\w+) \{", r"#define nvfp4_gemv (\w+)"):
+        assert len({re.search(pattern, text)[1] for text in texts}) == len(texts)
+
+
+def code_of(text, format):
+    text = text.encode()
+    if format == "gpumode":
+        return ast.dump(ast.parse(text))
+    banner = text.partition(b"#include <")[0].decode()
+    return run(["g++", "-E", "-P", "-trigraphs", "-xc++", "-"], input=banner.rstrip() + "\nint kept;").stdout.split()
+
+
+@pytest.mark.parametrize("format", ["cu", "gpumode"])
+@pytest.mark.parametrize("text", AWKWARD_TEXTS, ids=range(len(AWKWARD_TEXTS)))
+def test_text_from_a_store_stays_text(text, format):
+    plain = export(PROBLEM, HOPPER, CONFIG, format=format, provenance="plain")
+    awkward = export(PROBLEM, Target(text, "sm_90a", 132), CONFIG, format=format, provenance=text, filename=text)
+    assert code_of(awkward, format) == code_of(plain, format)
+    assert not re.search(r"(\\|\?\?/)\s*$", awkward.partition("\n\n")[0], re.M)
+    assert awkward.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("filename", "ending"),
+    [
+        ("out/it's $HOME.cu", ["-DFP4TUNE_MAIN", "it's $HOME.cu", "-o", "it's $HOME_check"]),
+        ("-k.cu", ["./-k.cu", "-o", "./-k_check"]),
+        ("gemv", ["-x", "cu", "-DFP4TUNE_MAIN", "gemv", "-o", "gemv_check"]),
+    ],
+)
+def test_the_nvcc_line_names_the_file(filename, ending):
+    text = export(PROBLEM, HOPPER, CONFIG, provenance="", filename=filename)
+    assert shlex.split(re.search("nvcc .*", text)[0])[-len(ending) :] == ending
+
+
+class Borrowed(LibraryKernel):
+    name = "borrowed"
+
+    def run(self, problem, arguments, out):
+        raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "ptx"}, "unknown format 'ptx': choose from cu, gpumode"),
+        ({"config": {"kernel": "borrowed"}}, "borrowed is a library call"),
+        ({"config": {"kernel": "borrowed"}, "format": "gpumode"}, "borrowed is a library call"),
+        ({"config": {**CONFIG, "rows": "1; int x"}}, "rows must be one of"),
+        ({"others": [(PROBLEM, CONFIG, "")]}, "holds one shape"),
+        ({"others": [(problem_of("int4-gemv", **SIZES), CONFIG, "")], "format": "gpumode"}, "cannot hold both"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(change, message, monkeypatch):
+    family = get_family(PROBLEM.family)
+    monkeypatch.setattr(family, "kernels", (*family.kernels, Borrowed()))
+    with pytest.raises(ValueError, match=message):
+        export(PROBLEM, HOPPER, **{"config": CONFIG, "provenance": ""} | change)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(CONTESTS)))
+def test_a_family_without_a_contest_has_no_submission(family):
+    problem = problem_of(family, **SIZES)
+    with pytest.raises(ValueError, match=f"{family} has no gpumode format"):
+        export(problem, HOPPER, default_of(problem, HOPPER), format="gpumode", provenance="")
+
+
+def test_the_command_names_its_output_in_the_nvcc_line_and_takes_several_shapes(tmp_path):
+    def exported(arguments, name):
+        done = CliRunner().invoke(app, ["export", "--arch", "90", *arguments.split(), "-o", str(tmp_path / name)])
+        assert done.exit_code == 0, done.output
+        return (tmp_path / name).read_text()
+
+    assert "-DFP4TUNE_MAIN mlp.cu -o mlp_check\n" in exported("--family swiglu --shape 4x64x256", "mlp.cu")
+    text = exported("--shape 8x64 --shape 16x32x2 --format gpumode", "submission.py")
+    assert re.findall(r"^KERNELS\[(.*)\] =", text, re.M) == ["8, 64, 1", "16, 32, 2"]
+
+
+def test_exporting_does_not_import_torch():
+    run([sys.executable, "-c", "import sys, fp4tune.codegen.export; sys.exit('torch' in sys.modules)"])
+
+
+@needs_nvcc
+def test_exports_of_every_family_and_architecture_build_and_link_into_one_c_program(tmp_path):
+    """Each takes another family, and the next test has Hopper. test_compiles.py has the kernels of all pairs."""
+    objects, names = [], []
+    targets = [Target.for_arch(arch) for arch in ARCHITECTURES if arch != HOPPER.arch]
+    assert len(targets) >= len(FAMILIES)
+    for i, (target, family) in enumerate(zip(targets, itertools.cycle(FAMILIES))):
+        problem = problem_of(family, **SIZES)
+        config = elaborate_configs(problem, target)[0]
+        objects.append(build(tmp_path / target.arch, problem, target, config, "-c").rename(tmp_path / f"{i}.o"))
+        names.append(f"{launcher_name(problem, target)}_workspace_bytes")
+
+    symbols = re.findall(r" [TDB] (\w+)", run(["nm", "--extern-only", *objects]).stdout)
+    assert len(symbols) == len(set(symbols)) > 2 * len(objects)
+    declarations, calls = "".join(f"unsigned long {name}(void);" for name in names), "(), ".join(names)
+    (tmp_path / "main.c").write_text(f"{declarations} int main(void) {{ return {calls}(), 0; }}")
+    run(["nvcc", "main.c", *objects, "-o", "program"], cwd=tmp_path)
+    run([tmp_path / "program"])
+
+
+@needs_nvcc
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_banners_line_builds_the_self_check_with_no_warning(family, tmp_path):
+    problem = problem_of(family, VARIANTS.get(family, ()), **SIZES)
+    configs = elaborate_configs(problem, HOPPER)  # the test above has the kernels without clusters
+    config = max(configs, key=lambda config: schedule_of(problem, HOPPER, config).launches[-1].cluster)
+    program = build(tmp_path / "export", problem, HOPPER, config)
+    assert " T main\n" in run(["nm", program]).stdout

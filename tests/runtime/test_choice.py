@@ -1,0 +1,153 @@
+"""Which config the dispatcher takes."""
+
+import sqlite3
+import subprocess
+import sys
+from dataclasses import replace
+
+import fakes
+import pytest
+import toy
+from fakes import GPU
+
+import fp4tune
+from fp4tune.cli.shape_file import read_shapes
+from fp4tune.db.store import Store
+from fp4tune.errors import NoGpuError
+from fp4tune.families import get_family
+from fp4tune.runtime import choice, devices
+from fp4tune.runtime.choice import choose, store_path
+
+FAST, FASTER = toy.config("good", 64), toy.config("good", 256)
+
+
+@pytest.fixture(autouse=True)
+def family(monkeypatch):
+    monkeypatch.setattr(devices, "device_count", lambda: 0)
+    with toy.registered() as family:
+        yield family
+
+
+def put(n, config, **fields):
+    with Store(store_path()) as store:
+        store.put_winner(winner := fakes.winner(get_family("toy").problem([n]), config, **fields))
+    return winner
+
+
+def chosen(n):
+    found = choose(get_family("toy").problem([n]), GPU)
+    return found.source, found.config
+
+
+def test_the_own_winner_then_the_nearest_in_log_space_then_the_default():
+    assert chosen(2100) == ("default", toy.config("slow", 32))
+    put(1000, FAST), put(4000, FASTER)
+    assert [chosen(n) for n in (1000, 1900, 2100)] == [("tuned", FAST), ("nearest", FAST), ("nearest", FASTER)]
+    assert [chosen(n)[0] for n in (32000, 32001)] == ["nearest", "default"]
+
+
+def test_neighbours_are_compared_dimension_by_dimension():
+    family = get_family("int4-gemv")
+    with Store(store_path()) as store:
+        for shape in ("2048x16384", "8192x8192"):
+            store.put_winner(fakes.winner(family.problem(shape)))
+        nearest = store.neighbours(fakes.winner(family.problem("8192x4096")).key, 1)
+    assert [winner.key.problem.shape_text for winner in nearest] == ["m=8192,k=8192"]
+
+
+@pytest.mark.parametrize("unfit", [FASTER, toy.config("half", 64), {"kernel": "gone"}, FAST | {"threads": [64]}])
+def test_a_neighbour_whose_config_is_illegal_or_wasteful_here_is_passed_over(unfit):
+    put(256, unfit), put(512, FAST)
+    assert chosen(128) == ("nearest", FAST)
+
+
+@pytest.mark.parametrize("fields", [{"origin": "replayed"}, {"target": replace(GPU, sms=114)}, {"state": "failed"}])
+def test_winners_that_never_serve(fields):
+    put(1000, FAST, **fields)
+    assert chosen(1000)[0] == chosen(1001)[0] == "default"
+
+
+def test_a_config_that_failed_here_does_not_return_as_a_neighbours():
+    put(1000, FAST, state="failed"), put(1024, FAST)
+    assert chosen(1000)[0] == "default"
+
+
+def test_a_stale_winner_serves_and_an_illegal_one_does_not():
+    assert put(1000, FAST, source_hash="old").status == "stale" and chosen(1000) == ("tuned", FAST)
+    assert "changed since" in fp4tune.explain("toy", [1000]).reason
+    assert put(1000, FAST | {"gone": 1}).status == "illegal" and chosen(1000)[0] == "default"
+
+
+@pytest.mark.parametrize("fault", ["garbage", "folder", "row", "list", "table", "lock"])
+def test_no_fault_in_the_store_stops_a_choice(fault, caplog, monkeypatch):
+    monkeypatch.setattr(choice, "_PATIENCE", 0.01)
+    statements = {"row": "UPDATE winners SET config = '{'", "list": "UPDATE winners SET config = '[1]'"}
+    statements |= {"table": "DROP TABLE winners", "lock": "BEGIN EXCLUSIVE"}
+    if fault == "folder":
+        store_path().mkdir()
+    elif fault == "garbage":
+        store_path().write_bytes(bytes(range(256)) * 20)
+    else:
+        put(1000, FAST)
+        connection = sqlite3.connect(store_path(), isolation_level=None)
+        connection.execute(statements[fault])
+    assert chosen(1000)[0] == chosen(1000)[0] == "default"
+    assert caplog.text.count("using shipped and default configs") == 1
+
+
+def test_use_store_and_search_make_the_dispatcher_look_again(family, tmp_path, monkeypatch):
+    put(1000, FAST)
+    looks = []
+    monkeypatch.setattr(choice, "_listeners", [lambda: looks.append(chosen(1000)[0])])
+    try:
+        fp4tune.use_store(tmp_path / "other.db")
+        monkeypatch.setattr("fp4tune.tuner.api.GpuMeasurer", lambda *_: fakes.ScriptedMeasurer())
+        result = fp4tune.search("toy", [1000])
+        assert chosen(1000) == ("tuned", result.config) and result.config["threads"] == 128
+    finally:
+        fp4tune.use_store(None)
+    assert looks == ["default", "tuned", "tuned"] and chosen(1000) == ("tuned", FAST)
+
+
+def test_untuned_shapes_are_logged_once_in_a_form_that_search_reads(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("FP4TUNE_UNTUNED", str(log := tmp_path / "shapes.txt"))
+    log.write_text("128x256")
+    put(1000, FAST)
+    served = [family.problem([1001]), get_family("int4-gemv").problem("64x128", dtype="bf16")]
+    for problem in (family.problem([1000]), *served, *served):
+        choose(problem, GPU)
+    assert read_shapes(log.read_bytes(), "log", "nvfp4-gemv", {}).problems[1:] == served
+
+
+def test_a_log_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FP4TUNE_UNTUNED", str(tmp_path))
+    assert chosen(64)[0] == "default" and "cannot log" in caplog.text
+
+
+def test_which_gpu_explain_means():
+    with pytest.raises(NoGpuError, match="--arch"):
+        fp4tune.explain("toy", [1000])
+    assert fp4tune.explain("toy", [1000], gpu="rtx5090").target.arch == "sm_120a"
+    put(1000, FAST)
+    for how in ({}, {"gpu": "x100"}, {"arch": "9.0"}):
+        assert (found := fp4tune.explain("toy", [1000], **how)).target == GPU and found.us == 10
+    assert fp4tune.explain("toy", [1000], arch="sm_80").source == "default"
+    put(1000, FASTER, target=replace(GPU, name="Scripted X100 PCIe"))
+    with pytest.raises(ValueError, match="say which GPU"):
+        fp4tune.explain("toy", [1000], gpu="x100")
+    assert fp4tune.explain("toy", [1000], gpu="x100 pcie").config == FASTER
+    with pytest.raises(ValueError, match="unknown GPU 'x10'"):
+        fp4tune.explain("toy", [1000], gpu="x10")
+
+
+def test_for_a_local_card_explain_says_what_the_dispatcher_does(monkeypatch):
+    put(1000, FAST, origin="replayed")
+    assert fp4tune.explain("toy", [1000]).source == "recorded"
+    monkeypatch.setattr(devices, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "local_target", lambda index: GPU)
+    assert fp4tune.explain("toy", [1000]).source == fp4tune.explain("toy", [1000], gpu="x100").source == "default"
+
+
+def test_choosing_imports_nothing_heavy():
+    code = "import sys, fp4tune.runtime.choice; print({'torch', 'optuna', 'typer', 'sqlite_utils'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=fakes.environment(), text=True) == "set()\n"

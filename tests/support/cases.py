@@ -1,0 +1,122 @@
+"""Small, ragged problems for every kernel, with configs that between them use every value of every knob."""
+
+import itertools
+import random
+from typing import NamedTuple
+
+import torch
+from backends import target_for
+
+from fp4tune.codegen.kernel import TemplateKernel, config_text
+from fp4tune.families import get_family
+
+# family: (shape, options, architecture)
+PROBLEMS = {
+    "nvfp4-gemv": [
+        ("1x16", {}, "sm_90a"),
+        ("130x576x2", {}, "sm_80"),
+        ("29x3696x3", {}, "sm_90a"),
+        ("232x2880", {}, "sm_89"),
+        ("16x8192x2", {}, "sm_90a"),
+        ("11x40992", {}, "sm_90a"),
+        ("1856x64", {}, "sm_90a"),
+        ("9x1056", {}, "sm_120a"),
+    ],
+    "int4-gemv": [
+        ("1x8", {}, "sm_90a"),
+        ("130x576", {"dtype": "float16"}, "sm_80"),
+        ("29x3696", {}, "sm_90a"),
+        ("232x320", {"dtype": "bfloat16"}, "sm_90a"),
+        ("64x4096", {}, "sm_90a"),
+        ("3x17000", {}, "sm_89"),
+        ("464x72", {}, "sm_90a"),
+    ],
+    "nvfp4-dual-gemm": [
+        ("1x130x48", {}, "sm_90a"),
+        ("77x232x2880", {}, "sm_90a"),
+        ("40x70x576x2", {}, "sm_80"),
+        ("270x200x208x2", {}, "sm_90a"),
+        ("9x33x3696", {}, "sm_90a"),
+        ("130x464x512", {}, "sm_90a"),
+        ("16x64x2048x3", {}, "sm_90a"),
+        ("3x7x96", {}, "sm_89"),
+    ],
+    "linear": [
+        ("1x130x48", {}, "sm_90a"),
+        ("16x232x2880", {"dtype": "fp16"}, "sm_90a"),
+        ("4x29x3696", {"weights": "int4", "dtype": "fp16"}, "sm_90a"),
+        ("32x464x576", {"weights": "int4", "group_size": 32, "zero_points": "yes", "scale_dtype": "fp16"}, "sm_90a"),
+        ("192x70x1160", {"weights": "int4", "group_size": 64, "zero_points": "yes", "dtype": "fp16"}, "sm_90a"),
+        ("384x200x200", {"weights": "int4", "group_size": "row", "scale_dtype": "fp32"}, "sm_90a"),
+        ("64x9x1024", {}, "sm_80"),
+    ],
+    "swiglu": [
+        ("2x130x576", {"dtype": "fp16"}, "sm_80"),
+        ("8x33x3696", {}, "sm_90a"),
+        ("64x70x1096", {"weights": "int4", "zero_points": "yes"}, "sm_90a"),
+        ("256x100x520", {"weights": "int4", "group_size": 32, "scale_dtype": "bf16", "dtype": "fp16"}, "sm_90a"),
+        ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
+    ],
+}
+# Matrices with few rows or very short ones for the SMs of `target_for`, which have defaults of their own.
+EXTREMES = {
+    "linear": [
+        ("1x70x2320", {}, "sm_90a"),
+        ("256x9x8640", {"weights": "int4"}, "sm_90a"),
+        ("64x701x144", {}, "sm_90a"),
+    ],
+    "swiglu": [("4x601x208", {"weights": "int4"}, "sm_90a"), ("16x15x4112", {}, "sm_90a")],
+}
+
+
+class Case(NamedTuple):
+    problem: object
+    arch: str
+    config: dict
+
+    def __str__(self):
+        return f"{self.problem} {self.arch} {config_text(self.config)}".replace(" ", "-")
+
+
+def example(problem, seed=0, device="cpu"):
+    return get_family(problem.family).example(problem, torch.Generator(device).manual_seed(seed))
+
+
+def _idle_blocks(family, case):
+    """Roughly how much of the emulation's time a config would spend on threads with nothing to do."""
+    launch = family.kernel(case.config).schedule(case.problem, target_for(case.arch), case.config).launches[0]
+    return launch.grid[0] * launch.grid[1] * launch.threads > 40_000
+
+
+def kernel_cases(family, kernel):
+    """Each problem in turn gets the legal config with the most knob values not yet used, until none is left."""
+    rng, cases = random.Random(0), []
+    unused = {(knob.name, value) for knob in kernel.knobs for value in knob.values}
+    problems = [(family.problem(shape, **options), arch) for shape, options, arch in PROBLEMS[family.name]]
+    for turn, (problem, arch) in enumerate(itertools.islice(itertools.cycle(problems), 8 * len(problems))):
+        if turn >= len(problems) and not unused:
+            break
+        drawn = ({"kernel": kernel.name} | {k.name: rng.choice(k.values) for k in kernel.knobs} for _ in range(200))
+        legal = [Case(problem, arch, c) for c in drawn if not family.illegal(problem, target_for(arch), c)]
+        legal = [case for case in legal if not _idle_blocks(family, case)]
+        best = max(legal, key=lambda case: len(unused & case.config.items()), default=None)
+        if best and (turn < len(problems) or unused & best.config.items()):
+            cases.append(best)
+            unused -= best.config.items()
+    assert not unused, f"no test problem of {family.name} can use {unused}"
+    return cases
+
+
+def template_kernels():
+    families = [get_family(name) for name in PROBLEMS]
+    return [(family, kernel) for family in families for kernel in family.kernels if isinstance(kernel, TemplateKernel)]
+
+
+def default_cases():
+    for name, problems in PROBLEMS.items():
+        for shape, options, arch in (*problems[1:4], *EXTREMES.get(name, ())):
+            problem = get_family(name).problem(shape, **options)
+            yield Case(problem, arch, get_family(name).default(problem, target_for(arch)))
+
+
+CASES = [*(case for pair in template_kernels() for case in kernel_cases(*pair)), *default_cases()]

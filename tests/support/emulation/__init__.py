@@ -1,0 +1,88 @@
+"""Runs a rendered kernel on the CPU: g++ builds it against host versions of the PTX wrappers, with sanitizers."""
+
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fp4tune.codegen.render import TEMPLATES, render
+from fp4tune.families import get_family
+
+HERE = Path(__file__).parent
+COMPILER = ["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{HERE}"]
+SANITIZERS = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
+
+
+class EmulationError(AssertionError):
+    pass
+
+
+def _run(command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    if done.returncode:
+        raise EmulationError(done.stderr[:4000])
+
+
+def memory_of(tensor):
+    """The bytes from a tensor's first element to its last, as a view."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).view(torch.uint8)
+
+
+def _tensor_map(launch):
+    boxes = launch.boxes
+    return f", {{(const u16*)op.{boxes.operand}, op.{boxes.rows}, {boxes.columns}, {boxes.box_rows}}}" if boxes else ""
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder, self.built = Path(folder), {}
+        _run([*COMPILER, "-O2", "-c", HERE / "runtime.cpp", HERE / "arithmetic.cpp"], cwd=folder)
+
+    def build(self, source, schedule, capability):
+        if (source, schedule, capability) in self.built:
+            return self.built[source, schedule, capability]
+        launches = ",\n".join(
+            f"{{[](const void* p) {{ const Operands& op = *(const Operands*)p; "
+            f"{launch.function}(op{_tensor_map(launch)}); }}, {{{str(launch.grid)[1:-1]}}}, "
+            f"{launch.threads}, {launch.shared_bytes}, {launch.cluster}}}"
+            for launch in schedule.launches
+        )
+        program = self.folder / f"case{len(self.built)}"
+        program.with_suffix(".cpp").write_text(
+            f'#include "device.h"\n{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx_hopper.h"\n'
+            f"{source.code}\nconst emulation::Launch emulation::LAUNCHES[] = {{{launches}}};\n"
+            f"const int emulation::LAUNCH_COUNT = {len(schedule.launches)};\n"
+        )
+        objects = ["runtime.o", "arithmetic.o"]
+        flags = [
+            *SANITIZERS,
+            "-fsanitize-sections=static_shared",
+            "--param=asan-stack=0",
+            "-g1",
+            f"-D__CUDA_ARCH__={capability}0",
+        ]
+        _run([*COMPILER, *flags, program.with_suffix(".cpp"), *objects, "-o", program], cwd=self.folder)
+        self.built[source, schedule, capability] = program
+        return program
+
+    def run(self, target, config, problem, arguments, out, *, reverse=False, source=None):
+        """Fill `out`. With `reverse`, the last thread goes first. `source` stands in for the rendered one."""
+        family = get_family(problem.family)
+        schedule = family.kernel(config).schedule(problem, target, config)
+        program = self.build(source or render(problem, target, config), schedule, target.capability)
+        workspace = torch.full((schedule.workspace_bytes,), 0xFF, dtype=torch.uint8)
+        buffers = [*arguments.inputs, out, workspace if len(workspace) else None]
+        values = (*[0] * len(buffers), *family.bind(arguments, out).integers, *arguments.factors)
+        with tempfile.TemporaryDirectory(dir=self.folder) as name:
+            folder = Path(name)
+            (folder / "parameters").write_bytes(struct.pack("<" + family.signature(problem).struct_format, *values))
+            for i, tensor in enumerate(buffers):
+                if tensor is not None:
+                    (folder / str(i)).write_bytes(memory_of(tensor).numpy().tobytes())
+            command = [program, folder, str(len(buffers)), *["reverse"] * reverse]
+            _run(command, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+            memory_of(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))

@@ -1,0 +1,64 @@
+// What CUDA gives a kernel, for g++. runtime.cpp runs each thread as a fiber, one cluster of blocks at a time.
+#pragma once
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __grid_constant__
+#define __shared__ static __attribute__((section("static_shared")))  // runtime.cpp keeps a copy for each block
+
+struct Index { unsigned x, y, z; };
+extern Index threadIdx, blockIdx, gridDim;
+
+namespace emulation {
+constexpr int SLOT_BYTES = 32;
+using Slots = unsigned char[32][SLOT_BYTES];
+
+struct Launch {
+  void (*kernel)(const void* parameters);
+  Index grid;
+  unsigned threads, shared_bytes, cluster;
+};
+extern const Launch LAUNCHES[];  // written for each case
+extern const int LAUNCH_COUNT;
+
+[[noreturn]] void fail(const char* why);
+const Slots& exchange(const void* value, int bytes);  // every lane's value, once the whole warp has called
+void sync_block();
+void sync_some(int barrier, int threads);
+void cluster_arrive();
+void cluster_wait();
+void wait_while_equal(const unsigned& word, unsigned value);
+unsigned char* shared_memory(int rank);  // the dynamic shared memory of a block of this cluster
+int cluster_rank();
+
+// Number formats. `bf16` chooses between bfloat16 and half.
+float from_16_bits(unsigned bits, bool bf16);
+unsigned to_16_bits(double value, bool bf16);
+void mma(float* d, const unsigned (&ab)[6], bool bf16);
+void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16);
+void commit_wgmma();
+void wait_wgmma(int pending);
+void start_copy(void* to, const void* data, int bytes);
+void cp_async_commit();
+void cp_async_wait(int pending);
+
+template <class To, class From> To bits_as(const From& from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+}  // namespace emulation
+
+inline void __syncthreads() { emulation::sync_block(); }
+inline void __syncwarp() { emulation::exchange("", 0); }
+template <class T> T __shfl_sync(unsigned, T v, int lane) {
+  return emulation::bits_as<T>(emulation::exchange(&v, sizeof v)[lane % 32]);
+}
+template <class T> T __shfl_xor_sync(unsigned mask, T v, int flip) { return __shfl_sync(mask, v, threadIdx.x % 32 ^ flip); }
+inline float __uint_as_float(unsigned v) { return emulation::bits_as<float>(v); }
+inline unsigned __float_as_uint(float v) { return emulation::bits_as<unsigned>(v); }
+#define fmaf __builtin_fmaf

@@ -1,0 +1,54 @@
+"""The machine code of the wgmma kernels that serve without a search leaves the tensor cores' registers alone."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sass import disassemble, hazards
+
+from fp4tune.codegen.compile import compile_source
+from fp4tune.codegen.render import render
+from fp4tune.codegen.target import Target
+from fp4tune.db import shipped
+from fp4tune.families import get_family
+
+HOPPER = Target.for_arch("sm_90a")
+PROBLEMS = [
+    ("linear", "32x4096x4096", {}),
+    ("linear", "64x28672x4096", {"weights": "int4"}),
+    ("linear", "64x12288x2880", {"weights": "int4", "group_size": 32, "zero_points": "yes"}),
+    ("linear", "256x2880x2880", {"dtype": "fp16"}),
+    ("linear", "2048x4096x4096", {"weights": "int4", "dtype": "fp16"}),
+    ("swiglu", "64x12288x4096", {"weights": "int4", "group_size": 64}),
+    ("swiglu", "192x14336x3696", {}),
+    ("nvfp4-dual-gemm", "256x3072x4096", {}),
+    ("nvfp4-dual-gemm", "512x4096x2896", {}),
+]
+
+
+def default_source(name, shape, variant):
+    problem = get_family(name).problem(shape, **variant)
+    return render(problem, HOPPER, get_family(name).default(problem, HOPPER)).text
+
+
+def hazards_of(source):
+    listing = disassemble(compile_source(source, HOPPER.arch))
+    assert "HGMMA" in listing
+    return hazards(listing)
+
+
+@pytest.mark.parametrize(("name", "shape", "variant"), PROBLEMS)
+def test_defaults(name, shape, variant):
+    assert not hazards_of(default_source(name, shape, variant))
+
+
+def test_shipped_winners():
+    winners = [each for gpu in shipped.targets() for each in shipped.winners(gpu) if each.config["kernel"] == "wgmma"]
+    sources = {render(each.key.problem, each.key.target, each.config).text for each in winners}
+    with ThreadPoolExecutor(2) as pool:
+        assert sources and not any(pool.map(hazards_of, sources))
+
+
+def test_a_missing_wait_is_found():
+    listing = disassemble(compile_source(default_source(*PROBLEMS[0]), HOPPER.arch))
+    assert any("HMUL2" in each or "HFMA2" in each for each in hazards(listing.replace("gsb0, 0x2", "gsb0, 0x6")))
+    assert any(each.startswith("STAS") for each in hazards(listing.replace("gsb0, 0x0", "gsb0, 0x1")))
