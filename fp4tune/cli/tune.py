@@ -15,6 +15,7 @@ from fp4tune.cli.printing import print_json, print_table, problem_json, say, win
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
+from fp4tune.families.linear.family import bucket
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 def tune(
     model: Annotated[str, Argument(metavar="MODEL", help="A folder, a safetensors file or a Hugging Face id.")],
     tokens: Annotated[
-        list[str] | None, Option(metavar="LIST", help="Tokens in a forward pass, such as 1,16,512. Default: 1,16.")
+        list[str] | None, Option(metavar="LIST", help="Tokens in a forward pass, such as 1-64,512. Default: 1,16.")
     ] = None,
     budget: Annotated[str | None, Option(metavar="TIME", help="For all the shapes together: 90s, 5m.")] = None,
     tp: Annotated[int, Option(metavar="N", min=1, help="Tune the shapes of one of N tensor-parallel ranks.")] = 1,
@@ -66,10 +67,17 @@ def tune(
 
 
 def _token_counts(text: str) -> list[int]:
-    words = re.split(r"[,;\s]+", text.strip(" ,;[]"))
-    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
-        raise ValueError(f"bad token counts {text!r}: write positive whole numbers, such as 1,16,2048")
-    return [int(word) for word in words]
+    """The counts in a list such as `1-64,2048`. A range stands for every bucket that serves a count in it."""
+    counts = []
+    for word in re.split(r"[,;\s]+", re.sub(r"\s*(-|\u2013|\.\.)\s*", "-", text.strip(" ,;[]"))):
+        span = re.fullmatch(r"([1-9][0-9]{0,8})(?:-([1-9][0-9]{0,8}))?", word)
+        if not span or int(span[1]) > int(span[2] or span[1]):
+            raise ValueError(f"bad token counts {text!r}: write positive whole numbers or ranges, such as 1-64,2048")
+        count, last = int(span[1]), int(span[2] or span[1])
+        while count <= last:
+            counts.append(count)
+            count = bucket(count) + 1
+    return counts
 
 
 def _show(

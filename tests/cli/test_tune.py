@@ -47,6 +47,14 @@ def test_a_dry_run_lists_the_fused_shapes_and_reads_no_weights(tune, monkeypatch
     assert not store_path().exists()
 
 
+@pytest.mark.parametrize(
+    ("tokens", "buckets"),
+    [("1-64", [1, 2, 4, 8, 16, 32, 64]), ("3..9,2048", [4, 8, 16, 2048]), ("100\u2013400", [128, 192, 256, 384, 512])],
+)
+def test_a_range_of_tokens_is_every_bucket_in_it(tune, tokens, buckets):
+    assert sorted({row["shape"]["m"] for row in tune(NVFP4, f"--dry-run --tokens {tokens} --json")}) == buckets
+
+
 def test_tensor_parallel_shapes(tune):
     assert shapes(tune(NVFP4, "--dry-run --tokens 1 --tp 4 --json")) == {
         "gate_proj+up_proj": ("swiglu", 1, 64, 128),
@@ -67,6 +75,7 @@ def test_gate_and_up_are_apart_without_silu(tune, tmp_path):
         ("./nowhere", "", "No such file"),
         (NVFP4, "--tokens 0", "bad token counts"),
         (NVFP4, "--tokens 1,024", "bad token counts"),
+        (NVFP4, "--tokens 64-1", "bad token counts"),
         (NVFP4, "--budget soon", "bad budget"),
         (NVFP4, "--dtype float32", "dtype"),
         (NVFP4, "--tp 0", "--tp"),
