@@ -43,7 +43,7 @@ def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
     [
         ("vector < VECTORS", "vector <= VECTORS", "heap-buffer-overflow"),
         ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
-        ("partial[group][lane][warp]", "(&partial[group][lane][warp])[ROWS * WARPS]", "global-buffer-overflow"),
+        ("partial[group][lane][warp]", "(&partial[group][lane][warp])[ROWS * USED_K_WARPS]", "global-buffer-overflow"),
         ("__syncthreads();", "", "elements are wrong"),
     ],
 )
