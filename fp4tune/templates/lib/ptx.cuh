@@ -18,6 +18,20 @@ template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load
   return v;
 }
 
+// A load of data that the previous kernel wrote. ptxas may move a read-only load above pdl_wait(), but not this one.
+template <int BYTES> INLINE Bytes<BYTES> load_coherent(const void* p) {
+  Bytes<BYTES> v;
+  if constexpr (BYTES == 16)
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(p) : "memory");
+  else if constexpr (BYTES == 8)
+    asm volatile("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.word[0]), "=r"(v.word[1]) : "l"(p) : "memory");
+  else if constexpr (BYTES == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(v.word[0]) : "l"(p) : "memory");
+  else if constexpr (BYTES == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(v.word[0]) : "l"(p) : "memory");
+  else asm volatile("ld.global.u8 %0, [%1];" : "=r"(v.word[0]) : "l"(p) : "memory");
+  return v;
+}
+
 INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Each nibble of the selector's low half picks one of the eight bytes of b:a. Its top bit spreads that byte's sign.

@@ -28,3 +28,5 @@ CONSTANT i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 CONSTANT int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
 template <class T> CONSTANT T minimum(T a, T b) { return a < b ? a : b; }
+
+template <class T> CONSTANT T maximum(T a, T b) { return a < b ? b : a; }

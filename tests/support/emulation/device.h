@@ -59,6 +59,29 @@ template <class T> T __shfl_sync(unsigned, T v, int lane) {
   return emulation::bits_as<T>(emulation::exchange(&v, sizeof v)[lane % 32]);
 }
 template <class T> T __shfl_xor_sync(unsigned mask, T v, int flip) { return __shfl_sync(mask, v, threadIdx.x % 32 ^ flip); }
+template <class T> T __shfl_up_sync(unsigned mask, T v, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, v, lane < distance ? lane : lane - distance);
+}
+inline unsigned __ballot_sync(unsigned mask, int predicate) {
+  if (mask != ~0u) emulation::fail("the emulation has votes of whole warps only");
+  const bool vote = predicate;
+  const emulation::Slots& votes = emulation::exchange(&vote, 1);
+  unsigned ballot = 0;
+  for (int lane = 0; lane < 32; ++lane) ballot |= unsigned(votes[lane][0]) << lane;
+  return ballot;
+}
 inline float __uint_as_float(unsigned v) { return emulation::bits_as<float>(v); }
 inline unsigned __float_as_uint(float v) { return emulation::bits_as<unsigned>(v); }
+inline float __int_as_float(int v) { return emulation::bits_as<float>(v); }
+inline int __float_as_int(float v) { return emulation::bits_as<int>(v); }
+inline int __popc(unsigned v) { return __builtin_popcount(v); }
+inline int __ffs(int v) { return __builtin_ffs(v); }
+
+// A thread runs until it must wait, so any update is atomic here.
+inline int atomicAdd(int* p, int v) { return __atomic_fetch_add(p, v, __ATOMIC_RELAXED); }
+inline unsigned atomicAdd(unsigned* p, unsigned v) { return __atomic_fetch_add(p, v, __ATOMIC_RELAXED); }
+
 #define fmaf __builtin_fmaf
+#define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf

@@ -13,6 +13,8 @@ template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p)
   return v;
 }
 
+template <int BYTES> Bytes<BYTES> load_coherent(const void* p) { return load<BYTES>(p); }
+
 inline void prefetch_to_l2(const void* p) { load<1>(p); }
 
 inline u32 prmt(u32 a, u32 b, u32 selector) {
