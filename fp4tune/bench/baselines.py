@@ -156,7 +156,7 @@ class ScaledMm(Baseline):
         n, k = matmul.values.shape
         if matmul.x_nvfp4 is None:
             return "it needs both operands in NVFP4"
-        if target.capability < 100:
+        if not target.has("fp4_mma"):
             return f"{target.arch} has no FP4 tensor cores"
         return "it needs k to be a multiple of 32, and a multiple of 16 rows" if k % 32 or n % 16 else None
 

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from fp4tune.codegen.target import TABLE, capability_of
 from fp4tune.errors import CompileError, Fp4tuneError
 
 FLAGS = ("-std=c++17",)
@@ -32,9 +33,29 @@ def compiler_version() -> str:
     return "nvrtc {}.{}".format(*nvrtc_version())
 
 
+@cache
+def supported_capabilities() -> tuple[int, ...]:
+    """The compute capabilities that this NVRTC compiles for, such as 90."""
+    return tuple(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def _compiled_as(arch: str) -> str:
+    """What to ask NVRTC for. A card that is newer than NVRTC runs the plain cubins of its own major version."""
+    if not arch.startswith("sm_") or (capability := capability_of(arch)) in supported_capabilities():
+        return arch
+    if older := [each for each in supported_capabilities() if each // 10 == capability // 10 and each < capability]:
+        return f"sm_{max(older)}"
+    raise CompileError(f"{compiler_version()} cannot compile for {arch}: {_upgrade(arch)}")
+
+
+def _upgrade(arch: str) -> str:
+    release = "CUDA {}.{} or later".format(*TABLE[arch].cuda) if arch in TABLE else "a newer CUDA"
+    return f"install torch, or NVRTC, for {release}"
+
+
 def compile_source(source: str, arch: str) -> bytes:
     """A cubin for an `sm_` architecture, or PTX for a `compute_` one."""
-    nvrtc = _nvrtc()
+    nvrtc, compiled_as = _nvrtc(), _compiled_as(arch)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
@@ -44,11 +65,12 @@ def compile_source(source: str, arch: str) -> bytes:
         return bytes(buffer)
 
     try:
-        options = [option.encode() for option in (f"-arch={arch}", *FLAGS)]
+        options = [option.encode() for option in (f"-arch={compiled_as}", *FLAGS)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if int(status):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
-            raise CompileError(f"{compiler_version()} could not compile for {arch}: {log or status}")
+            note = "" if compiled_as == arch else f" (it knows only {compiled_as}: {_upgrade(arch)})"
+            raise CompileError(f"{compiler_version()} could not compile for {arch}{note}: {log or status}")
         return fetch("CUBIN" if arch.startswith("sm_") else "PTX")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

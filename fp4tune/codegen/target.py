@@ -1,18 +1,63 @@
-"""The GPU that code is generated for."""
+"""The GPU that code is generated for, and the table of architectures."""
 
 import re
 from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple, get_args
 
-# Per architecture: the KiB of shared memory that one block may have, and the SMs of a typical card.
-_ARCHITECTURES = {
-    "sm_80": (163, 108),
-    "sm_86": (99, 84),
-    "sm_89": (99, 142),
-    "sm_90a": (227, 132),
-    "sm_100a": (227, 148),
-    "sm_120a": (99, 170),
+Feature = Literal[
+    "clusters",  # thread block clusters, with distributed shared memory
+    "pdl",  # programmatic dependent launch
+    "tma",  # the Tensor Memory Accelerator's bulk copies
+    "wgmma",  # Hopper's asynchronous warpgroup mma
+    "cvt_e2m1",  # the instruction that converts FP4 to f16
+    "fp4_mma",  # FP4 tensor cores
+]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+# NVIDIA keeps these on every later architecture. The others belong to the `a` targets of one generation.
+PORTABLE_FEATURES: frozenset[Feature] = frozenset({"clusters", "pdl", "tma"})
+
+
+class Architecture(NamedTuple):
+    shared_kib: int  # the most shared memory that one block may have
+    sms: int  # of a typical card
+    cuda: tuple[int, int]  # the first release that compiles for it
+    features: frozenset[Feature] = frozenset()
+
+
+_HOPPER: frozenset[Feature] = PORTABLE_FEATURES | {"wgmma"}
+_BLACKWELL: frozenset[Feature] = PORTABLE_FEATURES | {"cvt_e2m1", "fp4_mma"}
+TABLE = {
+    "sm_80": Architecture(163, 108, (11, 0)),  # A100
+    "sm_86": Architecture(99, 84, (11, 1)),  # A40, RTX 30
+    "sm_87": Architecture(163, 16, (11, 5)),  # Jetson Orin
+    "sm_89": Architecture(99, 142, (11, 8)),  # L40S, RTX 40
+    "sm_90a": Architecture(227, 132, (12, 0), _HOPPER),  # H100, H200
+    "sm_100a": Architecture(227, 148, (12, 8), _BLACKWELL),  # B200
+    "sm_103a": Architecture(227, 148, (12, 9), _BLACKWELL),  # B300
+    "sm_110a": Architecture(227, 20, (13, 0), _BLACKWELL),  # Jetson Thor
+    "sm_120a": Architecture(99, 170, (12, 8), _BLACKWELL),  # RTX 50
+    "sm_121a": Architecture(99, 48, (12, 9), _BLACKWELL),  # DGX Spark
 }
-ARCHITECTURES = tuple(_ARCHITECTURES)
+ARCHITECTURES = tuple(TABLE)
+
+
+def capability_of(arch: str) -> int:
+    """90 for sm_90a."""
+    return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+@cache
+def _row(arch: str) -> Architecture:
+    """An architecture's row. One that is not in the table gets what is safe to assume from the row before it."""
+    if arch in TABLE:
+        return TABLE[arch]
+    capability = capability_of(arch)
+    before = max((name for name in TABLE if capability_of(name) <= capability), key=capability_of, default="sm_80")
+    row = TABLE[before]._replace(shared_kib=min(row.shared_kib for row in TABLE.values()))
+    if arch.endswith("a") and capability // 10 == capability_of(before) // 10:
+        return row
+    return row._replace(features=row.features & PORTABLE_FEATURES)
 
 
 @dataclass(frozen=True)
@@ -26,15 +71,21 @@ class Target:
     @property
     def capability(self) -> int:
         """90 for sm_90a."""
-        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+        return capability_of(self.arch)
 
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block may have."""
-        return 1024 * _ARCHITECTURES.get(self.arch, _ARCHITECTURES["sm_86"])[0]
+        return 1024 * _row(self.arch).shared_kib
+
+    def has(self, feature: Feature) -> bool:
+        """Whether code for this GPU may use a feature."""
+        if feature not in FEATURES:
+            raise ValueError(f"unknown feature {feature!r}: choose from {', '.join(FEATURES)}")
+        return feature in _row(self.arch).features
 
     def usable_sms(self, cluster: int) -> int:
-        """About how many SMs get a block, in clusters of this size. A cluster cannot span two groups of SMs."""
+        """About how many SMs get a block, in clusters of this size. A cluster cannot span two GPCs."""
         return self.sms if cluster <= 2 else self.sms - self.sms // (9 if cluster == 3 else 11)
 
     @classmethod
@@ -42,9 +93,9 @@ class Target:
         """A typical card of an architecture, written as `sm_90a`, `sm90`, `90` or `9.0`."""
         match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", text.strip().lower())
         arch = arch_name(int(match[1]), int(match[2])) if match else None
-        if arch not in _ARCHITECTURES:
+        if arch not in TABLE:
             raise ValueError(f"unknown architecture {text!r}: choose from {', '.join(ARCHITECTURES)}")
-        return cls("", arch, _ARCHITECTURES[arch][1])
+        return cls("", arch, TABLE[arch].sms)
 
 
 def arch_name(major: int, minor: int) -> str:

@@ -53,7 +53,7 @@ def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> st
 
 
 def can_cluster(target: Target, split: int) -> bool:
-    return target.capability >= 90 and split <= LARGEST_CLUSTER
+    return target.has("clusters") and split <= LARGEST_CLUSTER
 
 
 def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, config: Config, terms: int = 1) -> Schedule:
@@ -65,7 +65,7 @@ def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, confi
     shared = whole.shared_bytes + round_up(sent, 16)
     if can_cluster(target, split) and sent <= _MOST_SENT and shared <= target.shared_bytes:
         return Schedule((replace(whole, grid=(blocks * split, 1, 1), shared_bytes=shared, cluster=split),))
-    add = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.capability >= 90)
+    add = Launch("add_splits", (ceil_div(outputs, 128), 1, 1), 128, overlap=target.has("pdl"))
     return Schedule((replace(whole, grid=(blocks, split, 1)), add), 4 * outputs * terms * split)
 
 

@@ -81,13 +81,13 @@ class PackedFamily(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        if target.arch == "sm_90a" and (config := linear_extremes.default(self._mma, self._ring, problem, target)):
+        if target.has("wgmma") and (config := linear_extremes.default(self._mma, self._ring, problem, target)):
             return config
         tokens, steps, share = problem["m"], layout_of(problem).k_tiles, self._mma.share(problem, target)
         # wgmma does badly on a few long rows, which give each SM one group of warps, and well on many short ones.
         long = share.split > 8 or (self._mma.tiles(problem) <= 2 * target.sms and steps >= 28 * share.split)
         short = steps <= 8 and share.tiles > 16
-        if target.arch == "sm_90a" and tokens > (32 if long else 8 if short else 16):
+        if target.has("wgmma") and tokens > (32 if long else 8 if short else 16):
             return self._wgmma.default(problem, target, overlap=1)
         return (self._ring if tokens > 4 and share.tiles > 1 and steps > 4 else self._mma).default(problem, target)
 

@@ -81,7 +81,7 @@ class MmaKernel(TemplateKernel):
             return "a smaller block holds all the rows"
         if config["tokens"] > 16 * config["warps"]:
             return "too few threads would expand a"
-        if config["tokens"] * config["tiles"] < min(problem["m"], 256 if target.arch == "sm_90a" else 64):
+        if config["tokens"] * config["tiles"] < min(problem["m"], 256 if target.has("wgmma") else 64):
             return "the operands would be decoded too many times"
         return None
 
@@ -97,7 +97,7 @@ class ScaledMmKernel(LibraryKernel):
     name = "scaled_mm"
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if target.capability < 100:
+        if not target.has("fp4_mma"):
             return f"{target.arch} has no FP4 tensor cores"
         if problem["k"] % 32 or problem["n"] % 16:
             return "torch._scaled_mm needs k % 32 == 0 and n % 16 == 0"
@@ -150,7 +150,7 @@ class Nvfp4DualGemm(Family):
         if tiny or (k <= 128 and m <= 64 and columns <= 64 * target.sms):
             # Too little work to pay for a second launch.
             return {"kernel": "mma", "tokens": 8 if m <= 8 else 16, "warps": 4, "tiles": 1, "unroll": 2}
-        if target.arch == "sm_90a":
+        if target.has("wgmma"):
             return self._hopper.default(problem, target, vector=8 if k % 32 else 16)
         tokens = min(128, max(8, 1 << (m - 1).bit_length()))
         full = ceil_div(m, tokens) * columns >= 96 * target.sms

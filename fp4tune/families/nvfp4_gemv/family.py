@@ -50,7 +50,7 @@ class DotKernel(TemplateKernel):
     )
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if config["decode"] == "hardware" and target.capability < 100:
+        if config["decode"] == "hardware" and not target.has("cvt_e2m1"):
             return f"{target.arch} has no E2M1 conversion"
         if problem["k"] % (2 * config["vector"]):
             return f"rows of {problem['k'] // 2} bytes are not aligned for {config['vector']}-byte loads"
