@@ -1,11 +1,12 @@
-"""Tokens a second at batch 1 for a model of Llama-3.1-8B's shape with random weights: bf16, NVFP4 and INT4.
+"""Tokens a second of `model.generate` at batch 1, for a model with random weights in bf16, NVFP4 and INT4.
 
-    python benchmarks/decode.py            # needs about 60 GB of GPU memory, and 12 GB in the temporary folder
-    python benchmarks/decode.py --tiny     # the same code on a toy model, on the CPU if there is no GPU
+    python benchmarks/decode.py                                             # needs 32 GB of GPU memory
+    python benchmarks/decode.py --model qwen3-30b-a3b --formats bf16 int4   # needs 80 GB
+    python benchmarks/decode.py --model tiny                                # runs on the CPU too
 
-All sides are treated alike: transformers' Llama layers, q, k and v in one launch, gate and up in one, a static cache,
-torch.compile, and the whole step in one CUDA graph. The 4-bit models are saved and then loaded by `load_model`, and use
-the store's winners, if it has any. Each model has its own process. They compile side by side and are timed in turn.
+It times whole calls of `generate`, prompt included, on transformers' own model as `quantize_model` or `load_model`
+leaves it: with the static cache, where transformers compiles the step into a CUDA graph, and with the default cache.
+Each format has its own process. They build and compile side by side, and are timed in turn.
 """
 
 import argparse
@@ -21,28 +22,30 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 FORMATS = ("bf16", "nvfp4", "int4")
+MODELS = ("llama-3.1-8b", "qwen3-30b-a3b", "tiny", "tiny-moe")
+CACHES = ("static", "dynamic")
 
 
 def serve(pipe: Connection, name: str, arguments: argparse.Namespace, folder: str) -> None:
     """Run the stages that the parent names. One that fails answers None."""
-    share = min(4, max(1, (os.cpu_count() or 1) // 4))
+    share = max(1, min(16, os.cpu_count() or 1) // len(arguments.formats))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(share))
     import torch
-    from decode_model import Contender
+    from decode_model import Worker
 
     torch.set_grad_enabled(False)
     torch.set_num_threads(share)
-    contender = Contender(name, arguments, folder)
+    worker = Worker(name, arguments, folder)
     while stage := pipe.recv():
         try:
-            pipe.send(getattr(contender, stage)())
+            pipe.send(getattr(worker, stage)())
         except Exception:
             traceback.print_exc()
             pipe.send(None)
 
 
-class Field:
-    """The processes that are still in the race."""
+class Workers:
+    """One process for each format. One that dies or runs out of time is dropped, and the others go on."""
 
     def __init__(self, arguments: argparse.Namespace, folder: str) -> None:
         self.started, self.limit, self.failed = time.monotonic(), arguments.limit, False
@@ -63,11 +66,11 @@ class Field:
         print(f"[{self.seconds:5.0f} s] {name:6}{text}", flush=True)
 
     def together(self, stage: str, names: Iterable[str], patience: float) -> dict[str, dict[str, Any]]:
-        """The figures of those that get through a stage. Their text is printed as it comes."""
+        """Run a stage in several processes at once, print each result as it comes, and return them by format."""
         waiting, results = {self.pipes[name]: name for name in names if name in self.pipes}, {}
         deadline = min(time.monotonic() + patience, self.started + self.limit)
         for pipe in waiting:
-            with contextlib.suppress(OSError):  # its end shows below
+            with contextlib.suppress(OSError):  # a process that has died is reported below
                 pipe.send(stage)
         while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
             for pipe in (each for each in list(waiting) if each in ready):
@@ -85,7 +88,7 @@ class Field:
         return results
 
     def in_turn(self, stage: str, names: Iterable[str]) -> dict[str, dict[str, Any]]:
-        return {name: result for name in names for result in self.together(stage, [name], 30).values()}
+        return {name: result for name in names for result in self.together(stage, [name], 60).values()}
 
     def drop(self, name: str, reason: str | None = None) -> None:
         pipe = self.pipes.pop(name)
@@ -105,38 +108,38 @@ class Field:
                 self.say(name, text.format(result[figure] / results["bf16"][figure]))
 
 
-def race(field: Field, arguments: argparse.Namespace) -> None:
-    built = field.together("build", arguments.formats, 0.6 * arguments.limit)
-    field.compare(built, "bytes", "weights take {:.1%} of bf16's memory (at most 40% is wanted)")
-    ready = field.together("compile_decode", built, 0.8 * (arguments.limit - field.seconds))
-    field.compare(field.in_turn("decode", ready), "rate", "DECODES AT {:.2f} x bf16 (at least 2 is wanted)")
-    field.together("check", ready, 60)
-    ready_to_prefill = field.together("compile_prefill", built, 0.8 * (arguments.limit - field.seconds))
-    field.compare(field.in_turn("prefill", ready_to_prefill), "rate", "prefills at {:.2f} x bf16")
+def run(workers: Workers, arguments: argparse.Namespace) -> None:
+    ready = workers.together("build", arguments.formats, arguments.limit)
+    workers.compare(ready, "bytes", "weights take {:.1%} of bf16's memory")
+    if "static" in arguments.caches:
+        ready = workers.together("compile", ready, arguments.limit)
+    for cache in arguments.caches:
+        workers.compare(workers.in_turn(cache, ready), "rate", f"{cache} cache: {{:.2f}} x bf16")
+    workers.together("check", ready, 60)
     if arguments.profile:  # last, since a profiler may slow whatever runs after it
-        field.in_turn("profile", ready)
+        workers.in_turn("profile", sorted(ready, key="bf16".__eq__))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tiny", action="store_true", help="a toy model, to try this script")
+    parser.add_argument("--model", choices=MODELS, default=MODELS[0], help="whose shape to take")
+    parser.add_argument("--layers", type=int, help="fewer layers than the model has, for a quick look")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--cache", type=int, default=256, help="tokens in the cache; each step attends to all of it")
-    parser.add_argument("--prefill", type=int, default=512, help="tokens in the prompt")
-    parser.add_argument("--stock-attention", action="store_true", help="decode with transformers' own sdpa")
-    parser.add_argument("--profile", action="store_true", help="end with the time of each kernel in a decode step")
+    parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES)
+    parser.add_argument("--prompt", type=int, default=16, help="tokens in the prompt")
+    parser.add_argument("--tokens", type=int, default=128, help="tokens to generate in each call")
+    parser.add_argument("--load", action="store_true", help="save each 4-bit model, and time what load_model returns")
+    parser.add_argument("--profile", action="store_true", help="end with one step's time, by kernel and on the host")
     parser.add_argument("--limit", type=float, default=600, help="seconds after which to give up")
     arguments = parser.parse_args()
-    if arguments.tiny:
-        arguments.cache = arguments.prefill = 16
     with tempfile.TemporaryDirectory() as folder:
-        field = Field(arguments, folder)
+        workers = Workers(arguments, folder)
         try:
-            race(field, arguments)
+            run(workers, arguments)
         finally:
-            for name in list(field.pipes):
-                field.drop(name)
-    return int(field.failed)
+            for name in list(workers.pipes):
+                workers.drop(name)
+    return int(workers.failed)
 
 
 if __name__ == "__main__":

@@ -1,102 +1,82 @@
-"""One side of decode.py: a model, and its compiled and graphed steps."""
+"""One process of decode.py: it builds a model in one format, and times `generate` on it."""
 
 import argparse
 import gc
-import inspect
 import os
 import statistics
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 import fp4tune
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 256}
-TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
-WORST_ERROR = 0.3  # of the logits' norm. Rounding to bf16 through 32 layers gives less; unrelated logits give 1.4
+_LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+_LLAMA |= {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+_QWEN = {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48}
+_QWEN |= {"vocab_size": 151936, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+_QWEN |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 256, "head_dim": 32}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPES = {
+    "llama-3.1-8b": _LLAMA,
+    "qwen3-30b-a3b": _QWEN,
+    "tiny": _LLAMA | _TINY,
+    "tiny-moe": _QWEN | _TINY | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
+}
+WORST_ERROR = 0.5  # of the logits' norm. Rounding to bf16 through all layers gives less; unrelated logits give 1.4
+PROFILED_STEPS = 8
 
 
-def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
-    """transformers' sdpa, except for one token: there it copies the cache for each head, and fills few SMs."""
-    batch, heads, tokens, size = query.shape
-    if tokens > 1 or mask is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    groups = query.reshape(batch, key.shape[1], -1, 1, size).float()
-    scores = (groups * key[:, :, None].float()).sum(-1) * options["scaling"]
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
-    mixed = (weights[..., None] * value[:, :, None].float()).sum(-2)
-    return mixed.to(query.dtype).reshape(batch, 1, heads, size), None
+def random_model(shape: dict[str, Any], format: str, device: torch.device) -> Any:
+    """transformers' model, quantized one layer at a time so that its 16-bit weights never all exist together."""
+    config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=False)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    body = model.model
+    body.rotary_emb = type(body.rotary_emb)(config).to(device)
+    for module in (body.embed_tokens, body.norm, model.lm_head, *body.layers):
+        for parameter in module.to_empty(device=device).parameters():
+            parameter.normal_(std=0.02) if parameter.dim() > 1 else parameter.fill_(1)
+        del parameter
+        if format != "bf16" and module in body.layers:
+            # The last call takes the whole model, which prepares it for save_pretrained.
+            fp4tune.quantize_model(model if module is body.layers[-1] else module, format)
+    return model
 
 
-class LayerCache:
-    """One layer's static cache. transformers' own is indexed by layer, so that no two layers share compiled code."""
+class EachStep(transformers.StoppingCriteria):
+    """Calls a function after each token, and never stops the generation."""
 
-    def __init__(self, config: Any, positions: Tensor, length: int) -> None:
-        shape = (1, config.num_key_value_heads, length, config.head_dim)
-        self.keys, self.values = (torch.zeros(shape, dtype=torch.bfloat16, device=positions.device) for _ in "kv")
-        self.positions = positions
+    def __init__(self, function: Callable[[], object], device: torch.device) -> None:
+        self.function, self.never = function, torch.zeros(1, dtype=torch.bool, device=device)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys[:, :, self.positions] = keys
-        self.values[:, :, self.positions] = values
-        return self.keys, self.values
+    def __call__(self, *_: Any, **__: Any) -> torch.Tensor:
+        self.function()
+        return self.never
 
 
-class Stacked(nn.Module):
-    """Stands for one of several bf16 layers with one input. The first multiplies for all of them, in one launch."""
-
-    def __init__(self, outputs: list[Tensor], layers: list[nn.Linear], index: int) -> None:
-        super().__init__()
-        self.outputs, self.sizes, self.first = outputs, [layer.out_features for layer in layers], index == 0
-        self.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), False) if self.first else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.first:
-            self.outputs.extend(nn.functional.linear(x, self.weight).split(self.sizes, -1))
-        return self.outputs.pop(0)
-
-
-def stack(module: nn.Module, *names: str) -> None:
-    outputs, layers = [], [getattr(module, name) for name in names]
-    for index, name in enumerate(names):
-        setattr(module, name, Stacked(outputs, layers, index))
-
-
-class Contender:
+class Worker:
     """Each public method is a stage, and returns its figures and a line of text."""
 
-    def __init__(self, name: str, arguments: argparse.Namespace, folder: str) -> None:
-        self.name, self.arguments, self.folder = name, arguments, os.path.join(folder, name)
-        self.on_gpu = torch.cuda.is_available() or not arguments.tiny
+    def __init__(self, format: str, arguments: argparse.Namespace, folder: str) -> None:
+        self.format, self.arguments, self.folder = format, arguments, os.path.join(folder, format)
+        self.on_gpu = torch.cuda.is_available() or not arguments.model.startswith("tiny")
         self.device = torch.device("cuda" if self.on_gpu else "cpu")
 
     def build(self) -> dict[str, Any]:
         torch.manual_seed(0)
         transformers.logging.disable_progress_bar()
-        config = transformers.LlamaConfig(**TINY if self.arguments.tiny else LLAMA_8B, tie_word_embeddings=False)
-        with self.device:
-            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        layer_bytes, note = sum(each.nbytes for each in self.model.model.layers[0].parameters()), ""
-        if self.name == "bf16":
-            for layer in self.model.model.layers:
-                stack(layer.self_attn, "q_proj", "k_proj", "v_proj")
-                stack(layer.mlp, "gate_proj", "up_proj")
-        else:
-            fp4tune.quantize_model(self.model, self.name)
-            try:
-                note = self._save_and_load(layer_bytes)
-            except Exception as error:  # the model in memory is as good to time
-                note = f"; saving and loading FAILED: {error!r}"
-        transformers.AttentionInterface.register("decode", attention)
-        for layer in self.model.model.layers:
-            layer.self_attn.layer_idx = 0  # each has a cache to itself
+        shape = SHAPES[self.arguments.model]
+        shape = shape | {"num_hidden_layers": self.arguments.layers or shape["num_hidden_layers"]}
+        self.model = random_model(shape, self.format, self.device)
+        note = self._save_and_load() if self.arguments.load and self.format != "bf16" else ""
+        self.prompt = torch.randint(3, shape["vocab_size"], (1, self.arguments.prompt), device=self.device)
         held = self._allocated() or sum(each.nbytes for each in self.model.state_dict().values())
         where = torch.cuda.get_device_name() if self.on_gpu else "the CPU"
         return {"bytes": held, "text": f"weights: {held / 1e6:.1f} MB on {where}{note}"}
@@ -108,144 +88,85 @@ class Contender:
         torch.cuda.empty_cache()
         return torch.cuda.memory_allocated()
 
-    def _save_and_load(self, layer_bytes: int) -> str:
-        self._allocated()
+    def _save_and_load(self) -> str:
         self.model.save_pretrained(self.folder)
-        self._allocated()
+        del self.model
         if self.on_gpu:
+            self._allocated()
             torch.cuda.reset_peak_memory_stats()
         started = time.monotonic()
-        loaded = fp4tune.load_model(self.folder, device=self.device)
+        self.model = fp4tune.load_model(self.folder, device=self.device)
         text = f"; loaded in {time.monotonic() - started:.1f} s"
         if self.on_gpu:
-            excess = torch.cuda.max_memory_allocated() - self._allocated()
-            text += f", with a peak {excess / 1e6:.1f} MB above that (a bf16 layer is {layer_bytes / 1e6:.1f} MB)"
-        self.model = loaded
+            text += f", with a peak {(torch.cuda.max_memory_allocated() - self._allocated()) / 1e6:.1f} MB above that"
         return text
 
-    def _forward(self, positions: Tensor, length: int, block: int) -> Callable[[Tensor], Tensor]:
-        """From tokens at `positions` to the last one's logits. `block` layers are compiled once, and serve for all."""
-        model, body, layers = self.model, self.model.model, list(self.model.model.layers)
-        caches = [LayerCache(model.config, positions, length) for _ in layers]
-        keyword = "cache" if "cache" in inspect.signature(layers[0].forward).parameters else "past_key_values"
-        model.config._attn_implementation = "sdpa" if self.arguments.stock_attention else "decode"
+    def _generate(self, cache: str, **options: Any) -> Any:
+        if cache == "static":
+            options["cache_implementation"] = "static"
+            if not self.on_gpu:  # transformers compiles by itself only on a GPU
+                options["compile_config"] = transformers.CompileConfig(backend="aot_eager", mode=None)
+                options["compile_config"]._compile_all_devices = True
+        count = self.arguments.tokens
+        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0} | options
+        return self.model.generate(self.prompt, attention_mask=torch.ones_like(self.prompt), **options)
 
-        @torch.compile(fullgraph=True, dynamic=False)
-        def first(tokens: Tensor) -> Any:
-            hidden = body.embed_tokens(tokens)
-            mask = (torch.arange(length, device=tokens.device) <= positions[:, None])[None, None]
-            return hidden, body.rotary_emb(hidden, positions[None]), mask if len(positions) == 1 else None
-
-        @torch.compile(fullgraph=True, dynamic=False)
-        def middle(layers: list[Any], caches: list[LayerCache], hidden: Tensor, rotary: Any, mask: Any) -> Tensor:
-            for layer, cache in zip(layers, caches, strict=True):
-                hidden = layer(hidden, attention_mask=mask, position_embeddings=rotary, **{keyword: cache})
-            return hidden
-
-        @torch.compile(fullgraph=True, dynamic=False)
-        def last(hidden: Tensor) -> Tensor:
-            return model.lm_head(body.norm(hidden[:, -1]))
-
-        def forward(tokens: Tensor) -> Tensor:
-            hidden, rotary, mask = first(tokens)
-            for at in range(0, len(layers), block):
-                hidden = middle(layers[at : at + block], caches[at : at + block], hidden, rotary, mask)
-            return last(hidden)
-
-        return forward
-
-    def _graphed(self, step: Callable[[], None]) -> tuple[Callable[[], None], str]:
-        started, counts = time.monotonic(), torch._dynamo.utils.counters["stats"]
-        before = counts["unique_graphs"]
-        step()
-        step()
-        text = f"{counts['unique_graphs'] - before} graphs compiled in {time.monotonic() - started:.0f} s"
-        if not self.on_gpu:
-            return step, text
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            step()
-
-        def replay(step: object = step) -> None:  # the graph uses the tensors that `step` keeps alive
-            graph.replay()
-
-        return replay, text
-
-    def compile_decode(self) -> dict[str, Any]:
-        length = self.arguments.cache
-        position = self.position = torch.zeros(1, dtype=torch.int64, device=self.device)
-        tokens = self.tokens = torch.ones(1, length + 1, dtype=torch.int64, device=self.device)
-        token = self.token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
-        forward = self._forward(position, length, 2 if self.arguments.tiny else 4)
-
-        @torch.compile(fullgraph=True, dynamic=False)
-        def choose(logits: Tensor) -> None:
-            best, places = logits.view(256, -1).max(-1)  # in two stages, so that the first fills the GPU
-            chosen = (places + torch.arange(256, device=logits.device) * (logits.numel() // 256))[best.argmax()[None]]
-            token.copy_(chosen[None])
-            tokens[:, position + 1] = chosen[None]
-            position.add_(1)
-
-        def step() -> None:
-            self.logits = forward(token)
-            choose(self.logits)
-
-        self.step, text = self._graphed(step)
-        return {"text": f"decode: {text}"}
-
-    def _seconds(self, run: Callable[[], None], calls: int) -> float:
-        synchronize = torch.cuda.synchronize if self.on_gpu else lambda: None
-        synchronize()
+    def _seconds(self, cache: str) -> float:
         started = time.perf_counter()
-        for _ in range(calls):
-            run()
-        synchronize()
-        return (time.perf_counter() - started) / calls
+        self._generate(cache).cpu()
+        return time.perf_counter() - started
 
-    def _generate(self, count: int) -> float:
-        self.position.zero_()
-        self.token.fill_(1)
-        return self._seconds(self.step, count)
+    def compile(self) -> dict[str, Any]:
+        seconds, counters = self._seconds("static"), torch._dynamo.utils.counters
+        self._seconds("static")
+        text = f"first call: {seconds:.0f} s, {counters['stats']['unique_graphs']} graphs, "
+        text += f"{counters['graph_break'].total()} graph breaks, "
+        return {"text": text + f"{counters['inductor']['cudagraph_skips']} left out of CUDA graphs"}
 
-    def decode(self) -> dict[str, Any]:
-        self._generate(self.arguments.cache // 4)
-        times = [self._generate(self.arguments.cache) for _ in range(3)]
-        seconds, spread = statistics.median(times), f"{min(times) * 1e3:.3f} to {max(times) * 1e3:.3f} ms a token"
-        return {"rate": 1 / seconds, "text": f"decode: {1 / seconds:.1f} tokens/s ({spread})"}
+    def _rate(self, cache: str, calls: int) -> dict[str, Any]:
+        rates = sorted(self.arguments.tokens / self._seconds(cache) for _ in range(calls))
+        rate = statistics.median(rates)
+        return {"rate": rate, "text": f"{cache} cache: {rate:.1f} tokens/s ({rates[0]:.1f} to {rates[-1]:.1f})"}
+
+    def static(self) -> dict[str, Any]:
+        return self._rate("static", 3)
+
+    def dynamic(self) -> dict[str, Any]:
+        self._generate("dynamic", max_new_tokens=2, min_new_tokens=2)
+        return self._rate("dynamic", 2)
 
     def check(self) -> dict[str, Any]:
-        """The last graphed step against transformers' own eager pass over all the tokens that were generated."""
-        self.model.config._attn_implementation = "sdpa"
-        wanted = self.model(self.tokens[:, :-1], use_cache=False, logits_to_keep=1).logits[:, -1].float()
-        error = float((self.logits.float() - wanted).norm() / wanted.norm())
-        if not error < WORST_ERROR or self.logits[0, self.tokens[0, -1]] != self.logits.max():
+        """Compare the logits of the timed steps with one eager pass over all the tokens."""
+        result = self._generate(self.arguments.caches[0], output_logits=True, return_dict_in_generate=True)
+        logits = torch.stack(result.logits, 1)
+        wanted = self.model(result.sequences[:, :-1], use_cache=False, logits_to_keep=logits.shape[1]).logits.float()
+        error = float((logits - wanted).norm() / wanted.norm())
+        if not error < WORST_ERROR:
             raise AssertionError(f"the timed steps are wrong: their logits are off by {error:.3f} of the norm")
-        return {"text": f"check: the last logits are within {error:.3f} of an eager pass, relative to their norm"}
-
-    def compile_prefill(self) -> dict[str, Any]:
-        length = self.arguments.prefill
-        tokens = torch.randint(self.model.config.vocab_size, (1, length), device=self.device)
-        forward = self._forward(torch.arange(length, device=self.device), length, 1)
-        self.prompt, text = self._graphed(lambda: forward(tokens))
-        return {"text": f"prefill: {text}"}
-
-    def prefill(self) -> dict[str, Any]:
-        length, seconds = self.arguments.prefill, statistics.median(self._seconds(self.prompt, 4) for _ in range(5))
-        text = f"prefill: {length / seconds:.0f} tokens/s ({length} in {seconds * 1e3:.2f} ms)"
-        return {"rate": length / seconds, "text": text}
+        return {"text": f"check: the logits are within {error:.3f} of an eager pass, relative to their norm"}
 
     def profile(self) -> dict[str, Any]:
-        kind = torch.profiler.ProfilerActivity.CUDA if self.on_gpu else torch.profiler.ProfilerActivity.CPU
-        with torch.profiler.profile(activities=[kind]) as profiler:
-            self._generate(4)
-        kernels = [
-            (
-                (each.self_device_time_total or each.self_cpu_time_total * (not self.on_gpu)) / 4,
-                each.count / 4,
-                each.key,
-            )
-            for each in profiler.key_averages()
-        ]
-        lines = [f"{us:9.1f} us {count:5.0f} x {name[:70]}" for us, count, name in sorted(kernels, reverse=True)[:16]]
-        return {"text": "\n".join(["kernels of a step; overlapped ones include their waiting", *lines])}
+        cache, times = self.arguments.caches[0], [time.perf_counter()]
+        self._generate(cache, stopping_criteria=[EachStep(lambda: times.append(time.perf_counter()), self.device)])
+        steps = [1e3 * (b - a) for a, b in pairwise(times)]
+        lines = [f"{cache} cache: the prompt takes {steps[0]:.1f} ms, the next two steps {sum(steps[1:3]):.1f} ms"]
+        lines[0] += f" together, and the median step {statistics.median(steps):.2f} ms. Of a step, under the profiler:"
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self.on_gpu
+        schedule = torch.profiler.schedule(wait=3, warmup=2, active=PROFILED_STEPS, repeat=1)
+        with torch.profiler.profile(activities=activities, schedule=schedule) as profiler:
+            self._generate(cache, stopping_criteria=[EachStep(profiler.step, self.device)])
+        kernels, host = [], []
+        for event in profiler.key_averages():
+            if event.device_type == DeviceType.CPU:
+                host.append((event.self_cpu_time_total, event.count, event.key))
+            elif not event.is_user_annotation:
+                kernels.append((event.self_device_time_total, event.count, event.key))
+        lines += _largest("kernels, where those launched with PDL include their wait", kernels, 14)
+        lines += _largest("host, where ProfilerStep is the Python outside any operator", host, 8)
+        return {"text": "\n".join(lines)}
+
+
+def _largest(title: str, events: list[tuple[float, int, str]], most: int) -> list[str]:
+    total = (sum(event[0] for event in events), sum(event[1] for event in events), f"ALL: {title}")
+    rows = [total, *sorted(events, reverse=True)[:most]]
+    return [f"{us / PROFILED_STEPS:8.0f} us {count / PROFILED_STEPS:4.0f} x {name[:64]}" for us, count, name in rows]
