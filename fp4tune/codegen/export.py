@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from fp4tune.codegen.compatibility import stored_problem
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Signature
@@ -77,9 +78,12 @@ def export(
 
 
 def launcher_name(problem: Problem, target: Target) -> str:
-    """What a `.cu` calls its launcher. It does not depend on the config."""
+    """What a `.cu` calls its launcher. It depends neither on the config nor on options at their older value."""
     shape = "x".join(str(size) for _, size in problem.dims)
-    words = (problem.family, shape, *(value for _, value in problem.variant), target.arch.replace("_", ""))
+    # Added options come and go from the name, so their values alone could not tell two variants apart.
+    added = {option.name for option in get_family(problem.family).options if option.older is not None}
+    variant = (f"{name}_{value}" if name in added else value for name, value in stored_problem(problem).variant)
+    words = (problem.family, shape, *variant, target.arch.replace("_", ""))
     return re.sub(r"^(?=\d)|\W", "_", "_".join(words), flags=re.ASCII)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.codegen.kernel import Config, Kernel, TemplateKernel
+from fp4tune.codegen.kernel import Config, Kernel, TemplateKernel, check_declaration
 from fp4tune.codegen.operands import Arguments, Binding, Signature
 from fp4tune.codegen.problem import Problem, Shape, parse_shape
 from fp4tune.codegen.target import Target
@@ -33,19 +33,27 @@ class Option:
     name: str
     values: tuple[str, ...]
     doc: str
+    older: str | None = None  # the value of problems that were stored before this option existed
+    retired: Mapping[str, str] = field(default_factory=dict, hash=False)  # values that are gone, and their successors
+
+    def __post_init__(self) -> None:
+        check_declaration(self.name, self.values, self.older, self.retired)
 
 
 class Family(ABC):
-    """Provisional. Methods that handle tensors import torch themselves, so that listing families stays quick."""
+    """One operation. This interface is provisional.
+
+    Methods that handle tensors import torch themselves, so that listing families stays quick.
+    """
 
     name: str
     summary: str  # the operation, in a line
-    dimensions: Mapping[str, int | None] = MappingProxyType({})  # each with its default, or None
+    dimensions: Mapping[str, int | None] = MappingProxyType({})  # each dimension's default size, or None
     options: tuple[Option, ...] = ()
     kernels: tuple[Kernel, ...]
-    export_folder: str = "export"  # of its templates for exporting: under fp4tune/templates, or an absolute path
+    export_folder: str = "export"  # where its export templates are: under fp4tune/templates, or an absolute path
 
-    # What a family declares.
+    # Every family defines these.
 
     @abstractmethod
     def validate(self, problem: Problem) -> Problem:
@@ -73,7 +81,7 @@ class Family(ABC):
     def expected(self, arguments: Arguments) -> Expected:
         """The result in float64, shaped as the output is, with the error that accumulation may add."""
 
-    # What follows from that.
+    # A family may override these.
 
     def reference(self, arguments: Arguments) -> Tensor:
         """The result in float64. This is what CPU tensors get."""
@@ -84,24 +92,42 @@ class Family(ABC):
         return {}
 
     def read_bytes(self, problem: Problem) -> int:
-        """The bytes that any kernel must read."""
+        """The bytes that a typical call must read, whichever kernel serves it."""
+        return self.operand_bytes(problem)
+
+    def timed_calls(self, problem: Problem, example: Arguments, generator: torch.Generator) -> Sequence[Arguments]:
+        """The calls that timing cycles through, for an operation whose time depends on its inputs' values.
+
+        A candidate is checked on each. They have the shapes and strides of `example`, and share its cold tensors.
+        """
+        return [example]
+
+    def bytes_read(self, problem: Problem, calls: Sequence[Arguments]) -> int:
+        """The bytes that some of the timed calls read together. A byte that several of them read counts once."""
+        return self.read_bytes(problem)
+
+    # The rest follows from those.
+
+    def operand_bytes(self, problem: Problem) -> int:
+        """The memory that the required inputs take."""
         return sum(operand.nbytes for operand in self.signature(problem).inputs if not operand.optional)
 
     def problem(self, shape: Shape, **variant: object) -> Problem:
         """A valid problem from what a user typed. An option that is None takes its default."""
-        known = {option.name: option.values for option in self.options}
-        chosen = {name: values[0] for name, values in known.items()}
+        known = {option.name: option for option in self.options}
+        chosen = {name: option.values[0] for name, option in known.items()}
         for name, given in variant.items():
             if given is None:
                 continue
             if name not in known:
                 raise ValueError(f"{self.name} has no option {name!r}: it has {', '.join(known) or 'none'}")
-            if (value := _meant(str(given), known[name])) is None:
-                raise ValueError(f"{name} of {self.name} must be {' or '.join(known[name])}, not {given!r}")
-            chosen[name] = value
+            option = known[name]
+            if (value := _meant(str(given), (*option.values, *option.retired))) is None:
+                raise ValueError(f"{name} of {self.name} must be {' or '.join(option.values)}, not {given!r}")
+            chosen[name] = option.retired.get(value, value)
         sizes = parse_shape(shape, self.dimensions)
         problem = self.validate(Problem(self.name, tuple(sizes.items()), tuple(chosen.items())))
-        if (nbytes := self.read_bytes(problem) + self.signature(problem).output.nbytes) > _MOST_BYTES:
+        if (nbytes := self.operand_bytes(problem) + self.signature(problem).output.nbytes) > _MOST_BYTES:
             raise ValueError(f"{problem} is too large for any GPU: its operands take {nbytes / 2**30:.0f} GiB")
         return problem
 
@@ -137,7 +163,7 @@ class Family(ABC):
 
 
 def _meant(text: str, values: tuple[str, ...]) -> str | None:
-    """The value that is written just so, or else in another case or by another name for it."""
+    """The value that `text` names: exactly if it can, or else ignoring case and taking aliases such as bf16."""
 
     def plain(word: str) -> str:
         word = word.strip().lower().removeprefix("torch.")

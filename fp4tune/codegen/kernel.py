@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,13 +22,29 @@ def config_text(config: Config) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())
 
 
+def check_declaration(name: str, values: tuple[Any, ...], older: object, retired: Mapping[Any, Any]) -> None:
+    """Refuse a knob or an option whose `older` or `retired` would turn what is stored into something illegal."""
+    for old, successor in retired.items():
+        if old in values:
+            raise ValueError(f"{name} retires {old!r}, which is still one of its values")
+        if successor not in values:
+            raise ValueError(f"{name} replaces {old!r} with {successor!r}, which is not one of its values")
+    if older is not None and older not in values and older not in retired:
+        raise ValueError(f"the older value of {name}, {older!r}, is neither one of its values nor retired")
+
+
 @dataclass(frozen=True)
 class Knob:
-    """Integer values are listed in ascending order. Strings are unordered, and become a C++ enum."""
+    """A setting that a search varies. Integers are listed in ascending order. Strings become a C++ enum."""
 
     name: str
     values: tuple[int, ...] | tuple[str, ...]
     doc: str
+    older: int | str | None = None  # the value of configs that were stored before this knob existed
+    retired: Mapping[Any, Any] = field(default_factory=dict, hash=False)  # values that are gone, and their successors
+
+    def __post_init__(self) -> None:
+        check_declaration(self.name, self.values, self.older, self.retired)
 
     @property
     def ordered(self) -> bool:
@@ -37,10 +53,10 @@ class Knob:
 
 @dataclass(frozen=True)
 class TmaDescriptor:
-    """A tensor map over a dense input of 16-bit elements, in swizzled boxes of 64 columns."""
+    """A TMA tensor map over a dense input of 16-bit elements, which loads swizzled boxes of 64 columns."""
 
     operand: str
-    rows: str  # the name of the integer that counts them
+    rows: str  # the name of the signature's integer that gives the input's row count
     columns: int
     box_rows: int
 
@@ -54,8 +70,8 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1  # blocks along x; the source fixes it with __cluster_dims__
-    overlap: bool = False  # may start before the kernel ahead of it ends (sm_90 and later)
-    boxes: TmaDescriptor | None = None  # the function takes this tensor map as a second parameter
+    overlap: bool = False  # programmatic dependent launch (PDL): it may start before the previous kernel ends
+    boxes: TmaDescriptor | None = None  # the function takes this TMA descriptor as a second parameter
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
-"""What is to be computed, and how people write its shape."""
+"""What is to be computed, how far apart two shapes are, and how people write a shape."""
 
+import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+T = TypeVar("T")
 Shape = str | Sequence[int] | Mapping[str, int]
 LARGEST_DIMENSION = 1 << 30  # kernels index one dimension with an int, and round it up to whole tiles
 
@@ -28,6 +31,10 @@ class Problem:
         return dict(self.variant)[name]
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.dims)
+
+    @property
     def shape_text(self) -> str:
         return ",".join(f"{name}={size}" for name, size in self.dims)
 
@@ -37,6 +44,23 @@ class Problem:
 
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.dims + self.variant)])
+
+
+def by_distance(
+    problem: Problem, items: Iterable[T], sizes_of: Callable[[T], Sequence[int]], within: float = math.inf
+) -> list[T]:
+    """The items whose shape is near the problem's but not the same, nearest first. Ties keep their order.
+
+    The distance is the product of the ratios between the sizes of each dimension. A shape in which any one ratio is
+    more than `within` is left out.
+    """
+    own, near = problem.sizes, []
+    for item in items:
+        if len(sizes := sizes_of(item)) == len(own):
+            ratios = [a / b if a > b else b / a for a, b in zip(own, sizes, strict=True)]
+            if 1 < max(ratios, default=1) <= within:
+                near.append((math.prod(ratios), item))
+    return [item for _, item in sorted(near, key=lambda pair: pair[0])]
 
 
 def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str, int]:

@@ -12,7 +12,7 @@ from fp4tune.errors import Fp4tuneError
 from fp4tune.paths import user_path
 
 APPLICATION_ID = int.from_bytes(b"fp4t")
-RANKED_DIMENSIONS = 4  # the leading dimensions by which neighbours are ranked
+INDEXED_DIMENSIONS = 4  # the leading dimensions that have a column, with which SQL narrows the search for neighbours
 _HEADER_BYTES = 100
 
 # Entry n takes a store from version n to n + 1. An entry never changes once it is released.
@@ -58,6 +58,10 @@ class StoreError(Fp4tuneError):
     """The store cannot be read or written. What it held before is unchanged."""
 
 
+class StoreLocked(StoreError):
+    """Another process held the store's lock for longer than this one would wait."""
+
+
 def default_path() -> Path:
     return user_path(os.environ.get("FP4TUNE_DB") or platformdirs.user_data_path("fp4tune") / "store.db")
 
@@ -67,10 +71,10 @@ def explained(path: Path) -> Iterator[None]:
     """Turn the errors of SQLite and the file system into ones that name the file and the cure."""
     try:
         yield
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote damaged text from the file
         kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
         cure = _CURES.get(kind, f"is damaged ({error}): move it aside, or choose another store with --db")
-        raise StoreError(f"{path} {cure}") from error
+        raise (StoreLocked if kind == "SQLITE_BUSY" else StoreError)(f"{path} {cure}") from error
     except OSError as error:
         raise StoreError(f"{path} cannot be opened ({error.strerror}): choose another store with --db") from error
 

@@ -10,7 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.compatibility import current_config, current_problem, stored_config, stored_problem
+from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.problem import Problem, by_distance
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Key, Winner
 from fp4tune.errors import Fp4tuneError
@@ -34,8 +36,11 @@ def winners(target: Target) -> list[Winner]:
 
 
 def similar(key: Key) -> list[Winner]:
-    """Those of a key's family, variant and GPU. Only their lines are parsed, to keep a first call quick."""
-    return _decoded(key.target, json.dumps(_kind(key.problem))[:-1]) if key.origin == "measured" else []
+    """The winners with a key's family, variant and GPU. Only that family's lines are parsed."""
+    if key.origin != "measured":
+        return []
+    of_family = _decoded(key.target, json.dumps({"family": key.problem.family})[:-1])
+    return [each for each in of_family if each.key.problem.variant == key.problem.variant]
 
 
 def winner(key: Key) -> Winner | None:
@@ -43,19 +48,13 @@ def winner(key: Key) -> Winner | None:
 
 
 def nearest_first(problem: Problem, candidates: Iterable[Winner], within: float = math.inf) -> list[Winner]:
-    """Of winners of other shapes, those with no dimension more than `within` times off. Ties keep their order."""
-
-    def ratios(other: Winner) -> list[float]:
-        sizes = zip(problem.dims, other.key.problem.dims, strict=False)
-        return [max(a, b) / min(a, b) for (_, a), (_, b) in sizes]
-
-    near = (each for each in candidates if each.key.problem != problem and max(ratios(each)) <= within)
-    return sorted(near, key=lambda each: math.prod(ratios(each)))
+    """The winners of other shapes, nearest first, but for those with a dimension more than `within` times off."""
+    return by_distance(problem, candidates, lambda each: each.key.problem.sizes, within)
 
 
 def file_text(target: Target, chosen: Iterable[Winner]) -> str:
-    """The GPU, and then its winners in a fixed order."""
-    ordered = sorted(chosen, key=lambda each: ((p := each.key.problem).family, p.variant, p.dims))
+    """The text of a GPU's file: a line that names the GPU, and then its winners in a fixed order."""
+    ordered = sorted(chosen, key=lambda each: ((p := stored_problem(each.key.problem)).family, p.variant, p.dims))
     return "".join(json.dumps(line) + "\n" for line in (vars(target), *map(_encode, ordered)))
 
 
@@ -63,14 +62,24 @@ def forget() -> None:
     _read.cache_clear()
 
 
-def _kind(problem: Problem) -> dict[str, Any]:
-    return {"family": problem.family, "variant": dict(problem.variant)}
+def encode_config(problem: Problem, config: Config) -> dict[str, Any]:
+    """The JSON fields for a config of a problem. They stay the same when a knob or an option is added."""
+    return {
+        "family": problem.family,
+        "variant": dict(stored_problem(problem).variant),
+        "shape": dict(problem.dims),
+        "config": stored_config(problem.family, config),
+    }
+
+
+def decode_config(data: dict[str, Any]) -> tuple[Problem, Config]:
+    problem = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
+    return current_problem(problem), current_config(problem.family, {**data["config"]})
 
 
 def _encode(each: Winner) -> dict[str, Any]:
     return (
-        _kind(each.key.problem)
-        | {"shape": dict(each.key.problem.dims), "config": dict(each.config)}
+        encode_config(each.key.problem, each.config)
         | {name: (us := getattr(each, name)) and round(us, 3) for name in _TIMES}
         | {name: getattr(each, name) for name in _FACTS}
         | {"date": datetime.fromtimestamp(each.at, UTC).date().isoformat()}
@@ -79,9 +88,9 @@ def _encode(each: Winner) -> dict[str, Any]:
 
 def _decode(target: Target, line: str) -> Winner:
     data = json.loads(line)
-    problem = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
+    problem, config = decode_config(data)
     at = datetime.fromisoformat(data["date"]).replace(tzinfo=UTC).timestamp()
-    return Winner(Key(problem, target), {**data["config"]}, at=at, **{name: data[name] for name in _TIMES + _FACTS})
+    return Winner(Key(problem, target), config, at=at, **{name: data[name] for name in _TIMES + _FACTS})
 
 
 def _decoded(target: Target, prefix: str) -> list[Winner]:

@@ -1,23 +1,16 @@
 """Writes. Each is one transaction, so a kill, a full disk or a lock leaves the file as it was before."""
 
 import contextlib
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import sqlite_utils
 
-from fp4tune.db import schema
-from fp4tune.db.reader import SAME_KEY, Reader, key_columns
+from fp4tune.db import rows, schema
+from fp4tune.db.reader import PATIENCE, Reader
 from fp4tune.db.records import Key, Search, Trial, Winner
-
-
-def _columns(record: Search | Trial | Winner) -> dict[str, Any]:
-    columns = {name: value for name, value in vars(record).items() if name != "key"}
-    return columns | ({"config": json.dumps(dict(columns["config"]))} if "config" in columns else {})
 
 
 class Store(Reader):
@@ -25,7 +18,7 @@ class Store(Reader):
 
     _writes = True
 
-    def __init__(self, path: str | os.PathLike[str], patience: float | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], patience: float = PATIENCE) -> None:
         super().__init__(path, patience)
         self._db = sqlite_utils.Database(self._connection, execute_plugins=False)
 
@@ -42,9 +35,10 @@ class Store(Reader):
             self._db.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
 
     def _problem_id(self, key: Key) -> int:
-        columns = key_columns(key)
+        columns = rows.key_columns(key)
         self._db.table("problems").insert(columns, ignore=True)
-        return int(self._db.execute(f"SELECT id FROM problems WHERE {SAME_KEY}", columns).fetchone()[0])
+        same = " AND ".join(f"{name} = :{name}" for name in columns if name not in rows.LOGS)
+        return int(self._db.execute(f"SELECT id FROM problems WHERE {same}", columns).fetchone()[0])
 
     def _search_id(self, search: Search) -> int | None:
         row = self._db.execute("SELECT id FROM searches WHERE uid = ?", [search.uid]).fetchone()
@@ -57,16 +51,16 @@ class Store(Reader):
         """Append to a search, which is stored with its first trial."""
         with self.writing():
             if self._search_id(search) is None:
-                self._db.table("searches").insert(_columns(search) | {"problem_id": self._problem_id(search.key)})
+                self._db.table("searches").insert(rows.columns(search) | {"problem_id": self._problem_id(search.key)})
             search_id = self._search_id(search)
             self._db.table("trials").insert_all(
-                _columns(trial) | {"search_id": search_id, "number": number}
+                rows.columns(trial) | {"search_id": search_id, "number": number}
                 for number, trial in enumerate(trials, self._trial_count(search_id))
             )
 
     def put_winner(self, winner: Winner) -> None:
         with self.writing():
-            row = _columns(winner) | {"problem_id": self._problem_id(winner.key)}
+            row = rows.columns(winner) | {"problem_id": self._problem_id(winner.key)}
             self._db.table("winners").insert(row, replace=True)
 
     def merge(self, other: Reader) -> Counter[str]:
@@ -101,7 +95,11 @@ def merge_files(destination: Path, sources: Sequence[Path]) -> Counter[str]:
 
 
 def _supersedes(theirs: Winner, ours: Winner | None) -> bool:
-    """Of one config, the later word holds. Of two, the sounder one, and then the faster."""
+    """Whether a merge replaces our winner with theirs.
+
+    If both have the same config the newer row wins, so that a failed check spreads. Otherwise the better status wins,
+    and then the shorter time.
+    """
     if ours is None:
         return True
     if theirs.config == ours.config:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
@@ -12,19 +13,20 @@ from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
-from fp4tune.db.schema import default_path
+from fp4tune.db.schema import StoreLocked, default_path
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.paths import user_path
 
+T = TypeVar("T")
 StorePath = str | os.PathLike[str] | None
-REACH = 8  # a shape more than this many times off in any dimension says less than the family's default does
+REACH = 8  # the winner of a shape that is more than this many times off in any dimension is no neighbour
 _NEIGHBOURS = 16
 _PATIENCE = 2.0  # seconds that a first call waits for a writer
 
 _log = logging.getLogger("fp4tune")
 _listeners: list[Callable[[], None]] = []
-_complaints: set[str] = set()
+_warned: set[str] = set()
 _store: Path | None = None
 
 
@@ -46,20 +48,60 @@ def use_store(path: StorePath) -> None:
     look_again()
 
 
+class _ForgivingStore:
+    """The store as the dispatcher sees it: one that cannot be read is empty, and costs a warning.
+
+    Each query opens the file anew, so that nothing stays open while the dispatcher compiles.
+    """
+
+    def __init__(self) -> None:
+        self._locked: Path | None = None  # the store that was locked when it was last tried
+
+    def _read(self, query: Callable[[Reader], T]) -> T | None:
+        try:
+            path = store_path()
+            # After one full wait for a lock, later queries only look whether it is free.
+            with Reader(path, 0 if path == self._locked else _PATIENCE) as store:
+                found = query(store)
+        except RuntimeError as error:  # a StoreError, or there is no home folder to look in
+            self._locked = path if isinstance(error, StoreLocked) else None
+            warn_once(f"using shipped and default configs, because {error}")
+            return None
+        self._locked = None
+        return found
+
+    def winner(self, key: Key) -> Winner | None:
+        return self._read(lambda store: store.winner(key))
+
+    def neighbours(self, key: Key, most: int, within: float) -> list[Winner]:
+        return self._read(lambda store: store.neighbours(key, most, within)) or []
+
+
+_forgiving_store = _ForgivingStore()
+
+
 def choose(problem: Problem, target: Target) -> Choice:
-    """The dispatcher's choice. No fault in the store or the shipped winners keeps it from making one."""
-    try:
-        with Reader(store_path(), _PATIENCE) as store:
-            choice = next(choices(store, problem, target))
-    except RuntimeError as error:  # a StoreError, or there is no home folder to look in
-        _complain(f"using shipped and default configs, because {error}")
-        choice = next(choices(None, problem, target))
-    if choice.source not in ("tuned", "shipped"):
-        _log_untuned(problem)
-    return choice
+    """The config that the dispatcher tries first."""
+    return next(candidates(problem, target))
 
 
-def choices(store: Reader | None, problem: Problem, target: Target, *, recorded: bool = False) -> Iterator[Choice]:
+def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
+    """The configs that the dispatcher tries until one runs, each of them once.
+
+    The default is always among them: no fault in the store or the shipped winners raises.
+    """
+    seen: list[Config] = []
+    for choice in choices(_forgiving_store, problem, target):
+        if choice.config not in seen:
+            seen.append(choice.config)
+            if choice.source not in ("tuned", "shipped"):
+                _log_untuned(problem)
+            yield choice
+
+
+def choices(
+    store: Reader | _ForgivingStore, problem: Problem, target: Target, *, recorded: bool = False
+) -> Iterator[Choice]:
     """The legal configs that could serve, in order of preference. The default is last."""
     family, key = get_family(problem.family), Key(problem, target)
     failed: list[Config] = []
@@ -69,25 +111,25 @@ def choices(store: Reader | None, problem: Problem, target: Target, *, recorded:
 
     exact = {"tuned": key} | ({"recorded": Key(problem, target, "replayed")} if recorded else {})
     for source, each in exact.items():
-        if store and (winner := store.winner(each)):
+        if winner := store.winner(each):
             if winner.state == "failed":
                 failed.append(winner.config)
             elif serves(winner):
                 yield Choice(winner.config, source, winner)
     if (winner := _shipped(key)) and serves(winner):
         yield Choice(winner.config, "shipped", winner)
-    for winner in store.neighbours(key, _NEIGHBOURS, REACH) if store else ():
+    for winner in store.neighbours(key, _NEIGHBOURS, REACH):
         if serves(winner) and not family.kernel(winner.config).wasteful(problem, target, winner.config):
             yield Choice(winner.config, "nearest", winner)
     yield _default(problem, target)
 
 
 def _shipped(key: Key) -> Winner | None:
-    """Only the key's own: a winner fits its shape so closely that the default mostly beats a shipped neighbour."""
+    """The shipped winner of exactly this key. On other shapes the default mostly beats a shipped winner."""
     try:
         return shipped.winner(key)
     except Fp4tuneError as error:
-        _complain(f"using no shipped winners, because {error}")
+        warn_once(f"using no shipped winners, because {error}")
         return None
 
 
@@ -108,12 +150,12 @@ def _log_untuned(problem: Problem) -> None:
             if str(problem) not in text.splitlines():
                 file.write(("\n" if text and not text.endswith("\n") else "") + f"{problem}\n")
     except OSError as error:
-        _complain(f"cannot log untuned shapes to {name}: {error.strerror}")
+        warn_once(f"cannot log untuned shapes to {name}: {error.strerror}")
 
 
-def _complain(message: str) -> None:
-    if message not in _complaints:
-        _complaints.add(message)
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
         _log.warning("fp4tune: %s", message)
 
 

@@ -158,8 +158,10 @@ class GpuMeasurer(WorkerMeasurer):
 
     def require(self, problem: Problem) -> None:
         family = get_family(problem.family)
-        # The operands, as much again for the floor to read, and the output beside its float64 reference.
-        needed = 2 * family.read_bytes(problem) + 8 * family.signature(problem).output.nbytes
+        # The operands, a buffer for the floor to read, and the output beside its float64 reference.
+        needed = (
+            family.operand_bytes(problem) + family.read_bytes(problem) + 8 * family.signature(problem).output.nbytes
+        )
         if needed > (there := devices.memory_bytes(self._device)):
             raise ValueError(
                 f"{problem} is too large for {self.target.name}: tuning it takes {needed / 2**30:.1f} GiB, "

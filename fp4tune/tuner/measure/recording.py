@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fp4tune.codegen.compatibility import current_config, current_problem, stored_problem
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import source_hash
@@ -69,7 +70,7 @@ def _encode(problem: Problem, sweep: Sweep) -> dict[str, Any]:
     return {
         "family": problem.family,
         "shape": dict(problem.dims),
-        "variant": dict(problem.variant),
+        "variant": dict(stored_problem(problem).variant),
         "floor_us": round(sweep.floor.us, 3),
         "cold_l2": sweep.floor.cold_l2,
         "default_hash": sweep.default_hash,
@@ -84,14 +85,18 @@ def _microseconds(value: Any) -> float:
 
 
 def _decode(data: dict[str, Any]) -> tuple[Problem, Sweep]:
-    trials = []
+    stored = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
+    problem, trials = current_problem(stored), dict[str, Trial]()
     for kernel, table in data["kernels"].items():
         for *values, result in table["rows"]:
-            config = {"kernel": kernel, **dict(zip(table["knobs"], values, strict=True))}
-            failed = result in _FAILURES
-            trials.append(Trial(config, result) if failed else Trial(config, "timed", _microseconds(result)))
-    problem = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
-    return problem, Sweep(Floor(_microseconds(data["floor_us"]), data["cold_l2"]), data["default_hash"], tuple(trials))
+            recorded = {"kernel": kernel, **dict(zip(table["knobs"], values, strict=True))}
+            config = current_config(problem.family, recorded)
+            trial = Trial(config, result) if result in _FAILURES else Trial(config, "timed", _microseconds(result))
+            # The time of a retired value stands in for its successor's only if that was not recorded too.
+            if config_id(config) not in trials or all(config[name] == value for name, value in recorded.items()):
+                trials[config_id(config)] = trial
+    floor = Floor(_microseconds(data["floor_us"]), data["cold_l2"])
+    return problem, Sweep(floor, data["default_hash"], tuple(trials.values()))
 
 
 def shipped_names() -> list[str]:

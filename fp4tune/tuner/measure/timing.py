@@ -25,7 +25,7 @@ REPLAYS = 9
 
 def copies_needed(nbytes: int) -> int:
     wanted = max(ROTATED_BYTES, 4 * devices.l2_bytes(torch.cuda.current_device()))
-    return min(MOST_COPIES, ceil_div(wanted, nbytes))
+    return min(MOST_COPIES, ceil_div(wanted, nbytes)) if nbytes else 1
 
 
 def launches_needed(flops: int) -> int:
@@ -33,9 +33,9 @@ def launches_needed(flops: int) -> int:
     return min(LEAST_LAUNCHES, ceil_div(3 * 10**12, max(1, flops)))
 
 
-def l2_is_cold(nbytes: int) -> bool:
-    """False for weights so small that even the most copies we make stay in the L2."""
-    return nbytes * copies_needed(nbytes) >= 2 * devices.l2_bytes(torch.cuda.current_device())
+def l2_is_cold(nbytes: int, copies: int) -> bool:
+    """False for weights so small that all their copies together stay in the L2."""
+    return nbytes * copies >= 2 * devices.l2_bytes(torch.cuda.current_device())
 
 
 def _summary(samples: Sequence[float]) -> Time:
