@@ -26,6 +26,7 @@ class Operand:
     alignment: int  # of its address; it depends on the problem but never on the config
     optional: bool = False  # may be null
     cold: bool = False  # weights: timing rotates through copies of it, so that it comes from device memory
+    copied: bool = False  # a call copies it if its address is misaligned, where other inputs are refused
 
 
 @dataclass(frozen=True)
