@@ -48,7 +48,7 @@ class Emulator:
         launches = ",\n".join(
             f"{{[](const void* p) {{ const Operands& op = *(const Operands*)p; "
             f"{launch.function}(op{_tensor_map(launch)}); }}, {{{str(launch.grid)[1:-1]}}}, "
-            f"{launch.threads}, {launch.shared_bytes}, {launch.cluster}}}"
+            f"{launch.threads}, {launch.shared_bytes}, {launch.cluster}, {launch.overlap:d}}}"
             for launch in schedule.launches
         )
         program = self.folder / f"case{len(self.built)}"
@@ -74,15 +74,20 @@ class Emulator:
         family = get_family(problem.family)
         schedule = family.kernel(config).schedule(problem, target, config)
         program = self.build(source or render(problem, target, config), schedule, target.capability)
+        numbers = (*family.bind(arguments, out).integers, *arguments.factors)
+        self.execute(program, schedule, family.signature(problem), arguments.inputs, out, numbers, reverse=reverse)
+
+    def execute(self, program, schedule, signature, inputs, out, numbers=(), *, reverse=False):
+        """Fill `out` with a built program. `numbers` are the signature's integers and factors."""
         workspace = torch.full((schedule.workspace_bytes,), 0xFF, dtype=torch.uint8)
-        buffers = [*arguments.inputs, out, workspace if len(workspace) else None]
-        values = (*[0] * len(buffers), *family.bind(arguments, out).integers, *arguments.factors)
+        buffers = [*inputs, out, workspace if len(workspace) else None]
+        kinds = "".join("w" if operand.cold else "o" for operand in signature.inputs) + "oo"
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             folder = Path(name)
-            (folder / "parameters").write_bytes(struct.pack("<" + family.signature(problem).struct_format, *values))
+            parameters = struct.pack("<" + signature.struct_format, *[0] * len(buffers), *numbers)
+            (folder / "parameters").write_bytes(parameters)
             for i, tensor in enumerate(buffers):
                 if tensor is not None:
                     (folder / str(i)).write_bytes(memory_of(tensor).numpy().tobytes())
-            command = [program, folder, str(len(buffers)), *["reverse"] * reverse]
-            _run(command, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+            _run([program, folder, kinds, *["reverse"] * reverse], env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
             memory_of(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))

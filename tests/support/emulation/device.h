@@ -21,6 +21,7 @@ struct Launch {
   void (*kernel)(const void* parameters);
   Index grid;
   unsigned threads, shared_bytes, cluster;
+  bool pdl = false;
 };
 extern const Launch LAUNCHES[];  // written for each case
 extern const int LAUNCH_COUNT;
@@ -31,6 +32,9 @@ void sync_block();
 void sync_some(int barrier, int threads);
 void cluster_arrive();
 void cluster_wait();
+void pdl_wait();
+void pdl_launch_dependents();
+void require_constant(const void* p, int bytes);  // fails if the kernel ahead may still write there
 void wait_while_equal(const unsigned& word, unsigned value);
 unsigned char* shared_memory(int rank);  // the dynamic shared memory of a block of this cluster
 int cluster_rank();

@@ -6,16 +6,20 @@ inline void require_aligned(const void* p, int bytes) {
   if (u64(p) % bytes) emulation::fail("misaligned address");
 }
 
-template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p) {
+template <int BYTES> Bytes<BYTES> load_coherent(const void* p) {
   require_aligned(p, BYTES);
   Bytes<BYTES> v = {};
   __builtin_memcpy(&v, p, BYTES);
   return v;
 }
 
-template <int BYTES> Bytes<BYTES> load_coherent(const void* p) { return load<BYTES>(p); }
+// ld.global.nc is for memory that stays the same while the kernel runs, which includes the time before its wait.
+template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p) {
+  emulation::require_constant(p, BYTES);
+  return load_coherent<BYTES>(p);
+}
 
-inline void prefetch_to_l2(const void* p) { load<1>(p); }
+inline void prefetch_to_l2(const void* p) { load_coherent<1>(p); }
 
 inline u32 prmt(u32 a, u32 b, u32 selector) {
   u32 d = 0;
@@ -70,9 +74,8 @@ template <class T> void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b
   emulation::mma(d, {a0, a1, a2, a3, b0, b1}, IS_BF16<T>);
 }
 
-// Launches run one after another here.
-inline void pdl_launch_dependents() {}
-inline void pdl_wait() {}
+inline void pdl_launch_dependents() { emulation::pdl_launch_dependents(); }
+inline void pdl_wait() { emulation::pdl_wait(); }
 
 inline u32 shared_address(const void* p) { return (const u8*)p - emulation::shared_memory(emulation::cluster_rank()); }
 
@@ -92,7 +95,7 @@ void cp_async(u32 address, const void* from, bool wanted = true, bool skip = fal
   if (skip) return;
   void* to = emulation::shared_memory(emulation::cluster_rank()) + address;
   require_aligned(to, BYTES);
-  const Bytes<BYTES> data = wanted ? load<BYTES>(from) : Bytes<BYTES>{};
+  const Bytes<BYTES> data = wanted ? load_coherent<BYTES>(from) : Bytes<BYTES>{};
   emulation::start_copy(to, &data, BYTES);
 }
 

@@ -1,5 +1,6 @@
 // Runs a case's launches. A thread runs until it must wait, so a missing barrier shows as a wrong result.
-// Usage: case FOLDER BUFFERS [reverse]. FOLDER holds `parameters` and a file for each pointer that is not null.
+// Usage: case FOLDER KINDS [reverse]. FOLDER holds `parameters` and a file for each pointer that is not null.
+// KINDS has a letter for each pointer: w for weights, and o for any other.
 #include <ucontext.h>
 
 #include <cstdio>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "device.h"
+#include "global_memory.h"
 #include "thread.h"
 
 Index threadIdx, blockIdx, gridDim;
@@ -23,7 +25,15 @@ constexpr int STACK_BYTES = 64 << 10;
 
 struct Barrier { unsigned arrived = 0, generation = 0; };
 struct Warp { Barrier barrier; Slots slots[2]; };
-struct Block { Index index; unsigned running; Barrier barriers[16]; unsigned char* shared; std::vector<Warp> warps; std::vector<unsigned> statics; };
+struct Block {
+  Index index;
+  unsigned running;
+  Barrier barriers[16];
+  unsigned char* shared;
+  std::vector<Warp> warps;
+  std::vector<unsigned> statics;
+  bool released_dependents;
+};
 using Place = void* [5];  // for __builtin_setjmp, which is far quicker than swapcontext
 struct Fiber {
   Place place = {};
@@ -42,6 +52,14 @@ Fiber* current;
 Place scheduler;
 const Launch* launch;
 alignas(64) char parameters[1024];
+GlobalMemory memory;
+unsigned early;  // whether the kernel ahead is still running
+bool released_late;  // whether some block held the next launch back until the kernel ahead had ended
+
+void end_kernel_ahead() {
+  early = false;
+  if (memory.end_early()) fail("a write to global memory before pdl_wait()");
+}
 
 void release_if_full(Barrier& barrier, unsigned expected) {
   if (barrier.arrived && barrier.arrived >= expected) barrier.arrived = 0, ++barrier.generation;
@@ -69,6 +87,7 @@ void run_threads() {
     Block& block = blocks[current->rank];
     release_if_full(block.barriers[0], --block.running);  // as on a GPU, a thread that has ended holds nobody up
     release_if_full(cluster_barrier, --cluster_running);
+    if (!block.running) pdl_launch_dependents();
   }
 }
 
@@ -111,6 +130,7 @@ void run_cluster(Index first, bool reverse) {
     fiber.state = {}, fiber.in_cluster_barrier = false;
   }
   Block* last = nullptr;
+  if ((early = launch->pdl)) memory.begin_early();
   while (cluster_running) {
     bool progress = false;
     for (unsigned warp = 0; warp < count / 32; ++warp)
@@ -125,8 +145,10 @@ void run_cluster(Index first, bool reverse) {
           again = progress = true;
         }
       }
-    if (!progress) fail("deadlock");
+    if (!progress && !early) fail("deadlock");
+    if (!progress) end_kernel_ahead();
   }
+  if (early) end_kernel_ahead();
   for (Block& block : blocks) free(block.shared);
 }
 
@@ -170,6 +192,17 @@ void cluster_wait() {
   wait_while_equal(cluster_barrier.generation, current->cluster_generation);
 }
 
+void pdl_wait() { wait_while_equal(early, true); }
+
+// The first call by any of a block's threads counts for the block. The next launch starts when every block has called.
+void pdl_launch_dependents() {
+  if (!std::exchange(blocks[current->rank].released_dependents, true) && !early) released_late = true;
+}
+
+void require_constant(const void* p, int bytes) {
+  if (memory.is_pending(p, bytes)) fail("a read-only load of what the kernel ahead may write: use load_coherent");
+}
+
 int cluster_rank() { return current->rank; }
 unsigned shared_bytes() { return launch->shared_bytes; }
 Thread& this_thread() { return current->state; }
@@ -196,7 +229,8 @@ unsigned char* shared_memory(int rank) {
 int main(int argc, char** argv) {
   using namespace emulation;
   const std::string folder = std::string(argv[1]) + "/";
-  const int count = atoi(argv[2]);
+  const int count = strlen(argv[2]);
+  const bool reverse = argc > 3;
   read_file(folder + "parameters").copy(parameters, sizeof parameters);
   char** pointers = reinterpret_cast<char**>(parameters);
   std::vector<size_t> sizes(count);
@@ -204,13 +238,17 @@ int main(int argc, char** argv) {
     // Exactly as large as the operand, so that AddressSanitizer sees the first byte past its end.
     const std::string content = read_file(folder + std::to_string(i));
     if ((sizes[i] = content.size())) content.copy(pointers[i] = (char*)malloc(sizes[i]), sizes[i]);
+    memory.add(pointers[i], sizes[i], argv[2][i] == 'w');
   }
   for (launch = LAUNCHES; launch < LAUNCHES + LAUNCH_COUNT; ++launch) {
     gridDim = launch->grid;
     if (gridDim.x % launch->cluster) fail("the grid is no multiple of the cluster");
+    memory.begin_launch(launch->pdl, reverse ? 0x7f : 0xff);  // no write can leave both poisons as they were
+    released_late = false;
     for (unsigned z = 0; z < gridDim.z; ++z)
       for (unsigned y = 0; y < gridDim.y; ++y)
-        for (unsigned x = 0; x < gridDim.x; x += launch->cluster) run_cluster({x, y, z}, argc > 3);
+        for (unsigned x = 0; x < gridDim.x; x += launch->cluster) run_cluster({x, y, z}, reverse);
+    memory.end_launch(released_late);
   }
   std::ofstream(folder + "result", std::ios::binary).write(pointers[count - 2], sizes[count - 2]);
 }
