@@ -18,6 +18,7 @@ struct f16 { u16 bits; };
 
 struct bf16 { u16 bits; };
 
+// What one load or store of 1 to 16 bytes moves.
 template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Bytes { u32 word[(BYTES + 3) / 4]; };
 
 template <class A, class B> struct Same { static constexpr bool value = false; };
