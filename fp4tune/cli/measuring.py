@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +11,6 @@ from typing import TYPE_CHECKING
 from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import get_family
-from fp4tune.paths import user_path
 
 if TYPE_CHECKING:
     from fp4tune.tuner.search.trial_writer import Observer, Run
@@ -22,13 +20,12 @@ def named_problems(
     shape: list[str] | None, file: Path | None, family: str, variant: Mapping[str, object]
 ) -> list[Problem]:
     """The distinct problems that the user names, each echoed with its named dimensions."""
-    from fp4tune.cli.shape_file import read_shapes
+    from fp4tune.cli.shape_file import read_shape_file
 
     named = get_family(family)
     problems = [named.problem(each, **variant) for each in shape or ()]
     if file is not None:
-        content = sys.stdin.buffer.read() if str(file) == "-" else user_path(file).read_bytes()
-        found = read_shapes(content, str(file), family, variant)
+        found = read_shape_file(file, family, variant)
         problems += found.problems
         for note in found.notes:
             say(f"note: {note}")

@@ -1,6 +1,10 @@
+import io
+import sys
+from pathlib import Path
+
 import pytest
 
-from fp4tune.cli.shape_file import read_shapes
+from fp4tune.cli.shape_file import MOST_BYTES, read_shape_file, read_shapes
 
 BOTH = ["nvfp4-gemv m=7168 k=16384 l=1", "nvfp4-gemv m=4096 k=7168 l=8"]
 
@@ -29,6 +33,16 @@ def read(content, family="nvfp4-gemv", **variant):
         "shape\n7168,16384\n4096x7168x8\n",
         ";7 168;16.384\n;4 096;7.168;8\n",
         "```csv\nlayer,m,k,l\nup,7168,16384,1\ndown,4096,7168,8\nTotal,11264,23552,9\n```\n",
+        "m,k,layer,l\n7168,16384,expert #1,1\n4096,7168,expert #2 // up,8\n",
+        "Layer #;M;K;L\nexpert #1;7168;16384;1\nexpert #2;4096;7168;8\n",
+        "#,m,k,l\n1,7168,16384,1\n2,4096,7168,8\n",
+        "m,k,l # sizes\n7168,16384 # up, fused\n4096,7168,8, # down, 2\n",
+        "m,k,l,layer\n7168,16384,1,up # a, b\n# 1,16,1,old\n4096,7168,8,down\n",
+        "7168x16384 # the order is m,k,l\n# m,k,l\n4096,7168,8\n",
+        'm,k,note,l\n7168,16384,"two\nlines",1\n4096,7168,"5"" wide",8\n',
+        '"7 168";"16 384"\n"4096";"7168";"8"\n',
+        '"7,168","16,384"\n"4,096","7,168",8\n',
+        "shape // up, down\n7168,16384\n4096x7168x8\n",
         "m k l\n7168   16384 1\n4096 7168 8\n",
         "| m | k | l |\n|---|---|---|\n| 7168 | 16384 | 1 |\n| 4096 | 7168 | 8 |\n",
         "m,k\n7168,16384\nm,k,l\n4096,7168,8\n",
@@ -60,6 +74,12 @@ def test_a_line_overrides_the_command_lines_family_and_variant():
         ("64x128\nthe end\n", "line 2"),
         ("64,128,1\n,128,32\n", "line 2: .*is a cell empty"),
         ("64,128\n#REF!,128\n", "line 2: bad shape"),
+        ("m,k,l\n64,128,#REF!\n", "line 2: .*not a whole number"),
+        ("m,k,l\n64,128,####\n", "line 2: .*not a whole number"),
+        ('m,k,note\n64,128,"up\n32,64,down\n', "closing quote"),
+        ('m,k,note\n64,128,"\n32,64,"\n', "closing quote"),
+        pytest.param("1" * 30_000, "line 1: .*limit for a line", id="a long line"),
+        pytest.param("1 " + "1" * 60 + "a", "line 1: bad shape", id="digits that a regex could backtrack over"),
         ("m,k\n64,100\n", "line 2: .*16"),
         ("m,k\n7,168,16384\n", "line 2: it has 3 cells"),
         ("m;k\n64.000;128\n", "line 2: 64.000 could be 64 or 64000"),
@@ -78,3 +98,21 @@ def test_what_cannot_be_read_is_named(content, message):
 def test_what_is_passed_over_is_noted():
     first, second = read_shapes(b"My layers\nm,k,batch\n64,128,4\n", "f", "nvfp4-gemv", {}).notes
     assert "line 1: skipping 'My layers'" in first and "ignoring the columns batch" in second
+    _, skipped = read_shapes(b"rank,m,k\n#1,32,64\n#2,32,64\n3,64,128\n", "f", "nvfp4-gemv", {}).notes
+    assert "line 2: skipping the rows that start with #" in skipped
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["64\xd7128", "# coding: latin-1\n64\xd7128", "m;k\n64;128\xa0"])
+def test_even_a_very_short_file_is_decoded_as_it_was_saved(text, encoding):
+    assert read(text.encode(encoding)) == ["nvfp4-gemv m=64 k=128 l=1"]
+
+
+def test_reading_stops_at_the_size_limit(tmp_path, monkeypatch):
+    with (huge := tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(5 << 30)  # sparse
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"64x128\n" * (MOST_BYTES // 4))))
+    for path, name in ((huge, "huge.csv"), (Path("-"), "standard input")):
+        with pytest.raises(ValueError, match=f"{name} is larger than 4 MiB"):
+            read_shape_file(path, "nvfp4-gemv", {})
+    assert sys.stdin.buffer.tell() == MOST_BYTES + 1
