@@ -30,11 +30,6 @@ def stored_problem(problem: Problem) -> Problem:
     return replace(problem, variant=tuple(_shortened(dict(problem.variant), _options(problem.family)).items()))
 
 
-def stored_config(family: str, config: Config) -> Config:
-    """The config without the knobs that have their older value."""
-    return _shortened(config, _knobs(family, config))
-
-
 def stored_variants(problem: Problem) -> list[str]:
     """Every text under which this problem's variant may be stored. The one that is written today comes first."""
     options = {option.name: option for option in _options(problem.family)}
@@ -49,6 +44,21 @@ def stored_variants(problem: Problem) -> list[str]:
 
     choices = itertools.product(*itertools.starmap(spellings, problem.variant))
     return [",".join(filter(None, texts)) for texts in choices]
+
+
+def encode_config(problem: Problem, config: Config) -> dict[str, Any]:
+    """The JSON fields for a config of a problem. They stay the same when a knob or an option is added."""
+    return {
+        "family": problem.family,
+        "variant": dict(stored_problem(problem).variant),
+        "shape": dict(problem.dims),
+        "config": _shortened(config, _knobs(problem.family, config)),
+    }
+
+
+def decode_config(data: dict[str, Any]) -> tuple[Problem, Config]:
+    problem = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
+    return current_problem(problem), current_config(problem.family, {**data["config"]})
 
 
 def _options(family: str) -> Sequence[Option]:

@@ -120,9 +120,3 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
         for name in ("constants.cu.j2", "operands.cu.j2", kernel.template)
     )
     return link(constants, f"{operands}\n{body}")
-
-
-def source_hash(problem: Problem, target: Target, config: Config) -> str:
-    """What a stored time is valid for: it changes whenever the code of this config does."""
-    kernel = get_family(problem.family).kernel(config)
-    return render(problem, target, config).hash if isinstance(kernel, TemplateKernel) else kernel.name

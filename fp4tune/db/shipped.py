@@ -10,8 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fp4tune.codegen.compatibility import current_config, current_problem, stored_config, stored_problem
-from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.compatibility import decode_config, encode_config, stored_problem
 from fp4tune.codegen.problem import Problem, by_distance
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Key, Winner
@@ -60,21 +59,6 @@ def file_text(target: Target, chosen: Iterable[Winner]) -> str:
 
 def forget() -> None:
     _read.cache_clear()
-
-
-def encode_config(problem: Problem, config: Config) -> dict[str, Any]:
-    """The JSON fields for a config of a problem. They stay the same when a knob or an option is added."""
-    return {
-        "family": problem.family,
-        "variant": dict(stored_problem(problem).variant),
-        "shape": dict(problem.dims),
-        "config": stored_config(problem.family, config),
-    }
-
-
-def decode_config(data: dict[str, Any]) -> tuple[Problem, Config]:
-    problem = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
-    return current_problem(problem), current_config(problem.family, {**data["config"]})
 
 
 def _encode(each: Winner) -> dict[str, Any]:

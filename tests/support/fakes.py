@@ -12,7 +12,7 @@ from pathlib import Path
 
 import toy
 
-from fp4tune.codegen.render import source_hash
+from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Key, Search, Trial, Winner, config_id
 from fp4tune.errors import Fp4tuneError

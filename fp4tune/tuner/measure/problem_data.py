@@ -1,5 +1,6 @@
 """One problem's test data on the current GPU, to check and time candidates with."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -56,10 +57,10 @@ class ProblemData:
         return None if torch.equal(first, self.out) else "two runs gave different results"
 
     def replay(self, plan: Plan) -> timing.Replay:
-        launches = timing.launches_needed(self.family.flops(self.problem))
+        launches = timing.launches_needed(self.family.flops(self.problem), self.floor_bytes)
         return timing.Replay(lambda index: self._run(plan, index), len(self.copies), launches)
 
-    @property
+    @cached_property
     def floor_bytes(self) -> int:
         """What a timed call reads, on average."""
         return sum(self.family.bytes_read(self.problem, [call]) for call in self.calls) // len(self.calls)

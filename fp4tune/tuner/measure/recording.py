@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.compatibility import current_config, current_problem, stored_problem
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.render import source_hash
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Trial, config_id
+from fp4tune.db.staleness import has_changed_since_release, is_fresh
 from fp4tune.families import get_family
 from fp4tune.files import write_atomically
 from fp4tune.paths import user_path
@@ -30,8 +31,24 @@ _FAILURES = ("wrong", "compile_failed", "crashed", "timed_out")
 @dataclass(frozen=True)
 class Sweep:
     floor: Floor
-    default_hash: str  # of the default config's source, to tell when the templates have changed since
-    trials: tuple[Trial, ...]
+    default_hash: str  # the source hash of the first trial, which was the default config
+    trials: tuple[Trial, ...]  # in a file, only the first trial of each kernel keeps its source hash
+
+    def is_fresh(self, problem: Problem, target: Target) -> bool:
+        """Whether each kernel that still runs has the code with which it was recorded."""
+        firsts = {trial.config["kernel"]: trial for trial in reversed(self.trials)}
+        for trial in firsts.values():
+            if get_family(problem.family).illegal(problem, target, trial.config):
+                continue
+            if trial is self.trials[0]:
+                fresh = is_fresh(self.default_hash, problem, target, trial.config)
+            elif trial.source_hash:
+                fresh = is_fresh(trial.source_hash, problem, target, trial.config)
+            else:  # fp4tune 0.1.0 kept a hash for the default's kernel alone
+                fresh = not has_changed_since_release(problem.family, trial.config["kernel"], target.arch)
+            if not fresh:
+                return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -64,7 +81,7 @@ def _encode(problem: Problem, sweep: Sweep) -> dict[str, Any]:
     kernels: dict[str, dict[str, Any]] = {}
     for trial in sweep.trials:
         knobs = [name for name in trial.config if name != "kernel"]
-        table = kernels.setdefault(trial.config["kernel"], {"knobs": knobs, "rows": []})
+        table = kernels.setdefault(trial.config["kernel"], {"knobs": knobs, "hash": trial.source_hash, "rows": []})
         result = float(f"{trial.us:.5g}") if trial.us else trial.outcome
         table["rows"].append([*(trial.config[name] for name in table["knobs"]), result])
     return {
@@ -88,15 +105,16 @@ def _decode(data: dict[str, Any]) -> tuple[Problem, Sweep]:
     stored = Problem(data["family"], tuple(data["shape"].items()), tuple(data["variant"].items()))
     problem, trials = current_problem(stored), dict[str, Trial]()
     for kernel, table in data["kernels"].items():
-        for *values, result in table["rows"]:
+        for place, (*values, result) in enumerate(table["rows"]):
             recorded = {"kernel": kernel, **dict(zip(table["knobs"], values, strict=True))}
             config = current_config(problem.family, recorded)
             trial = Trial(config, result) if result in _FAILURES else Trial(config, "timed", _microseconds(result))
+            trial = trial if place else replace(trial, source_hash=str(table.get("hash", "")))
             # The time of a retired value stands in for its successor's only if that was not recorded too.
             if config_id(config) not in trials or all(config[name] == value for name, value in recorded.items()):
                 trials[config_id(config)] = trial
     floor = Floor(_microseconds(data["floor_us"]), data["cold_l2"])
-    return problem, Sweep(floor, data["default_hash"], tuple(trials.values()))
+    return problem, Sweep(floor, str(data["default_hash"]), tuple(trials.values()))
 
 
 def shipped_names() -> list[str]:
@@ -143,7 +161,7 @@ class ReplayMeasurer(Measurer):
         self._trials = {config_id(trial.config): trial for trial in self._sweep.trials}
 
     def warnings(self) -> list[str]:
-        if default_hash(self._problem, self.target) == self._sweep.default_hash:
+        if self._sweep.is_fresh(self._problem, self.target):
             return []
         return [f"the code of {self._problem.family} has changed since these times were recorded"]
 

@@ -28,9 +28,9 @@ def copies_needed(nbytes: int) -> int:
     return min(MOST_COPIES, ceil_div(wanted, nbytes)) if nbytes else 1
 
 
-def launches_needed(flops: int) -> int:
-    """Long kernels need fewer launches in a graph to hide its gaps: 3 TFLOP is some milliseconds on any card."""
-    return min(LEAST_LAUNCHES, ceil_div(3 * 10**12, max(1, flops)))
+def launches_needed(flops: int, nbytes: int = 0) -> int:
+    """Long kernels need fewer launches in a graph to hide its gaps: 3 TFLOP or 8 GiB take milliseconds on any card."""
+    return min(LEAST_LAUNCHES, ceil_div(3 * 10**12, max(1, flops)), ceil_div(8 << 30, max(1, nbytes)))
 
 
 def l2_is_cold(nbytes: int, copies: int) -> bool:
@@ -102,7 +102,7 @@ def read_floor(nbytes: int) -> Replay:
     """The fastest of several kernels that read `nbytes` and do nothing else."""
     device, vectors, copies = torch.cuda.current_device(), ceil_div(nbytes, 16), copies_needed(nbytes)
     data = torch.randint(0, 256, (copies, 256 * ceil_div(nbytes, 256)), dtype=torch.uint8, device=device)
-    sink = torch.zeros(1, dtype=torch.int32, device=device)
+    sink, launches = torch.zeros(1, dtype=torch.int32, device=device), launches_needed(0, nbytes)
 
     signature = Signature(
         (Operand("data", "u8", "", nbytes, 16),), Operand("sink", "u32", "", 4, 4), {"vectors": vectors}
@@ -111,7 +111,7 @@ def read_floor(nbytes: int) -> Replay:
     def replay(threads: int, unroll: int, cubin: bytes) -> Replay:
         schedule = Schedule((Launch("read_floor", (ceil_div(vectors, threads * unroll), 1, 1), threads),))
         program = Program(cubin, schedule, signature, device)
-        return Replay(lambda i: program.launch([data[i].data_ptr(), sink.data_ptr()], (vectors,), ()), copies)
+        return Replay(lambda i: program.launch([data[i].data_ptr(), sink.data_ptr()], (vectors,), ()), copies, launches)
 
     replays = [replay(*program) for program in _floor_programs(devices.local_target(device).arch)]
     return min(replays, key=lambda each: each.time(5).us)

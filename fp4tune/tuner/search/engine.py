@@ -8,10 +8,11 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 
+from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.render import source_hash
 from fp4tune.db.records import History, Key, Search, Trial, Winner, config_id
+from fp4tune.db.staleness import is_fresh
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.measurer import Candidate, Measurer, Rejected, Time
@@ -50,7 +51,7 @@ def valid_trials(history: History, key: Key, compiler: str) -> dict[str, Trial]:
         for trial, used in zip(history.trials, history.compilers, strict=True)
         if used == compiler
         and not family.illegal(key.problem, key.target, trial.config)
-        and trial.source_hash == source_hash(key.problem, key.target, trial.config)
+        and is_fresh(trial.source_hash, key.problem, key.target, trial.config)
     }
 
 
