@@ -6,6 +6,8 @@ Names load on first use, so that importing the package loads neither torch nor o
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fp4tune.runtime.registration import register_operators_with_torch
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -49,6 +51,8 @@ if TYPE_CHECKING:
     from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
     from fp4tune.runtime.ops import swiglu as swiglu
     from fp4tune.tuner.api import search as search
+
+register_operators_with_torch()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,77 +1,157 @@
-"""From a call's tensors to a launch. After the first call of its kind, that is one dictionary lookup."""
+"""From a call's tensors to a launch. After the first call of its kind, that takes two lookups and no lock."""
 
-import threading
-from collections.abc import Callable, Hashable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import DisableTorchFunction, _increment_version, _is_torch_function_mode_enabled
 
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.operands import Arguments, Binding
-from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.operands import Arguments, Binding, Operand
 from fp4tune.families import get_family
-from fp4tune.runtime import choice
-from fp4tune.runtime.devices import local_target
-from fp4tune.runtime.plan import Plan, load_plan
+from fp4tune.runtime import serving
+from fp4tune.runtime.gradients import differentiable
+from fp4tune.runtime.overlap import Footprint
+from fp4tune.runtime.plan import KernelPlan, Plan, require_aligned
+from fp4tune.runtime.serving import Serving
+from fp4tune.runtime.traced import is_recorded, traced
 
 
-class _Call(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Call:
     """What is worked out once for tensors of certain shapes, strides, dtypes and devices."""
 
-    fits: Callable[..., bool]  # whether some tensors are of that kind
     plan: Plan
     integers: tuple[int, ...]
     allocate: Callable[[], Tensor]
+    requires_grad: bool  # of any tensor
+    operands: tuple[Operand, ...] = ()  # the signature's inputs; none if the result is empty
+    footprints: tuple[Footprint | None, ...] = ()  # of the inputs and `out`; None for those that are absent
+    serving: Serving | None = None  # None on the CPU
+    launch: Callable[..., None] | None = None  # of a generated kernel, which takes addresses in the place of tensors
 
 
+_Present = Callable[[tuple[Any, ...]], Sequence[Tensor]]  # picks the operands that are not None
 _MOST_CALLS = 1 << 14  # kinds of call to remember; each token count of a layer is one
+_MOST_GUARDS = 8  # to try for one quick key
 _calls: dict[tuple[Any, ...], _Call] = {}
-_latest: dict[tuple[Any, ...], _Call] = {}  # by a key that is quick to make, and so tells less
-_plans: dict[tuple[Problem, int], Plan] = {}
-_lock = threading.RLock()
+# The quick key leaves out most of what tells calls apart, so each call comes with a guard that checks the rest.
+_guarded: dict[tuple[Any, ...], tuple[tuple[_Present, Callable[..., bool], _Call], ...]] = {}
+_data_ptr = Tensor.data_ptr
 
 
 def dispatch(
-    family: str, inputs: tuple[Any, ...], out: Tensor | None, factors: tuple[float, ...] = (), layout: Hashable = None
+    family: str,
+    inputs: tuple[Any, ...],
+    out: Tensor | None,
+    factors: tuple[float, ...] = (),
+    layout: Any = None,
+    in_operator: bool = False,
 ) -> Tensor:
-    """Run a family's operation. An input that is absent is None."""
-    operands = (*inputs, out)
+    """Run a family's operation. An input that is absent is None. `in_operator` says that torch is the caller."""
+    if _is_torch_function_mode_enabled():  # as under `with torch.device(...)`: each tensor method would run Python
+        with DisableTorchFunction():
+            return dispatch(family, inputs, out, factors, layout, in_operator)
+    operands = inputs + (out,)  # noqa: RUF005 (unpacking is slower)
     key = (family, layout, inputs[0].numel(), inputs[len(inputs) > 1].numel(), *map(type, operands))
-    call = _latest.get(key)
-    if call is None or not call.fits(*[t for t in operands if t is not None]):
-        with _lock:
-            call = _latest[key] = _look_up(family, Arguments(inputs, factors, layout), out)
-    _, plan, integers, allocate = call
+    for present, fits, call in _guarded.get(key, ()):  # noqa: B007
+        if fits(*(tensors := present(operands))):
+            break
+    else:
+        tensors = [t for t in operands if t is not None]
+        if not in_operator and is_recorded(tensors):
+            return traced(family, inputs, out, factors, layout)
+        call = _look_up(key, family, Arguments(inputs, factors, layout), out)
+    pointers = _checked_addresses(call, *map(_data_ptr, tensors))
+    if call.requires_grad and is_grad_enabled():
+        return _with_gradient(family, inputs, out, factors, layout)
+    if pointers is None:
+        return dispatch(family, _aligned(call.operands, inputs), out, factors, layout, in_operator)
     if out is None:
-        out = allocate()
-    plan(inputs, out, integers, factors)
-    return out
+        result = call.allocate()
+        pointers += (_data_ptr(result),)
+    else:
+        result = out
+        _increment_version((out,))  # autograd and the fused q/k/v layer must learn that it has been written
+    try:
+        if call.launch is None:
+            call.plan(inputs, result, call.integers, factors)
+        else:
+            call.launch(pointers, call.integers, factors)
+    except Exception as error:
+        if call.serving is None or not serving.retire(call.serving, error):
+            raise
+        return dispatch(family, inputs, out, factors, layout, in_operator)
+    return result
 
 
-def _look_up(family: str, arguments: Arguments, out: Tensor | None) -> _Call:
-    described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*arguments.inputs, out))
-    key = (family, arguments.layout, *described)
-    if len(_calls) >= _MOST_CALLS:
-        _calls.clear()
-        _latest.clear()
-    if key not in _calls:
-        _calls[key] = _prepare(get_family(family), arguments, out)
-    return _calls[key]
+def _with_gradient(
+    family: str, inputs: tuple[Any, ...], out: Tensor | None, factors: tuple[float, ...], layout: Any
+) -> Tensor:
+    result = differentiable(lambda given: dispatch(family, given, None, factors, layout, True), family, inputs, layout)
+    return result if out is None else out.copy_(result)
 
 
-def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """torch.compile's check of sizes, strides, dtypes and devices, which is ten times as quick as ours in Python.
+@lru_cache(1 << 14)
+def _checked_addresses(call: _Call, *addresses: int) -> tuple[int, ...] | None:
+    """The addresses of a call's tensors, with 0 for each absent input, or None if an input must be copied first.
 
-    It is private to torch. Where it is missing or says no, the full key decides.
+    torch's allocator repeats its addresses, so most calls find theirs here and check nothing.
     """
+    if not call.operands:
+        return ()
+    (*footprints, out), given = call.footprints, iter(addresses)
+    pointers = [0 if footprint is None else next(given) for footprint in footprints]
+    misaligned = False
+    for operand, footprint, pointer in zip(call.operands, footprints, pointers, strict=True):
+        if out and footprint and out.overlaps(addresses[-1], footprint, pointer):
+            raise ValueError(f"out shares memory with {_name(operand)}, which is read while out is written")
+        if pointer % operand.alignment and call.launch:
+            if not operand.copied:
+                require_aligned([operand], [pointer])
+            misaligned = True
+    return None if misaligned else (*pointers, *given)
+
+
+def _aligned(operands: tuple[Operand, ...], inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    pairs = zip(operands, inputs, strict=True)
+    return tuple(t.clone() if t is not None and t.data_ptr() % operand.alignment else t for operand, t in pairs)
+
+
+def _look_up(quick_key: tuple[Any, ...], family: str, arguments: Arguments, out: Tensor | None) -> _Call:
+    if len(_calls) >= _MOST_CALLS:
+        _forget()
+    calls, guarded = _calls, _guarded  # if choices change meanwhile, the results go to the old tables
+    operands = (*arguments.inputs, out)
+    described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in operands)
+    key = (family, arguments.layout, *described)
+    if key not in calls:
+        calls[key] = _prepare(get_family(family), arguments, out)
+    indices = [index for index, t in enumerate(operands) if t is not None]
+    if fits := _guard([operands[index] for index in indices]):
+        present: _Present = itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(1))
+        guarded[quick_key] = ((present, fits, calls[key]), *guarded.get(quick_key, ()))[:_MOST_GUARDS]
+    return calls[key]
+
+
+def _guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
+    """torch.compile's check of sizes, strides, dtypes, devices and requires_grad, ten times as quick as one in Python.
+
+    It also checks the thread's dispatch keys, so inference mode and autocast each need a guard of their own. It is
+    private to torch, and rejects a tensor that is passed twice. Without a guard, the full key decides.
+    """
+    if len(set(map(id, tensors))) < len(tensors):
+        return None
     try:
         sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
         guards: Any = torch._C._dynamo.guards.TensorGuards
         return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
-        return lambda *_: False
+        return None
 
 
 def allocator(binding: Binding, device: torch.device) -> partial[Tensor]:
@@ -79,16 +159,32 @@ def allocator(binding: Binding, device: torch.device) -> partial[Tensor]:
 
 
 def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
-    binding, device, operands = family.bind(arguments, out), arguments.inputs[0].device, (*arguments.inputs, out)
-    plan: Plan = _do_nothing
-    if binding.problem is not None:
-        names = [operand.name.removesuffix("_device") for operand in family.signature(binding.problem).inputs]
-        _require_one_device(dict(zip((*names, "out"), operands, strict=True)))
-        if device.type == "cuda":
-            plan = _plan_for(binding.problem, device.index)
-        else:
-            plan = partial(_run_reference, family, arguments.layout)
-    return _Call(_guard([t for t in operands if t is not None]), plan, binding.integers, allocator(binding, device))
+    binding, device, tensors = family.bind(arguments, out), arguments.inputs[0].device, (*arguments.inputs, out)
+    requires_grad = any(t is not None and t.requires_grad for t in tensors)
+    call = _Call(_do_nothing, binding.integers, allocator(binding, device), requires_grad)
+    if binding.problem is None:
+        return call
+    call.operands = family.signature(binding.problem).inputs
+    _require_one_device(dict(zip((*map(_name, call.operands), "out"), tensors, strict=True)))
+    call.footprints = tuple(None if t is None else Footprint.of(t) for t in tensors)
+    if out is not None and Footprint.of(out).overlaps_itself():
+        raise ValueError(f"out has strides {out.stride()}, so its elements share memory")
+    if _runs_kernels(device):
+        call.serving = serving.plan_for(binding.problem, device.index)
+        call.plan = call.serving.plan
+        call.launch = call.plan.launch if isinstance(call.plan, KernelPlan) else None
+    else:
+        call.plan = partial(_run_reference, family, arguments.layout)
+    return call
+
+
+def _runs_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _name(operand: Operand) -> str:
+    """What the public function calls it."""
+    return operand.name.removesuffix("_device")
 
 
 def _require_one_device(tensors: dict[str, Tensor | None]) -> None:
@@ -98,18 +194,6 @@ def _require_one_device(tensors: dict[str, Tensor | None]) -> None:
             raise ValueError(f"{name} is on {other}, but {first} is on {device}: move them to one device")
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f"{first} is on {device}, and fp4tune runs only on CUDA devices and the CPU")
-
-
-def _plan_for(problem: Problem, device: int) -> Plan:
-    if (problem, device) not in _plans:
-        config = choice.choose(problem, local_target(device)).config
-        _plans[problem, device] = _loaded(problem, tuple(config.items()), device)
-    return _plans[problem, device]
-
-
-@cache
-def _loaded(problem: Problem, config: tuple[tuple[str, Any], ...], device: int) -> Plan:
-    return load_plan(problem, dict(config), device)
 
 
 def _run_reference(
@@ -124,10 +208,10 @@ def _do_nothing(*_: object) -> None:
 
 
 def _forget() -> None:
-    with _lock:
-        _calls.clear()
-        _latest.clear()
-        _plans.clear()
+    global _calls, _guarded
+    _calls = {}
+    _guarded = {}
+    _checked_addresses.cache_clear()
 
 
-choice.on_change(_forget)
+serving.on_change(_forget)

@@ -68,7 +68,7 @@ def nvfp4_dual_gemm(
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for bf16 or fp16 `x` of shape `[..., k]`. `bias` is `[n]`, in x's dtype or float32."""
     try:
-        inputs = (_in_stored_order(x, weight), weight._data, bias)
+        inputs = (_in_stored_order(x, weight), weight._data, bias if bias is None else bias.contiguous())
         return (traced if is_compiling() else dispatch)("linear", inputs, out, (), weight._layout_text)
     except AttributeError:
         _require_weights(weight=weight)

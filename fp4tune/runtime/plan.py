@@ -1,6 +1,6 @@
 """A config made ready to run. The dispatcher and the tuner both launch through this, so what was timed is what runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,20 @@ from fp4tune.runtime.program import Program
 Plan = Callable[[tuple[Any, ...], Tensor, tuple[int, ...], tuple[float, ...]], None]
 
 
+class KernelPlan:
+    """The plan of a generated kernel. A caller that has already checked the addresses passes them to `launch`."""
+
+    def __init__(self, program: Program, operands: tuple[Operand, ...]) -> None:
+        self.launch, self.operands = program.launch, operands
+
+    def __call__(
+        self, inputs: tuple[Any, ...], out: Tensor, integers: tuple[int, ...], factors: tuple[float, ...]
+    ) -> None:
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
+        require_aligned(self.operands, pointers)
+        self.launch((*pointers, out.data_ptr()), integers, factors)
+
+
 def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None = None) -> Plan:
     """Load a legal config on a device, compiling it unless its cubin is given."""
     family, target = get_family(problem.family), local_target(device)
@@ -26,24 +40,10 @@ def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None
         return lambda inputs, out, _, factors: kernel.run(problem, Arguments(inputs, factors), out)
     assert isinstance(kernel, TemplateKernel)
     cubin = cubin or cubin_for(render(problem, target, config).text, target.arch)
-    launch = Program(cubin, kernel.schedule(problem, target, config), signature, device).launch
-    mask = max((operand.alignment for operand in signature.inputs), default=1) - 1
-
-    def run(inputs: tuple[Any, ...], out: Tensor, integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
-        pointers, low_bits = [], 0
-        for tensor in inputs:
-            pointer = 0 if tensor is None else tensor.data_ptr()
-            low_bits |= pointer
-            pointers.append(pointer)
-        if low_bits & mask:
-            _require_aligned(signature.inputs, pointers)
-        pointers.append(out.data_ptr())
-        launch(pointers, integers, factors)
-
-    return run
+    return KernelPlan(Program(cubin, kernel.schedule(problem, target, config), signature, device), signature.inputs)
 
 
-def _require_aligned(operands: tuple[Operand, ...], pointers: list[int]) -> None:
+def require_aligned(operands: Sequence[Operand], pointers: Sequence[int]) -> None:
     for operand, pointer in zip(operands, pointers, strict=True):
         if pointer % operand.alignment:
             name = operand.name

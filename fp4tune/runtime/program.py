@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -15,11 +15,11 @@ from fp4tune.codegen.operands import Signature
 from fp4tune.runtime import devices
 from fp4tune.runtime.devices import checked
 
-_OVERLAP = struct.pack("<i4xi60x", 6, 1)  # a CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION is allowed
-_overlap_attribute = ctypes.create_string_buffer(_OVERLAP)
+# The CUlaunchAttribute for programmatic dependent launch (PDL): PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
+_pdl_attribute = ctypes.create_string_buffer(struct.pack("<i4xi60x", 6, 1))
 _CONFIG_BYTES = 56  # of a CUlaunchConfig: the geometry (32), the stream (8) and the attributes (16)
-_TENSOR_MAP_AT = 1024
-_pack_tensor_map = struct.Struct("128s").pack_into
+_TMA_AT = 1024  # where a launch's buffer holds the TMA descriptor
+_pack_tma_descriptor = struct.Struct("128s").pack_into
 
 
 def _public_stream(index: int) -> int:
@@ -29,17 +29,17 @@ def _public_stream(index: int) -> int:
 _current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
-class _Mailbox(threading.local):
+class _LaunchBuffer(threading.local):
     """Where a thread writes a CUlaunchConfig and, behind it, the kernel's parameters, for the driver to copy."""
 
     def __init__(self) -> None:
-        memory = ctypes.create_string_buffer(_TENSOR_MAP_AT + 128)
-        parameters = (ctypes.c_void_p * 2)(*(ctypes.addressof(memory) + at for at in (_CONFIG_BYTES, _TENSOR_MAP_AT)))
+        memory = ctypes.create_string_buffer(_TMA_AT + 128)
+        parameters = (ctypes.c_void_p * 2)(*(ctypes.addressof(memory) + at for at in (_CONFIG_BYTES, _TMA_AT)))
         context = ctypes.c_void_p()
         self.parts = (memory, ctypes.byref(memory), ctypes.byref(parameters), context, ctypes.byref(context))
 
 
-_mailbox = _Mailbox()
+_launch_buffer = _LaunchBuffer()
 
 
 @cache
@@ -49,8 +49,8 @@ def _entry_point(name: bytes, prototype: Any = ctypes.CFUNCTYPE) -> Any:
     return prototype(ctypes.c_int)(int(address))
 
 
-class _BoxSource(NamedTuple):
-    """`TmaDescriptor`, with positions in the place of names."""
+class _TmaSource(NamedTuple):
+    """A `TmaDescriptor` that refers to its operand and its row count by index, not by name."""
 
     operand: int
     rows: int
@@ -58,14 +58,14 @@ class _BoxSource(NamedTuple):
     box_rows: int
 
     @classmethod
-    def of(cls, boxes: TmaDescriptor, signature: Signature) -> "_BoxSource":
-        operand = [each.name for each in signature.inputs].index(boxes.operand)
-        return cls(operand, list(signature.integers).index(boxes.rows), boxes.columns, boxes.box_rows)
+    def of(cls, tma: TmaDescriptor, signature: Signature) -> "_TmaSource":
+        operand = [each.name for each in signature.inputs].index(tma.operand)
+        return cls(operand, list(signature.integers).index(tma.rows), tma.columns, tma.box_rows)
 
 
 @lru_cache(4096)
-def _tensor_map(address: int, rows: int, columns: int, box_rows: int) -> bytes:
-    """A CUtensorMap. torch's allocator repeats its addresses, so most calls find theirs here."""
+def _tma_descriptor(address: int, rows: int, columns: int, box_rows: int) -> bytes:
+    """An encoded CUtensorMap. torch's allocator repeats its addresses, so most calls find theirs here."""
     memory = ctypes.create_string_buffer(256)
     start = -ctypes.addressof(memory) % 128
     wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
@@ -88,7 +88,7 @@ class Program:
         self._launch = _entry_point(b"cuLaunchKernelEx")
         self._get_context = _entry_point(b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)  # too quick to release the GIL for
         self._pack = struct.Struct(f"<32sQ16s{signature.struct_format}").pack_into
-        self._boxes = next((_BoxSource.of(each.boxes, signature) for each in schedule.launches if each.boxes), None)
+        self._tma = next((_TmaSource.of(each.boxes, signature) for each in schedule.launches if each.boxes), None)
         with self._made_current(), self._outside_capture():
             # Never unloaded: a CUDA graph may refer to it for as long as the process lives.
             module = checked(self._driver.cuModuleLoadData(cubin))
@@ -99,7 +99,7 @@ class Program:
         limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(self._driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         geometry = struct.pack("<7I4x", *launch.grid, launch.threads, 1, 1, launch.shared_bytes)
-        attributes = struct.pack("<QI4x", ctypes.addressof(_overlap_attribute), launch.overlap)
+        attributes = struct.pack("<QI4x", ctypes.addressof(_pdl_attribute), launch.overlap)
         return ctypes.c_void_p(int(function)), geometry, attributes
 
     @contextlib.contextmanager
@@ -120,9 +120,9 @@ class Program:
         finally:
             exchange(previous)
 
-    def launch(self, pointers: list[int], integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
+    def launch(self, pointers: Sequence[int], integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
         """Run on torch's current stream. `pointers` are the inputs and the output."""
-        memory, config, parameters, context, context_reference = _mailbox.parts
+        memory, config, parameters, context, context_reference = _launch_buffer.parts
         self._get_context(context_reference)
         if context.value != self._context_address:  # a new thread, or another device is current
             with self._made_current():
@@ -132,9 +132,9 @@ class Program:
             # The allocator hands a freed block only to later work on the same stream, or in the same graph.
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
             scratch = workspace.data_ptr()
-        if boxes := self._boxes:
-            encoded = _tensor_map(pointers[boxes.operand], integers[boxes.rows], boxes.columns, boxes.box_rows)
-            _pack_tensor_map(memory, _TENSOR_MAP_AT, encoded)
+        if tma := self._tma:
+            encoded = _tma_descriptor(pointers[tma.operand], integers[tma.rows], tma.columns, tma.box_rows)
+            _pack_tma_descriptor(memory, _TMA_AT, encoded)
         stream = _current_stream(self.device)
         for function, geometry, attributes in self._launches:
             self._pack(memory, 0, geometry, stream, attributes, *pointers, scratch, *integers, *factors)

@@ -1,31 +1,11 @@
-"""The dispatcher as torch operators, which is how torch.compile sees it. Eager calls skip these and their cost."""
+"""A call as a torch operator, which is how torch.compile and torch.export see it. Eager calls skip that cost."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.operands import Arguments
-from fp4tune.families import get_family
-from fp4tune.runtime.dispatch import allocator, dispatch
-
-_library = torch.library.Library("fp4tune", "DEF")
-_library.define(
-    "run(str family, Tensor?[] inputs, Scalar[] factors, str? layout) -> Tensor", tags=(torch.Tag.needs_exact_strides,)
-)
-
-
-def _run(family: str, inputs: Sequence[Tensor | None], factors: Sequence[float], layout: str | None) -> Tensor:
-    return dispatch(family, tuple(inputs), None, tuple(factors), layout)
-
-
-def _describe(family: str, inputs: Sequence[Tensor], factors: Sequence[float], layout: str | None) -> Tensor:
-    binding = get_family(family).bind(Arguments(tuple(inputs), (), layout), None)
-    return allocator(binding, inputs[0].device)()
-
-
-_library.impl("run", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("fp4tune::run", _describe, lib=_library)
+from fp4tune.runtime import operators as operators  # importing it registers them
 
 
 def traced(
@@ -35,10 +15,17 @@ def traced(
     factors: tuple[float, ...] = (),
     layout: str | None = None,
 ) -> Tensor:
-    """`dispatch`, for code that is being compiled."""
-    result: Tensor = torch.ops.fp4tune.run(family, [t if t is None else t.detach() for t in inputs], factors, layout)
+    """`dispatch`, for code that is being compiled or recorded."""
+    result: Tensor = torch.ops.fp4tune.run(family, list(inputs), list(factors), layout)
     if out is None:
         return result
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
         raise ValueError("out must have the shape, dtype and device of the result")
     return out.copy_(result)
+
+
+def is_recorded(tensors: Sequence[Tensor]) -> bool:
+    """Whether a tracer, a dispatch mode or a tensor subclass is watching torch's operators, and would miss a launch."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return True
+    return any(isinstance(t, Tensor) and torch._C._dispatch_keys(t).has(torch.DispatchKey.Python) for t in tensors)

@@ -7,7 +7,7 @@ import torch
 from calls import SHAPES, Call
 
 from fp4tune.families import get_family
-from fp4tune.runtime import choice, devices, dispatch
+from fp4tune.runtime import choice, devices, dispatch, serving
 
 every_op = pytest.mark.parametrize(("family", "shape"), SHAPES)
 
@@ -51,7 +51,7 @@ def test_inductor_keeps_the_strides_that_the_kernel_needs():
 @pytest.mark.gpu
 @every_op
 def test_first_call_under_capture_then_replay_on_new_inputs(family, shape):
-    dispatch._loaded.cache_clear()
+    serving._loaded.clear()
     call, graph = Call.of(family, shape, "cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = call()
@@ -79,7 +79,7 @@ def test_new_threads_on_their_own_streams(family, shape):
     outs = [torch.zeros_like(call()) for call in calls]
     torch.cuda.synchronize()
     choice.look_again()
-    dispatch._loaded.cache_clear()
+    serving._loaded.clear()
 
     def work(call, out):
         first = call(out).clone()  # nothing has given this thread a context yet

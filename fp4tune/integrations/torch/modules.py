@@ -6,26 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fp4tune.formats import packing
-from fp4tune.formats.layout import Layout
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime import ops
-
-_CHUNK_ELEMENTS = 1 << 21  # of weights expanded to float32 at a time
-
-
-@torch.library.custom_op("fp4tune::float32_linear", mutates_args=())
-def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
-    layout = Layout.parse(layout_text)
-    step = max(8, _CHUNK_ELEMENTS // layout.k)
-    chunks = (slice(first, min(layout.n, first + step)) for first in range(0, layout.n, step))
-    with torch.autocast("cpu", enabled=False):
-        return torch.cat([x @ packing.values(data, layout, rows, torch.float32).T for rows in chunks], -1)
-
-
-@_float32_linear.register_fake
-def _(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
-    return x.new_empty(*x.shape[:-1], Layout.parse(layout_text).n)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -45,7 +27,7 @@ def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         )
     if x.shape[-1] != weight._layout.k:
         raise ValueError(f"x must have shape [..., k] with k = {weight._layout.k}, not {list(x.shape)}")
-    y: Tensor = _float32_linear(ops._in_stored_order(x.detach(), weight), weight._data, weight._layout_text)
+    y: Tensor = torch.ops.fp4tune.float32_linear(ops._in_stored_order(x, weight), weight._data, weight._layout_text)
     return y if bias is None else y + bias
 
 

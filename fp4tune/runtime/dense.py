@@ -1,0 +1,30 @@
+"""float32 products with a packed weight, in plain torch. They serve float32 models on the CPU, and gradients."""
+
+import torch
+from torch import Tensor
+
+from fp4tune.formats import packing
+from fp4tune.formats.layout import Layout
+
+# How many weights are expanded to float32 at a time. A GPU needs larger chunks to hide the cost of its launches.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 24
+
+
+def empty_result(x: Tensor, layout_text: str, backward: bool) -> Tensor:
+    layout = Layout.parse(layout_text)
+    return x.new_empty(*x.shape[:-1], layout.k if backward else layout.n)
+
+
+def product(x: Tensor, data: Tensor, layout_text: str, backward: bool) -> Tensor:
+    """`x @ weight.T`, or `x @ weight` for the backward pass, with the weight's columns in their stored order."""
+    layout, result = Layout.parse(layout_text), empty_result(x, layout_text, backward).zero_()
+    step = max(8, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // layout.k)
+    with torch.autocast(x.device.type, enabled=False):
+        for first in range(0, layout.n, step):
+            rows = slice(first, min(layout.n, first + step))
+            weights = packing.values(data, layout, rows, torch.float32)
+            if backward:
+                result += x[..., rows] @ weights
+            else:
+                result[..., rows] = x @ weights.T
+    return result

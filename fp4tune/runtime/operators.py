@@ -1,0 +1,89 @@
+"""fp4tune's torch operators. Saved programs name them, so their names and schemas must stay.
+
+This is imported as soon as torch is, which may be in the middle of importing any other module of the package. So it
+imports only torch, and each kernel imports the rest when it first runs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("fp4tune", "DEF")
+_CALL = "(str family, Tensor?[] inputs, float[] factors, str? layout) -> Tensor"
+
+
+def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor] | None = None) -> None:
+    """An operator with a `fake` is opaque to the compiler. One without is replaced by the operators that it calls."""
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    if fake:
+        torch.library.register_fake(f"fp4tune::{name}", fake, lib=_library)
+
+
+@cache
+def _dispatcher() -> Callable[..., Tensor]:
+    from fp4tune.runtime.dispatch import dispatch
+
+    return dispatch
+
+
+def _run(family: str, inputs: Sequence[Any], factors: Sequence[float], layout: str | None) -> Tensor:
+    """`launch` with a gradient. As two operators, a compiled graph calls no autograd kernel written in Python."""
+    from fp4tune.runtime.gradients import differentiable
+
+    def launch(tensors: Sequence[Any]) -> Tensor:
+        return torch.ops.fp4tune.launch(family, list(tensors), factors, layout)
+
+    return differentiable(launch, family, tuple(inputs), layout)
+
+
+def _launch(family: str, inputs: Sequence[Any], factors: Sequence[float], layout: str | None) -> Tensor:
+    return _dispatcher()(family, tuple(inputs), None, tuple(factors), layout, True)
+
+
+def _fake_launch(family: str, inputs: Sequence[Any], factors: Sequence[float], layout: str | None) -> Tensor:
+    from fp4tune.codegen.operands import Arguments
+    from fp4tune.families import get_family
+    from fp4tune.runtime.dispatch import allocator
+
+    binding = get_family(family).bind(Arguments(tuple(inputs), tuple(factors), layout), None)
+    return allocator(binding, inputs[0].device)()
+
+
+def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
+    from fp4tune.runtime.gradients import dense_product
+
+    return dense_product(x, data, layout_text, backward=False)
+
+
+def _dense(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+    from fp4tune.runtime import dense
+
+    return dense.product(x, data, layout, backward)
+
+
+def _fake_dense(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+    from fp4tune.runtime import dense
+
+    return dense.empty_result(x, layout, backward)
+
+
+def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family: str) -> Tensor:
+    from fp4tune.errors import Fp4tuneError
+
+    raise Fp4tuneError(f"{family} has no gradient: detach its inputs, or call it under torch.no_grad()")
+
+
+_define(f"run{_CALL}", _run)
+_define(f"launch{_CALL}", _launch, _fake_launch)
+_define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)
+_define("dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor", _dense, _fake_dense)
+# The compiler traces the backward pass along with the forward one, so this must raise only when it really runs.
+_define(
+    "no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str family) -> Tensor",
+    _no_gradient,
+    lambda grad, shape, dtype, _: grad.new_empty(shape, dtype=dtype),
+)

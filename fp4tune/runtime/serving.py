@@ -1,0 +1,129 @@
+"""The plan that serves a problem: the most preferred config that compiles, loads and launches.
+
+All of this may be called from many threads. A thread waits only for another that is working on the same problem.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from fp4tune.codegen.kernel import Config, TemplateKernel, config_text
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.render import render
+from fp4tune.codegen.target import Target
+from fp4tune.errors import CompileError, CudaError, Fp4tuneError
+from fp4tune.families import get_family
+from fp4tune.runtime import choice
+from fp4tune.runtime.choice import Choice
+from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.runtime.devices import local_target
+from fp4tune.runtime.plan import Plan, load_plan
+
+Result = TypeVar("Result")
+# The driver's statuses for a cubin or a launch that it will not accept. They leave the context usable.
+_REJECTIONS = (
+    "INVALID_VALUE",
+    "INVALID_IMAGE",
+    "INVALID_SOURCE",
+    "INVALID_CLUSTER_SIZE",
+    "LAUNCH_OUT_OF_RESOURCES",
+    "NO_BINARY_FOR_GPU",
+    "NOT_FOUND",
+    "NOT_SUPPORTED",
+)
+
+
+class Serving(NamedTuple):
+    problem: Problem
+    device: int
+    choice: Choice
+    plan: Plan
+
+
+_serving: dict[tuple[Problem, int], Serving] = {}
+_loaded: dict[tuple[Problem, int, str], Plan] = {}  # kept when choices change, because a cubin is never unloaded
+_failed: set[tuple[Problem, Target, str]] = set()
+_locks: dict[Hashable, Any] = {}
+_listeners: list[Callable[[], None]] = []
+
+
+def plan_for(problem: Problem, device: int) -> Serving:
+    """Choose, compile and load a problem's config on a GPU, unless that has been done."""
+    known, target = _serving, local_target(device)  # if choices change meanwhile, the result goes to the old table
+
+    def load(config: Config) -> Plan:
+        key = (problem, device, config_text(config))
+        if key not in _loaded:
+            _loaded[key] = load_plan(problem, config, device)
+        return _loaded[key]
+
+    with _locks.setdefault((problem, target), threading.RLock()):
+        if (problem, device) not in known:
+            known[problem, device] = Serving(problem, device, *_first_that_works(problem, target, load))
+        return known[problem, device]
+
+
+def compile_ahead(problem: Problem, target: Target) -> Choice:
+    """Put the cubin that would serve a problem into the cache on disk. This needs no GPU."""
+
+    def build(config: Config) -> None:
+        if isinstance(get_family(problem.family).kernel(config), TemplateKernel):
+            cubin_for(render(problem, target, config).text, target.arch)
+
+    with _locks.setdefault((problem, target), threading.RLock()):
+        return _first_that_works(problem, target, build)[0]
+
+
+def retire(serving: Serving, error: Exception) -> bool:
+    """Stop using a plan whose launch raised `error`. False if no other config could do better."""
+    retired = _give_up(serving.problem, local_target(serving.device), serving.choice, error)
+    if retired:
+        _forget()
+    return retired
+
+
+def on_change(listener: Callable[[], None]) -> None:
+    """Have `listener` called whenever `plan_for` may give another plan than before."""
+    _listeners.append(listener)
+
+
+def _first_that_works(problem: Problem, target: Target, attempt: Callable[[Config], Result]) -> tuple[Choice, Result]:
+    for candidate in choice.candidates(problem, target):
+        if (problem, target, config_text(candidate.config)) in _failed:
+            continue
+        try:
+            return candidate, attempt(candidate.config)
+        except Exception as error:
+            if not _give_up(problem, target, candidate, error):
+                raise
+    raise AssertionError("the default config is always a candidate, and is never given up")
+
+
+def _give_up(problem: Problem, target: Target, chosen: Choice, error: Exception) -> bool:
+    if chosen.config == get_family(problem.family).default(problem, target) or not _is_fault_of_config(error):
+        return False
+    text, reason = config_text(chosen.config), str(error).partition("\n")[0]
+    _failed.add((problem, target, text))
+    choice.warn_once(f"the {chosen.source} config of {problem} ({text}) failed, so the next best serves: {reason}")
+    return True
+
+
+def _is_fault_of_config(error: Exception) -> bool:
+    """A missing compiler, a full GPU or an earlier kernel's crash would stop every config alike."""
+    if isinstance(error, CudaError):
+        return any(f"CUDA_ERROR_{status}" in str(error) for status in _REJECTIONS)
+    if isinstance(error, Fp4tuneError):
+        return isinstance(error, CompileError)
+    return not isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | MemoryError)
+
+
+def _forget() -> None:
+    global _serving
+    _serving = {}
+    for listener in _listeners:
+        listener()
+
+
+choice.on_change(_forget)
