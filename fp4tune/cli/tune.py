@@ -15,7 +15,7 @@ from fp4tune.cli.printing import print_json, print_table, problem_json, say, win
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
-from fp4tune.families.linear.family import bucket
+from fp4tune.families.packed import bucket
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:

@@ -3,25 +3,36 @@
 from dataclasses import dataclass
 from functools import cache
 
-from fp4tune.integers import ceil_div
+from fp4tune.integers import ceil_div, round_up
 
 STRIP = 8  # rows
 K_TILE = 128  # columns
-CODE_BYTES = STRIP * K_TILE // 2  # of one step of a strip
+QUARTER = K_TILE // 4  # columns
+CODE_BYTES = STRIP * K_TILE // 2  # of one k-tile of a strip
+EXPERT_ALIGNMENT = 128  # bytes: a cache line
 FEW_TOKENS = 64  # up to here, no kernel rounds a scaled weight
-SCALE_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Codes [strip][step], then records of scales and zero points [strip][step], then a float32 factor."""
+    """A matrix is its codes [strip][k-tile], then tiles of scales and zero points [strip][k-tile], then a float32.
 
-    format: str  # nvfp4 or int4
+    A stack is `experts` such matrices, `expert_bytes` apart. Experts are often narrow, so in a stack the last k-tile
+    of each strip's codes keeps only the quarters that hold columns.
+    """
+
+    format: str  # a name in the registry
     n: int
     k: int
     group_size: int  # 0 for a whole row
     zero_points: bool
     scale_dtype: str
+    scale_range: str = "narrow"  # or "wide", if float16 cannot hold the decoded weights. The bytes are the same.
+    experts: int = 0  # 0 for a dense weight
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.experts, self.n, self.k) if self.experts else (self.n, self.k)
 
     @property
     def strips(self) -> int:
@@ -32,58 +43,92 @@ class Layout:
         return ceil_div(self.k, K_TILE)
 
     @property
+    def tail_quarters(self) -> int:
+        """The quarters in a strip's last k-tile of codes if that is a short one, and otherwise 0."""
+        return ceil_div(self.k, QUARTER) % 4 if self.experts else 0
+
+    @property
+    def strip_bytes(self) -> int:
+        """The size of one strip's codes."""
+        return CODE_BYTES // 4 * ceil_div(self.k, QUARTER) if self.experts else CODE_BYTES * self.k_tiles
+
+    @property
     def groups(self) -> int:
-        """In a row, without padding."""
+        """The groups in a row, without padding."""
         return ceil_div(self.k, self.group_size or self.k)
 
     @property
-    def record_groups(self) -> int:
+    def tile_groups(self) -> int:
+        """The groups that a scale tile holds of each row."""
         return K_TILE // (self.group_size or K_TILE)
 
     @property
-    def scale_tile_bytes(self) -> int:
-        return STRIP * self.record_groups * (SCALE_SIZES[self.scale_dtype] + self.zero_points)
+    def scale_bytes(self) -> int:
+        return 1 if self.scale_dtype.startswith("float8") else 4 if self.scale_dtype == "float32" else 2
 
     @property
-    def records(self) -> int:
-        """In a strip."""
+    def scale_tile_bytes(self) -> int:
+        return STRIP * self.tile_groups * (self.scale_bytes + self.zero_points)
+
+    @property
+    def scale_tiles(self) -> int:
+        """The scale tiles of one strip."""
         return self.k_tiles if self.group_size else 1
 
     @property
-    def records_at(self) -> int:
-        return self.strips * self.k_tiles * CODE_BYTES
+    def scales_at(self) -> int:
+        return self.strips * self.strip_bytes
 
     @property
     def factor_at(self) -> int:
-        return self.records_at + self.strips * self.records * self.scale_tile_bytes
+        return self.scales_at + self.strips * self.scale_tiles * self.scale_tile_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        """The size of one matrix, which in a stack is the stride from one expert to the next."""
+        return round_up(self.factor_at + 4, EXPERT_ALIGNMENT if self.experts else 4)
 
     @property
     def nbytes(self) -> int:
-        return self.factor_at + 4
+        return max(1, self.experts) * self.expert_bytes
 
     @property
     def variant(self) -> dict[str, str]:
-        """As the options of the families that take packed weights."""
+        """The values of the options of the families that take packed weights."""
         return {
             "weights": self.format,
             "group_size": str(self.group_size or "row"),
             "zero_points": "yes" if self.zero_points else "no",
             "scale_dtype": self.scale_dtype,
+            "scale_range": self.scale_range,
         }
 
     def __str__(self) -> str:
         """The form that passes through a torch operator."""
-        return " ".join([str(self.n), str(self.k), *self.variant.values()])
+        return " ".join(["x".join(map(str, self.shape)), *self.variant.values()])
 
     @staticmethod
-    def of(n: int, k: int, weights: str, group_size: str, zero_points: str, scale_dtype: str) -> "Layout":
-        return Layout(weights, n, k, 0 if group_size == "row" else int(group_size), zero_points == "yes", scale_dtype)
+    def of(
+        n: int,
+        k: int,
+        weights: str,
+        group_size: str,
+        zero_points: str,
+        scale_dtype: str,
+        scale_range: str = "narrow",
+        *,
+        experts: int = 0,
+    ) -> "Layout":
+        """The inverse of `variant`."""
+        group = 0 if group_size == "row" else int(group_size)
+        return Layout(weights, n, k, group, zero_points == "yes", scale_dtype, scale_range, experts)
 
     @staticmethod
     @cache
     def parse(text: str) -> "Layout":
-        n, k, *variant = text.split()
-        return Layout.of(int(n), int(k), *variant)
+        shape, *variant = text.split()
+        *experts, n, k = map(int, shape.split("x"))
+        return Layout.of(n, k, *variant, experts=experts[0] if experts else 0)
 
 
 def require_whole_blocks(k: int) -> None:

@@ -19,10 +19,19 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
     return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
 
 
+def e2m1_values(codes: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -> Tensor:
+    """[..., k] from codes [..., k / 2] and scales [..., k / block]."""
+    pairs = torch.tensor(E2M1, dtype=dtype, device=codes.device).expand(16, 16)
+    by_byte = torch.empty(16, 16, 2, dtype=dtype, device=codes.device)
+    by_byte[..., 0], by_byte[..., 1] = pairs, pairs.T
+    values = by_byte.view(256, 2).index_select(0, codes.view(torch.uint8).flatten().int())
+    blocks = values.view(*codes.shape[:-1], 2 * codes.shape[-1] // block, block)
+    return blocks.mul_(scales.to(dtype).unsqueeze(-1)).flatten(-2)
+
+
 def nvfp4_values(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """[..., k] from codes [..., k / 2] and E4M3 scales [..., k / 16]."""
-    values = torch.tensor(E2M1, dtype=dtype, device=codes.device)[unpack_nibbles(codes).int()]
-    return (values.unflatten(-1, (-1, 16)) * scales.to(dtype).unsqueeze(-1)).flatten(-2)
+    return e2m1_values(codes, scales, 16, dtype)
 
 
 def random_bytes(generator: torch.Generator, *shape: int) -> Tensor:
@@ -31,8 +40,8 @@ def random_bytes(generator: torch.Generator, *shape: int) -> Tensor:
 
 def random_uniform(generator: torch.Generator, *shape: int) -> Tensor:
     """float32 in [-1, 1)."""
-    return torch.rand(shape, device=generator.device, generator=generator) * 2 - 1
+    return torch.rand(shape, dtype=torch.float32, device=generator.device, generator=generator) * 2 - 1
 
 
 def random_normal(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.randn(shape, device=generator.device, generator=generator)
+    return torch.randn(shape, dtype=torch.float32, device=generator.device, generator=generator)

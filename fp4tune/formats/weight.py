@@ -1,39 +1,47 @@
 """A constant 4-bit weight, packed once for every kernel and token count."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4tune.checks import dtype_name, require_dtype, require_shape
 from fp4tune.formats import packing
-from fp4tune.formats.layout import Layout
+from fp4tune.formats.layout import STRIP, Layout
+from fp4tune.formats.state import (
+    BY_ROW,
+    SHARED_BY_EXPERTS,
+    as_tensors,
+    checked_matrix,
+    checked_permutation,
+    split_experts,
+)
 
-_NAMES = {
-    "nvfp4": ({"codes", "scales"}, {"global_scale"}),
-    "int4": ({"codes", "scales", "group_size"}, {"zero_points", "permutation"}),
-}
+_DEQUANTIZE_CHUNKS = 20  # at least: decoding takes up to three times the memory of a chunk's result
+_CHUNK_ELEMENTS = 1 << 23  # at most
 
 
 class QuantizedWeight:
-    """An `[n, k]` matrix in NVFP4 or INT4. Make one with `quantize`, `read_weights` or `from_state_dict`.
+    """An `[n, k]` matrix, or an `[experts, n, k]` stack of them, in NVFP4, INT4 or MXFP4.
 
+    Make one with `quantize`, `read_weights` or `from_state_dict`.
     The packed layout is private and may change. `state_dict` and pickles hold the plain one, which does not.
     """
 
     def __init__(self, data: Tensor, layout: Layout, permutation: Tensor | None = None, order: str = "") -> None:
         self._data, self._layout, self._layout_text = data, layout, str(layout)
+        # Weights with an equal `_wide_text` can meet in one call. It is the call's layout if theirs differ.
+        self._wide_text = str(replace(layout, scale_range="wide"))
         self._permutation, self._order = permutation, order  # equal permutations have an equal `order`
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._layout.n, self._layout.k))
+        return torch.Size(self._layout.shape)
 
     @property
     def format(self) -> str:
-        """Either "nvfp4" or "int4"."""
+        """One of "nvfp4", "int4" and "mxfp4"."""
         return self._layout.format
 
     @property
@@ -45,116 +53,173 @@ class QuantizedWeight:
         return self._data.nbytes + (0 if self._permutation is None else self._permutation.nbytes)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        """The weight on a device, which is this same object if it is there already."""
         if isinstance(device, torch.dtype):
             raise TypeError("a QuantizedWeight has no dtype to change: pass a device, or call dequantize()")
-        permutation = None if self._permutation is None else self._permutation.to(device)
-        return QuantizedWeight(self._data.to(device), self._layout, permutation, self._order)
+        with torch.inference_mode(False):
+            data = self._data.to(device)
+            permutation = None if self._permutation is None else self._permutation.to(device)
+        return self if data is self._data else QuantizedWeight(_finished(data), self._layout, permutation, self._order)
 
     def dequantize(self) -> Tensor:
-        """float32 `[n, k]`."""
-        values = packing.values(self._data, self._layout, slice(0, self._layout.n), torch.float32)
-        if self._permutation is None:
-            return values
-        return torch.empty_like(values).index_copy_(1, self._permutation.long(), values)
+        """The values in float32, in the weight's shape."""
+        layout = self._layout
+        result = torch.empty(layout.shape, dtype=torch.float32, device=self.device)
+        columns = None if self._permutation is None else self._permutation.long()
+        step = STRIP * max(1, min(result.numel() // _DEQUANTIZE_CHUNKS, _CHUNK_ELEMENTS) // (STRIP * layout.k))
+        for expert, matrix in enumerate(result.view(-1, layout.n, layout.k)):
+            for first in range(0, layout.n, step):
+                rows = slice(first, min(layout.n, first + step))
+                if columns is None:
+                    matrix[rows] = packing.values(self._data, layout, rows, torch.float32, expert)
+                else:
+                    matrix[rows].index_copy_(1, columns, packing.values(self._data, layout, rows, torch.float32))
+        return result
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The plain tensors that `from_state_dict` takes."""
-        layout = self._layout
-        codes, scales, zero_points = packing.unpack(self._data, layout, slice(0, layout.n))
-        state: dict[str, Tensor | None] = {"codes": codes, "scales": scales}
-        if layout.format == "nvfp4":
-            state["global_scale"] = packing.factor_of(self._data, layout)[0].clone()
-        else:
-            state["group_size"] = torch.tensor(layout.group_size or -1, device=self.device)
-            state |= {"zero_points": zero_points, "permutation": self._permutation}
-        return {name: tensor for name, tensor in state.items() if tensor is not None}
+        """Copies of the plain tensors that `from_state_dict` takes."""
+        state, experts = self._expert_state(0), self._layout.experts
+        if not experts:
+            return state if self._permutation is None else state | {"permutation": self._permutation.clone()}
+        stacked = {name: t.new_empty(experts, *t.shape) for name, t in state.items() if name not in SHARED_BY_EXPERTS}
+        for expert in range(experts):
+            plain = self._expert_state(expert)
+            for name, whole in stacked.items():
+                whole[expert] = plain[name]
+        return state | stacked
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "QuantizedWeight":
         """Pack plain tensors, on the device of `codes`, which is uint8 `[n, k/2]` with the low nibble first.
 
         NVFP4 has float8_e4m3fn `scales` `[n, k/16]`, and may have a `global_scale` that multiplies.
+        MXFP4 has E8M0 `scales` `[n, k/32]`, as uint8 or float8_e8m0fnu.
         INT4 is `(code - zero_point) * scale`. It has a `group_size` (32, 64, 128, or -1 for a whole row) and float16,
         bfloat16 or float32 `scales` `[n, groups]`. It may have uint8 `zero_points` `[n, groups]`, which are otherwise
         8, and a `permutation` `[k]`: stored column j is column `permutation[j]` of the matrix.
+        In a stack, all but `group_size` have a leading axis of experts, and there is no `permutation`.
         """
-        state = {name: torch.as_tensor(value) for name, value in state.items() if value is not None}
-        layout = _layout_of(state)
-        device = state["codes"].device
-        state = {name: tensor.detach().to(device) for name, tensor in state.items()}
-        plain = packing.Plain(state["codes"].view(torch.uint8), state["scales"], state.get("zero_points"))
-        if plain.zero_points is not None and plain.zero_points.max() > 15:
-            raise ValueError("zero_points must be from 0 to 15")
-        permutation, order = _checked_permutation(state.get("permutation"), layout.k)
-        data = packing.pack(plain, _factor(state, layout), layout)
-        if data.is_cuda:
-            torch.cuda.current_stream(device).synchronize()  # overlapped launches read weights without waiting
-        return cls(data, layout, permutation, order)
+        return cls._from_state(state, None)
 
-    def __getstate__(self) -> dict[str, Tensor]:
+    @classmethod
+    def _from_state(cls, given: Mapping[str, Any], format: str | None) -> "QuantizedWeight":
+        state = as_tensors(given)
+        if state["codes"].dim() == 3:
+            return cls._from_experts(split_experts(state), len(state["codes"]), format)
+        state, layout = checked_matrix(state, format, device := state["codes"].device)
+        permutation, order = checked_permutation(state.get("permutation"), layout.k)
+        if packing.pack(state, data := _allocate(layout, device), layout):
+            layout = replace(layout, scale_range="wide")
+        return cls(_finished(data), layout, permutation, order)
+
+    @classmethod
+    def _from_experts(
+        cls,
+        states: Iterable["Mapping[str, Any] | QuantizedWeight"],
+        experts: int,
+        format: str | None = None,
+        device: torch.device | None = None,
+    ) -> "QuantizedWeight":
+        """A stack, from a state or a dense weight for each expert in turn. A generator need hold only one at a time.
+
+        It lies on `device`, or else where the first expert's codes are.
+        """
+        if experts < 1:
+            raise ValueError("a stack needs at least one expert")
+        wide = False
+        for expert, given in zip(range(experts), states, strict=True):
+            try:
+                state = given.state_dict() if isinstance(given, QuantizedWeight) else as_tensors(given)
+                state, own = checked_matrix(state, format, device := device or state["codes"].device)
+                if checked_permutation(state.get("permutation"), own.k)[0] is not None:
+                    raise ValueError("it has an act-order permutation, which a stack cannot have")
+                if not expert:
+                    first, layout = own, replace(own, experts=experts)
+                    data = _allocate(layout, device)
+                if own != first:
+                    raise ValueError(f"it is {_described(own)}, but expert 0 is {_described(first)}")
+                wide |= packing.pack(state, data, layout, expert)
+            except ValueError as error:
+                raise ValueError(f"expert {expert}: {error}") from None
+        return cls(_finished(data), replace(layout, scale_range="wide") if wide else layout)
+
+    @classmethod
+    def _placeholder(cls, layout: Layout) -> "QuantizedWeight":
+        """A weight on the meta device, which has a layout but no values."""
+        return cls(_allocate(layout, torch.device("meta")), layout)
+
+    def _rows(self, rows: slice) -> "QuantizedWeight":
+        """A copy of some rows of the matrix, or of each matrix of a stack. The slice may have a step."""
+
+        def cut(state: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor[rows] if name in BY_ROW else tensor for name, tensor in state.items()}
+
+        if experts := self._layout.experts:
+            return self._from_experts((cut(self._expert_state(each)) for each in range(experts)), experts, self.format)
+        return self._from_state(cut(self.state_dict()), self.format)
+
+    def _expert(self, expert: int) -> "QuantizedWeight":
+        """A copy of one matrix of a stack, as a dense weight."""
+        return self._from_state(self._expert_state(expert), self.format)
+
+    def _expert_state(self, expert: int) -> dict[str, Tensor]:
+        """The plain tensors of one matrix of a stack."""
+        return packing.unpack(self._data, self._layout, slice(0, self._layout.n), expert)
+
+    def _expert_values(self, expert: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The `[n, k]` values of one matrix of a stack."""
+        return packing.values(self._data, self._layout, slice(0, self._layout.n), dtype, expert)
+
+    def _assign(self, other: "QuantizedWeight") -> bool:
+        """Take another weight's values in place, from any device, so that captured CUDA graphs see them.
+
+        Return False, and change nothing, if the kernels that serve this weight could not serve the other.
+        """
+        # The kernels for wide scales serve narrow ones too.
+        fits = other._layout_text == self._layout_text or other._wide_text == self._layout_text
+        if not fits or bool(self._order) != bool(other._order) or self._data.is_meta or other._data.is_meta:
+            return False
+        self._data.copy_(other._data)
+        if self._permutation is not None and other._permutation is not None:
+            self._permutation.copy_(other._permutation)
+        self._order = other._order
+        _finished(self._data)
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
         state = self.state_dict()
-        if self.format == "nvfp4":  # torch cannot load float8 from a plain pickle
+        if self._layout.scale_bytes == 1:  # torch cannot load float8 from a plain pickle
             state["scales"] = state["scales"].view(torch.uint8)
-        return state
+        return {**state, "format": self.format}
 
-    def __setstate__(self, state: dict[str, Tensor]) -> None:
-        if state["scales"].dtype == torch.uint8:
-            state = state | {"scales": state["scales"].view(torch.float8_e4m3fn)}
-        self.__dict__.update(self.from_state_dict(state).__dict__)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        plain = dict(state)
+        # The pickles of fp4tune 0.1.0 name no format. Theirs is one of these two.
+        format = plain.pop("format", "nvfp4" if "global_scale" in plain else "int4")
+        self.__dict__.update(self._from_state(plain, format).__dict__)
 
     def __repr__(self) -> str:
-        variant = ", ".join(f"{name}={value}" for name, value in self._layout.variant.items())
-        return f"QuantizedWeight({self._layout.n}x{self._layout.k}, {variant}, device={self.device})"
+        return f"QuantizedWeight({_described(self._layout)}, device={self.device})"
 
 
-def checked_group_size(group_size: int) -> int:
-    """An INT4 group size as a `Layout` holds it."""
-    if group_size not in (32, 64, 128, -1):
-        raise ValueError(f"group_size of INT4 must be 32, 64, 128, or -1 for a whole row, not {group_size!r}")
-    return max(0, group_size)
+def _described(layout: Layout) -> str:
+    options = (f"{name}={value}" for name, value in layout.variant.items() if value != "narrow")
+    return ", ".join(["x".join(map(str, layout.shape)), *options])
 
 
-def _layout_of(state: dict[str, Tensor]) -> Layout:
-    name = "nvfp4" if "scales" in state and state["scales"].dtype == torch.float8_e4m3fn else "int4"
-    required, optional = _NAMES[name]
-    if missing := required - set(state):
-        raise ValueError(f"an {name.upper()} weight needs {', '.join(sorted(missing))}")
-    if extra := set(state) - required - optional:
-        raise ValueError(f"an {name.upper()} weight has no {', '.join(sorted(extra))}")
-    codes, scales, unit = state["codes"], state["scales"], 16 if name == "nvfp4" else 8
-    require_dtype("codes", codes, "uint8", *["float4_e2m1fn_x2"] * (name == "nvfp4"))
-    if codes.dim() != 2 or not codes.numel() or 2 * codes.shape[1] % unit:
-        raise ValueError(f"codes must have shape [n, k/2] with k a multiple of {unit}, not {list(codes.shape)}")
-    group_size = 16
-    if name == "int4":
-        require_dtype("scales", scales, "float16", "bfloat16", "float32")
-        group_size = checked_group_size(int(state["group_size"]))
-    layout = Layout(name, len(codes), 2 * codes.shape[1], group_size, "zero_points" in state, dtype_name(scales.dtype))
-    require_shape("scales", scales, (layout.n, layout.groups), "to match codes")
-    if layout.zero_points:
-        require_dtype("zero_points", state["zero_points"], "uint8")
-        require_shape("zero_points", state["zero_points"], scales.shape, "to match scales")
-    return layout
+def _allocate(layout: Layout, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # an inference tensor could not be updated in place, or saved for backward
+        return torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
 
 
-def _factor(state: dict[str, Tensor], layout: Layout) -> Tensor:
-    if layout.format == "nvfp4":
-        factor = state.get("global_scale", torch.ones(()))
-        if factor.numel() != 1:
-            raise ValueError(f"global_scale must be one number, not of shape {list(factor.shape)}")
-        return factor.float()
-    largest = float(state["scales"].abs().nan_to_num(0, 0).max())
-    return torch.tensor(2.0 ** min(100, max(-100, 15 - torch.frexp(torch.tensor(largest)).exponent.item())))
+def _finished(data: Tensor) -> Tensor:
+    """Wait for the writes to a weight, because with PDL a kernel reads weights before the work ahead of it ends."""
+    if data.is_cuda:
+        torch.cuda.current_stream(data.device).synchronize()
+    return data
 
 
-def _checked_permutation(permutation: Tensor | None, k: int) -> tuple[Tensor | None, str]:
-    if permutation is None:
-        return None, ""
-    require_dtype("permutation", permutation, "int32", "int64")
-    require_shape("permutation", permutation, (k,), "to match codes")
-    columns, identity = permutation.cpu().long(), torch.arange(k)
-    if not torch.equal(columns.sort().values, identity):
-        raise ValueError(f"permutation must hold each of 0 to {k - 1} once")
-    if torch.equal(columns, identity):
-        return None, ""
-    return permutation.to(torch.int32, copy=True), hashlib.sha256(columns.numpy().tobytes()).hexdigest()
+# Pickles name a class by its module, and only the public one is sure to stay. `torch.load` allows a class by that
+# name too, so it is also told the name in the pickles of fp4tune 0.1.0.
+QuantizedWeight.__module__ = "fp4tune"
+torch.serialization.add_safe_globals([QuantizedWeight, (QuantizedWeight, "fp4tune.codegen.weight.QuantizedWeight")])

@@ -79,12 +79,13 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, ou
 def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor | None = None) -> Tensor:
     """`silu(x @ gate.T) * (x @ up.T)`, in one launch. The two weights must agree in shape, format and column order."""
     try:
-        if gate._layout_text != up._layout_text:
+        if gate._wide_text != up._wide_text:
             raise ValueError(f"gate and up must agree in shape and format, but gate is {gate!r} and up is {up!r}")
         if gate._order != up._order:
             raise ValueError("gate and up have different permutations of k: call linear for each")
         inputs = (_in_stored_order(x, gate), gate._data, up._data)
-        return (traced if is_compiling() else dispatch)("swiglu", inputs, out, (), gate._layout_text)
+        layout = gate._layout_text if gate._layout_text == up._layout_text else gate._wide_text
+        return (traced if is_compiling() else dispatch)("swiglu", inputs, out, (), layout)
     except AttributeError:
         _require_weights(gate=gate, up=up)
         _require_tensors(out, x=x)

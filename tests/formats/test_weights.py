@@ -26,10 +26,10 @@ def test_int4_means_what_its_plain_layout_says_and_gives_it_back(n, k, group, dt
     torch.testing.assert_close(weight.state_dict(), state, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [("nvfp4", {}), ("int4", {"group_size": 32, "zero_points": True})])
+@pytest.mark.parametrize("options", [("nvfp4", {}), ("mxfp4", {}), ("int4", {"group_size": 32, "zero_points": True})])
 def test_pickles_and_copies_hold_the_plain_layout(options):
-    weight = fp4tune.quantize(normal(21, 208), options[0], **options[1])
-    assert set(weight.__getstate__()) == set(weight.state_dict())
+    weight = fp4tune.quantize(normal(21, 224), options[0], **options[1])
+    assert set(weight.__getstate__()) == {"format", *weight.state_dict()}
     for twin in (pickle.loads(pickle.dumps(weight)), copy.deepcopy(weight), weight.to("cpu")):
         assert torch.equal(twin.dequantize(), weight.dequantize())
 
@@ -51,17 +51,23 @@ def test_quantized_operands_go_straight_into_the_gemv():
 @pytest.mark.parametrize("size", [1e-20, 0.02, 1e20])
 @pytest.mark.parametrize(
     ("name", "options", "error"),
-    [("nvfp4", {}, 0.1), ("int4", {}, 0.12), ("int4", {"group_size": 32, "zero_points": True}, 0.085)],
+    [
+        ("nvfp4", {}, 0.1),
+        ("mxfp4", {}, 0.12),
+        ("int4", {}, 0.12),
+        ("int4", {"group_size": 32, "zero_points": True}, 0.085),
+    ],
 )
 def test_rounding_error_is_what_four_bits_allow_at_any_size(name, options, error, size):
-    tensor = normal(40, 592)
+    tensor = normal(40, 608)
     tensor[3] = 0
     restored = fp4tune.quantize(size * tensor, name, **options).dequantize() / size
     assert (restored - tensor).norm() < error * tensor.norm() and not restored[3].any()
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "bits"), [("nvfp4", {}, 4.5), ("int4", {"zero_points": True}, 4 + 20 / 128)]
+    ("name", "options", "bits"),
+    [("nvfp4", {}, 4.5), ("mxfp4", {}, 4.25), ("int4", {"zero_points": True}, 4 + 20 / 128)],
 )
 def test_a_weight_is_hardly_larger_than_its_checkpoint(name, options, bits):
     assert fp4tune.quantize(normal(256, 4096), name, **options).nbytes < 1.02 * 256 * 4096 * bits / 8
@@ -72,7 +78,9 @@ def test_a_weight_is_hardly_larger_than_its_checkpoint(name, options, bits):
     [
         ((normal(4, 24), "nvfp4"), {}, ValueError, "multiple of 16"),
         ((normal(4, 12), "int4"), {}, ValueError, "multiple of 8"),
-        ((normal(4, 32), "mxfp4"), {}, ValueError, "unknown format"),
+        ((normal(4, 32), "nf4"), {}, ValueError, "unknown format"),
+        ((normal(4, 48), "mxfp4"), {}, ValueError, "multiple of 32"),
+        ((normal(4, 32), "mxfp4"), {"zero_points": True}, ValueError, "no zero points"),
         ((normal(4, 32), "int4"), {"group_size": 48}, ValueError, "group_size of INT4 must be"),
         ((normal(4, 32), "nvfp4"), {"group_size": 32}, ValueError, "blocks of 16"),
         ((normal(32), "int4"), {}, ValueError, r"shape \[n, k\]"),

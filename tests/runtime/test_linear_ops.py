@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import fp4tune
 from fp4tune import QuantizedWeight
-from fp4tune.families.linear.family import bucket
+from fp4tune.families.packed import bucket
 
 
 def assert_close(result, exact):

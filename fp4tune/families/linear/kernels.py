@@ -3,26 +3,20 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel, TmaDescriptor
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemv, wgmma
-from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS, Layout
+from fp4tune.families.packed import layout_of
+from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS
 from fp4tune.integers import ceil_div, round_up
 
 OVERLAP = Knob("overlap", (0, 1), "start while the kernel before still runs, and fetch weights meanwhile")
 _TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
 _TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
 _SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
-
-
-@lru_cache(1024)
-def layout_of(problem: Problem) -> Layout:
-    options = (problem.option(name) for name in ("weights", "group_size", "zero_points", "scale_dtype"))
-    return Layout.of(problem["n"], problem["k"], *options)
 
 
 class Share(NamedTuple):

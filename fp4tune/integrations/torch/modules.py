@@ -131,7 +131,7 @@ class SwiGLU(nn.Module):
         x, gate, up = _autocast(x), self.gate_proj, self.up_proj
         if x.dtype != torch.float32 and _is_bare(gate) and _is_bare(up):
             a, b = gate.weight, up.weight
-            if a._layout_text == b._layout_text and a._order == b._order:
+            if a._wide_text == b._wide_text and a._order == b._order:
                 return ops.swiglu(x, a, b)
         return nn.functional.silu(gate(x)) * up(x)
 

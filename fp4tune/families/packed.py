@@ -1,0 +1,141 @@
+"""What the families that take packed weights share. All that they know of formats comes from the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from fp4tune.codegen.family import Family, Option
+from fp4tune.codegen.problem import Problem
+from fp4tune.formats import FORMATS, WeightFormat, get_format
+from fp4tune.formats.layout import FEW_TOKENS, Layout
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+DTYPE = Option("dtype", ("bfloat16", "float16"), "of the activations and the result")
+_LAYOUT_OPTIONS = ("weights", "group_size", "zero_points", "scale_dtype", "scale_range")
+
+
+class PackedFamily(Family):
+    """A family with the dimensions m (tokens), n and k, whose variants are the formats' and the activations' dtype."""
+
+    own_options: tuple[Option, ...] = ()  # which follow the shared ones
+
+    @property
+    def options(self) -> tuple[Option, ...]:  # type: ignore[override]
+        return (*_options(tuple(FORMATS.values())), *self.own_options)
+
+    def validate(self, problem: Problem) -> Problem:
+        """Settle the options that are "auto", check them and k against the format, and round m up to its bucket."""
+        variant, format = dict(problem.variant), format_of(problem)
+        for option, allowed in _allowed(format, variant["dtype"]).items():
+            if variant[option] == "auto":
+                variant[option] = allowed[0]
+            if variant[option] not in allowed:
+                raise ValueError(
+                    f"{option} of {format.name} weights must be {' or '.join(allowed)}, not {variant[option]}"
+                )
+        if variant["dtype"] != "float16":  # bfloat16 has the range for any weight
+            variant["scale_range"] = "narrow"
+        format.require_whole_blocks(problem["k"])
+        dims = tuple((name, bucket(size) if name == "m" else size) for name, size in problem.dims)
+        return replace(problem, dims=dims, variant=tuple(variant.items()))
+
+    def template_values(self, problem: Problem) -> dict[str, object]:
+        format = format_of(problem)
+        return {"FEW_TOKENS": FEW_TOKENS, "format": format, "layout": layout_of(problem), "decoder": format.decoder}
+
+
+def bucket(tokens: int) -> int:
+    """The token count that is compiled and tuned for: powers of two, and from 192 to 1536 the points between."""
+    power = 1 << (tokens - 1).bit_length()
+    return power // 4 * 3 if 256 <= power <= 2048 and tokens <= power // 4 * 3 else power
+
+
+def format_of(problem: Problem) -> WeightFormat:
+    return get_format(problem.option("weights"))
+
+
+@lru_cache(1024)
+def layout_of(problem: Problem) -> Layout:
+    """The layout of the problem's [n, k] weight, which is a stack if the problem has a dimension `experts`."""
+    options = (problem.option(name) for name in _LAYOUT_OPTIONS)
+    return Layout.of(problem["n"], problem["k"], *options, experts=dict(problem.dims).get("experts", 0))
+
+
+def shared_variant(layouts: Mapping[str, Layout]) -> dict[str, str]:
+    """The options of a call in which weights meet, given by name. One wide weight makes the call wide."""
+    wide = any(layout.scale_range == "wide" for layout in layouts.values())
+    (first_name, first), *others = layouts.items()
+    for name, layout in others:
+        for option, value in layout.variant.items():
+            if option != "scale_range" and value != first.variant[option]:
+                raise ValueError(
+                    f"{first_name} and {name} must agree in format, but {first_name} has "
+                    f"{option}={first.variant[option]} and {name} has {option}={value}"
+                )
+    return first.variant | {"scale_range": "wide" if wide else "narrow"}
+
+
+def product_error(layout: Layout, tokens: int, dtype: torch.dtype) -> float:
+    """The error that a kernel may add to a dot product, over the sum of its terms' magnitudes."""
+    import torch
+
+    from fp4tune.codegen.accuracy import ACCUMULATION
+
+    rounded = get_format(layout.format).rounds_scaled_weights and tokens > FEW_TOKENS
+    return ACCUMULATION + rounded * torch.finfo(dtype).eps  # half for the scale, and half for the scaled weight
+
+
+def random_weight(layout: Layout, generator: torch.Generator) -> Tensor:
+    """The packed bytes of a random weight or stack, on the generator's device."""
+    from fp4tune.formats.weight import QuantizedWeight
+
+    format = get_format(layout.format)
+    if not layout.experts:
+        return QuantizedWeight._from_state(format.random_state(layout, generator), format.name)._data
+    states = (format.random_state(layout, generator) for _ in range(layout.experts))
+    return QuantizedWeight._from_experts(states, layout.experts, format.name)._data
+
+
+def _allowed(format: WeightFormat, dtype: str) -> dict[str, tuple[str, ...]]:
+    """The values that a format allows for each option, with its default first."""
+    return {
+        "group_size": _group_names(format.group_sizes),
+        "zero_points": ("no", "yes") if format.has_zero_points else ("no",),
+        "scale_dtype": tuple(sorted(format.scale_dtypes, key=lambda each: each != dtype)),
+        "scale_range": ("narrow", "wide") if format.has_wide_scales else ("narrow",),
+    }
+
+
+def _group_names(sizes: Iterable[int]) -> tuple[str, ...]:
+    return tuple(str(size or "row") for size in sizes)
+
+
+@lru_cache(1)
+def _options(formats: tuple[WeightFormat, ...]) -> tuple[Option, ...]:
+    def automatic(option: str) -> str:
+        """What "auto" means for each format, in words."""
+        defaults = ({_allowed(each, dtype)[option][0] for dtype in DTYPE.values} for each in formats)
+        words = (values.pop() if len(values) == 1 else "dtype" for values in defaults)
+        return "auto is " + ", ".join(f"{word} for {each.label}" for word, each in zip(words, formats, strict=True))
+
+    group_sizes = sorted({size for each in formats for size in each.group_sizes}, key=lambda size: (not size, size))
+    scale_dtypes = sorted({dtype for each in formats for dtype in each.scale_dtypes})
+    return (
+        Option("weights", tuple(each.name for each in formats), "their format"),
+        Option("group_size", ("auto", *_group_names(group_sizes)), automatic("group_size")),
+        Option("zero_points", ("no", "yes"), "whether each group has a zero point"),
+        Option("scale_dtype", ("auto", *scale_dtypes), automatic("scale_dtype")),
+        DTYPE,
+        Option(
+            "scale_range",
+            ("narrow", "wide"),
+            "wide if float16 cannot hold the decoded weights, which is slower",
+            older="narrow",
+        ),
+    )

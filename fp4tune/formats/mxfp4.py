@@ -1,0 +1,117 @@
+"""MXFP4: E2M1 codes, and an E8M0 scale for each 32 of them. The scale byte e stands for 2^(e - 127).
+
+No 16-bit type has E8M0's range, so the packed scales are relative to the matrix's largest, emax: each is the byte
+e - emax + 254, and the factor is 2^(emax - 127).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fp4tune.formats.format import PackedScales, State, WeightFormat
+from fp4tune.formats.nvfp4 import E2M1_BIT_PLACES
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fp4tune.formats.layout import Layout
+
+BLOCK = 32
+LARGEST_BYTE = 252  # 6 * 2^(253 - 127) is beyond float32, and 255 is NaN
+# How far below emax a block with a nonzero code may lie, in powers of two.
+FLOAT16_RANGE = 24  # for float16 to hold its decoded weights. A matrix with blocks further down is wide.
+KERNEL_RANGE = 80  # for any kernel
+_PACKED_EMAX = 254
+
+
+class Mxfp4(WeightFormat):
+    name = "mxfp4"
+    decoder = "formats/mxfp4.cu.j2"
+    group_sizes = (BLOCK,)
+    scale_dtypes = ("float8_e8m0fnu",)
+    has_wide_scales = True
+    k_multiple = BLOCK
+    code_order = "block"
+    bit_places = E2M1_BIT_PLACES
+
+    def recognizes(self, state: State) -> bool:
+        import torch
+
+        return state["scales"].dtype in (torch.uint8, torch.float8_e8m0fnu)
+
+    def quantize(self, matrix: Tensor, layout: Layout) -> State:
+        import torch
+
+        from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+
+        emax = int(_scale_bytes(torch.tensor(largest_magnitude(matrix), dtype=torch.float32, device="cpu")))
+
+        def round_rows(rows: Tensor) -> State:
+            blocks = rows.unflatten(1, (-1, BLOCK))
+            largest = blocks.abs().amax(-1)
+            scales = _scale_bytes(largest).clamp(min=max(0, emax - KERNEL_RANGE)).masked_fill(largest == 0, 0)
+            return {"codes": round_to_e2m1(blocks, _powers_of_two(scales)), "scales": scales}
+
+        return by_chunks(round_rows, matrix)
+
+    def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
+        from fp4tune.formats.nibbles import e2m1_values
+
+        return e2m1_values(state["codes"], _powers_of_two(state["scales"]), BLOCK, dtype)
+
+    def pack_scales(self, state: State) -> PackedScales:
+        import torch
+
+        scales = state["scales"].view(torch.uint8)
+        smallest, largest = scales.aminmax()
+        emax = int(largest)
+        if emax > LARGEST_BYTE:
+            meaning = "NaN" if emax == 255 else f"2^{emax - 127}, at which weights overflow float32"
+            raise ValueError(f"scales holds the E8M0 byte {emax}, which is {meaning}: the limit is {LARGEST_BYTE}")
+        spread = emax - int(smallest)
+        if spread > FLOAT16_RANGE:  # writers give a block of zeros any scale, and it needs no range
+            nonzero = (state["codes"] & 0x77).unflatten(1, (-1, BLOCK // 2)).amax(-1) > 0
+            spread = emax - int(scales.masked_fill(~nonzero, emax).min())
+        if spread > KERNEL_RANGE:
+            raise ValueError(
+                f"scales has a block with nonzero codes at 2^{emax - spread - 127}, and its largest is "
+                f"2^{emax - 127}: an MXFP4 matrix may span a factor of at most 2^{KERNEL_RANGE}"
+            )
+        return PackedScales(scales + (_PACKED_EMAX - emax), _powers_of_two(largest), spread > FLOAT16_RANGE)
+
+    def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
+        """The plain scales are uint8, as in checkpoints, which any version of safetensors can save."""
+        import torch
+
+        emax = (factor.view(torch.int32) >> 23).to(torch.uint8)
+        return {"scales": scales.view(torch.uint8) - (_PACKED_EMAX - emax)}
+
+    def random_state(self, layout: Layout, generator: torch.Generator) -> State:
+        import torch
+
+        from fp4tune.formats.nibbles import random_bytes
+
+        def below(limit: int) -> Tensor:
+            return random_bytes(generator, layout.n, layout.groups) % limit
+
+        # Most blocks are near the largest, so that they show in a sum. One in eight is anywhere in the range.
+        deepest = KERNEL_RANGE if layout.scale_range == "wide" else FLOAT16_RANGE
+        depths = torch.where(below(8) == 0, below(deepest + 1), below(3))
+        emax = 128 - layout.k.bit_length() // 2
+        return {"codes": random_bytes(generator, layout.n, layout.k // 2), "scales": emax - depths}
+
+
+def _scale_bytes(largest: Tensor) -> Tensor:
+    """The scales that bring blocks' largest magnitudes, in float32, into [3.5, 7), where they round to 4 or 6."""
+    import torch
+
+    exponents = (largest.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries
+    return (exponents - 2).clamp(0, LARGEST_BYTE).to(torch.uint8)
+
+
+def _powers_of_two(scales: Tensor) -> Tensor:
+    """E8M0 bytes as float32. A byte is the float's exponent field, except for 0, whose value is subnormal."""
+    import torch
+
+    return (scales.view(torch.uint8).int() << 23).clamp(min=1 << 22).view(torch.float32)

@@ -1,0 +1,86 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 of them, and a float32 global scale that multiplies."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fp4tune.formats.format import PackedScales, State, WeightFormat
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fp4tune.formats.layout import Layout
+
+BLOCK = 16
+# With its bits in these places, an E2M1 code reaches its place in a 16-bit float in the fewest instructions.
+E2M1_BIT_PLACES = ((9, 15), (6, 14), (3, 12), (0, 13))
+_LARGEST_SCALE = 448
+
+
+class Nvfp4(WeightFormat):
+    name = "nvfp4"
+    decoder = "formats/nvfp4.cu.j2"
+    group_sizes = (BLOCK,)
+    scale_dtypes = ("float8_e4m3fn",)
+    k_multiple = BLOCK
+    optional = ("global_scale",)
+    code_order = "block"
+    bit_places = E2M1_BIT_PLACES
+
+    def recognizes(self, state: State) -> bool:
+        import torch
+
+        return state["scales"].dtype == torch.float8_e4m3fn
+
+    def quantize(self, matrix: Tensor, layout: Layout) -> State:
+        return round_to_nvfp4(matrix, None)
+
+    def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
+        from fp4tune.formats.nibbles import e2m1_values
+
+        return e2m1_values(state["codes"], state["scales"].to(dtype) * state["global_scale"].to(dtype), BLOCK, dtype)
+
+    def pack_scales(self, state: State) -> PackedScales:
+        import torch
+
+        factor = state.get("global_scale", torch.ones((), device="cpu"))
+        if factor.numel() != 1:
+            raise ValueError(f"global_scale must be one number, not of shape {list(factor.shape)}")
+        return PackedScales(state["scales"], factor.float())
+
+    def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
+        return {"scales": scales, "global_scale": factor}
+
+    def random_state(self, layout: Layout, generator: torch.Generator) -> State:
+        import torch
+
+        from fp4tune.formats.nibbles import random_bytes, random_uniform
+
+        scales = (_LARGEST_SCALE * random_uniform(generator, layout.n, layout.groups) ** 3).to(torch.float8_e4m3fn)
+        codes = random_bytes(generator, layout.n, layout.k // 2)
+        global_scale = (1.5 + random_uniform(generator, 1)[0]) / (_LARGEST_SCALE * layout.k**0.5)
+        return {"codes": codes, "scales": scales, "global_scale": global_scale}
+
+
+def round_to_nvfp4(tensor: Tensor, global_scale: float | Tensor | None) -> State:
+    """The state of a `[..., k]` tensor. Unless a global scale is given, it makes the largest block scale 448."""
+    import torch
+
+    from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+
+    if global_scale is None:
+        largest = largest_magnitude(tensor)
+        # From 2^-117 up, its product with any block scale is a normal float32.
+        global_scale = max(largest / (6 * _LARGEST_SCALE), 2.0**-117) if largest else 1.0
+    factor = torch.as_tensor(global_scale, dtype=torch.float32, device=tensor.device).detach()
+    if factor.numel() != 1 or not 0 < float(factor) < float("inf"):
+        raise ValueError(f"global_scale must be one positive, finite number, not {global_scale}")
+    factor = factor.reshape(())
+
+    def round_rows(rows: Tensor) -> State:
+        blocks = rows.unflatten(1, (-1, BLOCK))
+        scales = (blocks.abs().amax(-1) / (6 * factor)).clamp(2.0**-9, _LARGEST_SCALE).to(torch.float8_e4m3fn)
+        return {"codes": round_to_e2m1(blocks, scales.float() * factor), "scales": scales}
+
+    return by_chunks(round_rows, tensor) | {"global_scale": factor}

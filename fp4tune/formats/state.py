@@ -1,0 +1,100 @@
+"""Checking the plain tensors of a weight, and dividing those of a stack among its experts."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4tune.checks import dtype_name, require_dtype, require_shape
+from fp4tune.formats import FORMATS, WeightFormat, get_format
+from fp4tune.formats.format import State
+from fp4tune.formats.layout import Layout
+
+BY_ROW = ("codes", "scales", "zero_points")
+SHARED_BY_EXPERTS = ("group_size", "permutation")
+
+
+def as_tensors(given: Mapping[str, Any]) -> State:
+    """Numbers and arrays as tensors, whatever torch's default dtype and device are. A None is left out."""
+
+    def tensor(value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.detach()
+        made = torch.as_tensor(value, device="cpu")
+        if made.is_floating_point() and not hasattr(value, "dtype"):
+            return torch.tensor(value, dtype=torch.float32, device="cpu")
+        return made
+
+    state = {name: tensor(value) for name, value in given.items() if value is not None}
+    if missing := [name for name in ("codes", "scales") if name not in state]:
+        raise ValueError(f"a weight needs {', '.join(missing)}")
+    return state
+
+
+def checked_matrix(state: State, format_name: str | None, device: torch.device) -> tuple[State, Layout]:
+    """One matrix's tensors on a device, and its dense layout. Without a name, the tensors tell the format."""
+    format = _format_of(state) if format_name is None else get_format(format_name)
+    if missing := set(format.required) - set(state):
+        raise ValueError(f"an {format.label} weight needs {', '.join(sorted(missing))}")
+    if extra := set(state) - {"codes", "scales", *format.required, *format.optional}:
+        raise ValueError(f"an {format.label} weight has no {', '.join(sorted(extra))}")
+    codes, scales = state["codes"], state["scales"]
+    require_dtype("codes", codes, "uint8", "float4_e2m1fn_x2")
+    if codes.dim() != 2 or not codes.numel() or 2 * codes.shape[1] % format.k_multiple:
+        raise ValueError(
+            f"codes must have shape [n, k/2] with k a multiple of {format.k_multiple}, not {list(codes.shape)}"
+        )
+    if scales.dtype == torch.uint8 and format.scale_dtypes[0].startswith("float8"):
+        scales = scales.view(getattr(torch, format.scale_dtypes[0]))
+    require_dtype("scales", scales, *format.scale_dtypes)
+    group_size = format.checked_group_size(int(state["group_size"]) if "group_size" in state else None)
+    n, k = len(codes), 2 * codes.shape[1]
+    layout = Layout(format.name, n, k, group_size, "zero_points" in state, dtype_name(scales.dtype))
+    require_shape("scales", scales, (n, layout.groups), f"to match codes in {format.label}")
+    if layout.zero_points:
+        require_dtype("zero_points", state["zero_points"], "uint8")
+        require_shape("zero_points", state["zero_points"], scales.shape, "to match scales")
+        if state["zero_points"].max() > 15:
+            raise ValueError("zero_points must be from 0 to 15")
+    state = state | {"codes": codes.view(torch.uint8), "scales": scales}
+    return {name: tensor.to(device) for name, tensor in state.items()}, layout
+
+
+def checked_permutation(permutation: Tensor | None, k: int) -> tuple[Tensor | None, str]:
+    """An int32 copy, and a digest by which to compare it with others. The identity counts as no permutation."""
+    if permutation is None:
+        return None, ""
+    require_dtype("permutation", permutation, "int32", "int64")
+    require_shape("permutation", permutation, (k,), "to match codes")
+    columns, identity = permutation.cpu().long(), torch.arange(k, device="cpu")
+    if not torch.equal(columns.sort().values, identity):
+        raise ValueError(f"permutation must hold each of 0 to {k - 1} once")
+    if torch.equal(columns, identity):
+        return None, ""
+    with torch.inference_mode(False):
+        return permutation.to(torch.int32, copy=True), hashlib.sha256(columns.numpy().tobytes()).hexdigest()
+
+
+def split_experts(state: State) -> Iterator[State]:
+    """Views of each expert's part of a stack's tensors. A single number, such as a global scale, serves them all."""
+    experts, parts = len(state["codes"]), {}
+    for name, tensor in state.items():
+        if name in BY_ROW:
+            if tensor.dim() != 3 or len(tensor) != experts:
+                raise ValueError(f"{name} must have shape [{experts}, n, ...] to match codes, not {list(tensor.shape)}")
+            parts[name] = tensor
+        elif name not in SHARED_BY_EXPERTS:
+            if tensor.numel() not in (1, experts):
+                raise ValueError(f"{name} must have shape [{experts}], one for each expert, not {list(tensor.shape)}")
+            parts[name] = tensor.reshape(-1).expand(experts)
+    return (state | {name: tensor[expert] for name, tensor in parts.items()} for expert in range(experts))
+
+
+def _format_of(state: State) -> WeightFormat:
+    for format in FORMATS.values():
+        if format.recognizes(state):
+            return format
+    known = "; ".join(f"{' or '.join(each.scale_dtypes)} for {each.label}" for each in FORMATS.values())
+    raise TypeError(f"scales must be {known}; not {dtype_name(state['scales'].dtype)}")
