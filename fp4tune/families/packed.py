@@ -81,6 +81,14 @@ def shared_variant(layouts: Mapping[str, Layout]) -> dict[str, str]:
     return first.variant | {"scale_range": "wide" if wide else "narrow"}
 
 
+def token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The one stride that walks all the leading dimensions of the result."""
+    leading = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in zip(leading, leading[1:], strict=False)):  # noqa: RUF007
+        raise ValueError(f"out has strides {strides}, so its leading dimensions cannot be viewed as one")
+    return leading[-1][1] if leading else 0
+
+
 def product_error(layout: Layout, tokens: int, dtype: torch.dtype) -> float:
     """The error that a kernel may add to a dot product, over the sum of its terms' magnitudes."""
     import torch

@@ -16,7 +16,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.linear import extremes as linear_extremes
 from fp4tune.families.linear.kernels import MmaKernel, RingKernel, WgmmaKernel
-from fp4tune.families.packed import DTYPE, PackedFamily, layout_of, product_error, random_weight
+from fp4tune.families.packed import DTYPE, PackedFamily, layout_of, product_error, random_weight, token_stride
 from fp4tune.formats.layout import Layout
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class DenseFamily(PackedFamily):
         nbytes = layout_of(problem).nbytes
         weights = (Operand(name, "u8", "[N][K], packed", nbytes, 16, cold=True) for name in self.matrices)
         return Signature(
-            (Operand("x", element, "[tokens][K], with at most M tokens", 2 * m * k, 16), *weights),
+            (Operand("x", element, "[tokens][K], with at most M tokens", 2 * m * k, 16, copied=True), *weights),
             Operand("out", element, "[tokens][N]", 2 * m * n, 2),
             {"tokens": m, "out_stride_m": n, "out_stride_n": 1},
         )
@@ -84,7 +84,7 @@ class DenseFamily(PackedFamily):
         if not isinstance(tokens, int) or not tokens:  # under torch.compile the count may be symbolic
             return Binding(None, (), shape, strides, x.dtype)
         problem = self.problem((tokens, layout.n, layout.k), dtype=x.dtype, **layout.variant)
-        return Binding(problem, (tokens, _token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
+        return Binding(problem, (tokens, token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         import torch
@@ -150,11 +150,3 @@ class Swiglu(DenseFamily):
         from fp4tune.codegen.accuracy import gated
 
         return gated(*products)
-
-
-def _token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The one stride that walks all the leading dimensions of the result."""
-    leading = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(leading, leading[1:], strict=False)):  # noqa: RUF007
-        raise ValueError(f"out has strides {strides}, so its leading dimensions cannot be viewed as one")
-    return leading[-1][1] if leading else 0
