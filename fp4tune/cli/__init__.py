@@ -1,35 +1,39 @@
 """The `fp4tune` command: arguments and printing. Each command imports what it needs, so that the others start fast."""
 
 import gc
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 import fp4tune
-from fp4tune.cli import bench, inspecting, search, ship, tune
+from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune, verify
 from fp4tune.cli.printing import say
+from fp4tune.cli.variant_flags import with_variant_flags
+from fp4tune.codegen.family import Family
 from fp4tune.errors import Fp4tuneError
+from fp4tune.families import BUILT_IN, get_family
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(search.search)
-app.command()(tune.tune)
-app.command()(inspecting.export)
-app.command("list")(inspecting.list_winners)
-app.command()(inspecting.show)
-app.command()(inspecting.families)
-app.command()(bench.bench)
-app.command()(search.verify)
-app.command()(inspecting.report)
-app.command()(inspecting.merge)
-app.command()(search.record)
-app.command()(ship.ship)
-app.command()(inspecting.doctor)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "search": search.search,
+    "tune": tune.tune,
+    "export": export.export,
+    "list": store.list_winners,
+    "show": show.show,
+    "families": families.families,
+    "bench": bench.bench,
+    "verify": verify.verify,
+    "report": store.report,
+    "merge": store.merge,
+    "record": search.record,
+    "ship": ship.ship,
+    "doctor": doctor.doctor,
+}
 
 
-@app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
@@ -39,10 +43,30 @@ def _root(
         raise typer.Exit
 
 
+def _make_app(with_options_of: Sequence[Family]) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"]}
+    made = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
+    made.callback(invoke_without_command=True)(_root)
+    for name, command in _COMMANDS.items():
+        made.command(name)(with_variant_flags(command, with_options_of))
+    return made
+
+
+app = _make_app(BUILT_IN)
+
+
+def _app_for(arguments: Sequence[str]) -> typer.Typer:
+    """Another package's family is imported, and its options get flags, only if --family names it."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    named = [get_family(name) for flag, name in itertools.pairwise(words) if flag == "--family" and name[:1] != "-"]
+    added = [family for family in named if family not in BUILT_IN]
+    return _make_app([*BUILT_IN, *added]) if added else app
+
+
 def run(arguments: Sequence[str]) -> int:
     """The exit status of a command. A user's mistake is one line, with no traceback."""
     try:
-        status = app(list(arguments), "fp4tune", standalone_mode=False) or 0
+        status = _app_for(arguments)(list(arguments), "fp4tune", standalone_mode=False) or 0
         sys.stdout.flush()
         return int(status)
     except BrokenPipeError:  # as in `fp4tune list | head`

@@ -1,4 +1,4 @@
-"""The command that compares fp4tune with other libraries."""
+"""`fp4tune bench`."""
 
 import contextlib
 import sys
@@ -9,7 +9,6 @@ from typer import Exit, Option
 
 from fp4tune.bench import plot as bench_plot
 from fp4tune.cli import options as o
-from fp4tune.cli.measuring import named_problems
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader
@@ -21,7 +20,6 @@ from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation
 
 
-@o.with_variant
 def bench(
     *,
     shape: o.Shapes = None,
@@ -36,7 +34,7 @@ def bench(
     """Time each shape's kernel beside the read floor and other libraries'."""
     if plot:
         bench_plot.require_plottable(user_path(plot))
-    problems = named_problems(shape, shapes, family, variant)
+    problems = o.named_problems(shape, shapes, family, variant)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
         choices = [explanation(store, problem, target) for problem in problems]

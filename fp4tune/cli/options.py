@@ -1,55 +1,63 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the problems that they name."""
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-Db = Annotated[Path | None, Option(metavar="FILE", help="The store. Default: FP4TUNE_DB, or else one in your home.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-FamilyName = Annotated[str, Option("--family", metavar="NAME", help="The operation. `fp4tune families` lists them.")]
-Shapes = Annotated[
-    list[str] | None,
-    Option("--shape", metavar="SHAPE", help="Such as 7168x16384x1 or m=7168,k=16384. It may be repeated."),
+from fp4tune.cli.printing import say
+from fp4tune.codegen.problem import Problem
+from fp4tune.db.records import Key
+from fp4tune.families import get_family
+from fp4tune.runtime.gpu_names import names_gpu
+
+_SHAPE = "The sizes, such as 7168x16384x1 or m=7168,k=16384. Repeat it for more shapes."
+
+Db = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="The SQLite store of trials and winners. Default: $FP4TUNE_DB, or one in your home."),
 ]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+FamilyName = Annotated[str, Option("--family", metavar="NAME", help="The operation. `fp4tune families` lists them.")]
+RequiredShapes = Annotated[list[str], Option("--shape", metavar="SHAPE", help=_SHAPE)]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="SHAPE", help=_SHAPE)]
 ShapesFile = Annotated[
-    Path | None, Option("--shapes", metavar="FILE", help="Shapes as CSV or plain lines; - for standard input.")
+    Path | None,
+    Option(
+        "--shapes", metavar="FILE", help="A file of shapes (CSV or one a line, up to 4 MiB), or - for standard input."
+    ),
 ]
 Gpu = Annotated[str | None, Option(metavar="NAME", help="A GPU by name, such as h100. It need not be in this machine.")]
 Arch = Annotated[str | None, Option(metavar="SM", help="A GPU by architecture, such as sm_120a.")]
-Device = Annotated[int | None, Option(metavar="N", help="A GPU of this machine. Default: 0.")]
-Trials = Annotated[int | None, Option(metavar="N", help="Stop at this many trials, stored ones included.")]
-Budget = Annotated[str | None, Option(metavar="TIME", help="Stop each shape in this time: 30s, 2m.")]
+Device = Annotated[int | None, Option(metavar="N", help="The number of a GPU in this machine. Default: 0.")]
+Trials = Annotated[int | None, Option(metavar="N", help="The most configs to try for a shape, stored ones included.")]
+Budget = Annotated[str | None, Option(metavar="TIME", help="The time limit for each shape, such as 30s or 2m.")]
+OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Include only this family.")]
+OnlyGpu = Annotated[str | None, Option("--gpu", metavar="NAME", help="Include only this GPU, such as h100.")]
 
-Variant = Mapping[str, str | bool | None]  # options of a family; one that is not given is None
-_VARIANT = {
-    "dtype": Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the activations and the result.")],
-    "weights": Annotated[str | None, Option(metavar="FORMAT", help="Variant: nvfp4 or int4.")],
-    "group_size": Annotated[str | None, Option(metavar="N", help="Variant: the weights that share a scale.")],
-    "zero_points": Annotated[
-        bool | None,
-        Option("--zero-points/--no-zero-points", help="Variant: whether groups have zero points.", show_default=False),
-    ],
-    "scale_dtype": Annotated[str | None, Option(metavar="TYPE", help="Variant: the type of the scales.")],
-}
+# A parameter named `variant` becomes one flag for each option of a family. An option that is not given is None.
+Variant = Mapping[str, str | bool | None]
 
 
-def with_variant(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer a flag for each option in the place of the parameter `variant`, which gets their values."""
+def named_problems(shape: list[str] | None, file: Path | None, family: str, variant: Variant) -> list[Problem]:
+    """The distinct problems that the user names, each echoed with its named dimensions."""
+    from fp4tune.cli.shape_file import read_shape_file
 
-    @functools.wraps(command)
-    def gathered(**given: Any) -> None:
-        variant = {name: given.pop(name) for name in _VARIANT}
-        command(variant=variant, **given)
+    named = get_family(family)
+    problems = [named.problem(each, **variant) for each in shape or ()]
+    if file is not None:
+        found = read_shape_file(file, family, variant)
+        problems += found.problems
+        for note in found.notes:
+            say(f"note: {note}")
+    if not problems:
+        raise ValueError("no shape: give one, as in --shape 7168x16384x1, or a file of them with --shapes")
+    for problem in (distinct := list(dict.fromkeys(problems))):
+        say(str(problem))
+    return distinct
 
-    parameters = []
-    for each in inspect.signature(command, eval_str=True).parameters.values():
-        if each.name == "variant":
-            parameters += [each.replace(name=name, annotation=kind, default=None) for name, kind in _VARIANT.items()]
-        else:
-            parameters.append(each)
-    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return gathered
+
+def key_filter(family: str | None, gpu: str | None) -> Callable[[Key], bool]:
+    name = None if family is None else get_family(family).name
+    return lambda key: name in (None, key.problem.family) and (gpu is None or names_gpu(gpu, key.target.name))

@@ -1,4 +1,4 @@
-"""How running searches stand: bars on a terminal, and a line now and then anywhere else."""
+"""The progress of searches: bars on a terminal, and a line every few seconds in a log."""
 
 import time
 from typing import Self

@@ -1,18 +1,19 @@
-"""The commands that search shapes, record whole spaces, and check winners again."""
+"""`fp4tune search` and `record`. `tune` and `ship` run their searches in the same way."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+import signal
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.measuring import named_problems, run_and_print
-from fp4tune.cli.printing import print_json, print_table, say, winner_json
-from fp4tune.db.records import Winner
+from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
 from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.paths import user_path
 from fp4tune.runtime import devices as local
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from fp4tune.tuner.search.trial_writer import Observer, Run
 
 
-@o.with_variant
 def search(
     *,
     shape: o.Shapes = None,
@@ -30,14 +30,24 @@ def search(
     family: o.FamilyName = DEFAULT_FAMILY,
     trials: o.Trials = None,
     budget: o.Budget = None,
-    seed: Annotated[int, Option(metavar="N", help="Of the sampler.")] = 0,
-    sampler: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(SAMPLERS)}.")] = SAMPLERS[0],
-    fresh: Annotated[bool, Option("--fresh", help="Measure stored trials again.")] = False,
-    replay: Annotated[str | None, Option(metavar="NAME", help="Use recorded times: h100, or a file.")] = None,
-    devices: Annotated[
-        str | None, Option("--devices", "--device", metavar="LIST", help="Local GPUs: 0,1 or 0-3 or all. Default: 0.")
+    seed: Annotated[int, Option(metavar="N", help="The seed of the sampler's random choices.")] = 0,
+    sampler: Annotated[str, Option(metavar="NAME", help=f"How to pick configs: {', '.join(SAMPLERS)}.")] = SAMPLERS[0],
+    fresh: Annotated[bool, Option("--fresh", help="Time the configs that are already stored again.")] = False,
+    replay: Annotated[
+        str | None, Option(metavar="NAME", help="Search on recorded times, with no GPU: h100, or a recording's file.")
     ] = None,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster: auto or HOST:PORT.")] = None,
+    devices: Annotated[
+        str | None,
+        Option(
+            "--devices",
+            "--device",
+            metavar="LIST",
+            help="The GPUs to spread the shapes over: 0,1 or 0-3 or all. Default: 0.",
+        ),
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the shapes over a Ray cluster: auto or HOST:PORT.")
+    ] = None,
     variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
@@ -50,7 +60,7 @@ def search(
     settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler.lower(), fresh)
     if devices is not None and (replay is not None or ray is not None):
         raise ValueError("--devices names GPUs of this machine, which --replay and --ray do not use: leave it out")
-    problems = named_problems(shape, shapes, family, variant)
+    problems = o.named_problems(shape, shapes, family, variant)
 
     from fp4tune.tuner import api, campaign, cluster
     from fp4tune.tuner.measure import recording
@@ -66,7 +76,6 @@ def search(
         raise Exit(run_and_print(run_all, json))
 
 
-@o.with_variant
 def record(
     *,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The recording to create or add to.")],
@@ -79,7 +88,7 @@ def record(
     json: o.Json = False,
 ) -> None:
     """Time every config of each shape, for `search --replay`."""
-    problems = named_problems(shape, shapes, family, variant)
+    problems = o.named_problems(shape, shapes, family, variant)
 
     from fp4tune.tuner import api
 
@@ -89,38 +98,43 @@ def record(
         )
 
 
-def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:
-    """Check and time this GPU's stored winners again.
+@contextlib.contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    """A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
-    One that fails stops serving, and the exit status is 1.
-    """
+
+def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool) -> int:
+    """Run searches with progress bars, print their winners, and return the exit status."""
     from fp4tune.cli.progress import Watcher
-    from fp4tune.tuner import api
+    from fp4tune.tuner.api import compile_winner
 
-    with api.open_measurers([device or 0]) as (measurer,), Watcher() as watcher:
-        checked = api.verify(measurer, db, watcher)
-    rows = [_verdict(winner, run) for winner, run in checked]
+    status, watcher = 0, Watcher()
+    try:
+        with watcher, sigterm_interrupts():
+            runs = run_all(watcher)
+    except KeyboardInterrupt:
+        status, runs = 130, list(watcher.runs.values())
+        say("Interrupted. The finished trials and the best so far are stored; the same command resumes.")
+    results, show = [], say if json else print
+    for run in runs:
+        if not (winner := run.winner):
+            continue
+        results.append(winner_json(winner) | {"trials": run.outcomes, "warnings": run.notices})
+        outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in run.outcomes.items())
+        lines = [] if json else [*winner_lines(winner), f"trials  {outcomes}"]
+        if winner.key.origin == "replayed":
+            lines.append("note    These times are recorded. Nothing was measured on this machine.")
+            lines.append(f"note    {compile_winner(winner)}")
+        if lines:
+            show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
     if json:
-        print_json(rows)
-    elif rows:
-        cells = [
-            (str(winner.key.problem), f"{winner.us:.2f}", f"{row['us']:.2f}" if row["us"] else "", row["result"])
-            for (winner, _), row in zip(checked, rows, strict=True)
-        ]
-        print_table(("problem", "stored us", "now us", "result"), cells)
-    else:
-        say(f"No winners are stored for {measurer.target.name}.")
-    if any(row["result"] not in ("ok", "unknown family") for row in rows):
-        raise Exit(1)
-
-
-def _verdict(before: Winner, run: Run | None) -> dict[str, Any]:
-    if run and run.winner:
-        return winner_json(run.winner) | {"stored_us": before.us, "result": "ok"}
-    outcomes = [trial.outcome for trial in run.trials.values() if trial.config == before.config] if run else []
-    result = outcomes[0] if outcomes else "not checked" if run else before.status
-    status = "failed" if outcomes else before.status
-    return winner_json(before) | {"us": None, "status": status, "stored_us": before.us, "result": result}
+        print_json(results)
+    return status or int(any(run.error for run in runs))
 
 
 def _device_list(text: str | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""The command with which fp4tune's developers make the winners that come with it."""
+"""`fp4tune ship`, with which fp4tune's developers make the winners that come with it."""
 
 import time
 from typing import Annotated
@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.measuring import run_and_print
 from fp4tune.cli.printing import say
+from fp4tune.cli.search import run_and_print
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.families import DEFAULT_FAMILY, get_family
@@ -16,7 +16,9 @@ from fp4tune.tuner.search.settings import Settings, parse_budget
 
 
 def ship(
-    no_search: Annotated[bool, Option("--no-search", help="Write what the store holds. It needs no GPU.")] = False,
+    no_search: Annotated[
+        bool, Option("--no-search", help="Only write the winners already stored. No GPU is needed.")
+    ] = False,
     family: Annotated[list[str] | None, Option(metavar="NAME", help="Only this family. It may be repeated.")] = None,
     trials: o.Trials = None,
     budget: o.Budget = None,
@@ -24,14 +26,14 @@ def ship(
     db: o.Db = None,
 ) -> None:
     """Tune the standard shapes, and write the winners into the package. For fp4tune's developers."""
-    from fp4tune.cli.shape_file import read_shapes
+    from fp4tune.cli.shape_file import read_shape_file
     from fp4tune.tuner import api, campaign, shipping
 
     started, status = time.monotonic(), 0
     settings = Settings(trials, None if budget is None else parse_budget(budget))
     names = {get_family(name).name for name in family or ()}
     if not no_search:
-        listed = read_shapes(shipping.SHAPES.read_bytes(), str(shipping.SHAPES), DEFAULT_FAMILY, {}).problems
+        listed = read_shape_file(shipping.SHAPES, DEFAULT_FAMILY, {}).problems
         problems = [problem for problem in listed if not names or problem.family in names]
         try:
             with api.open_measurers([device or 0]) as measurers:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.measuring import sigterm_interrupts
 from fp4tune.cli.printing import print_json, print_table, problem_json, say, winner_json
+from fp4tune.cli.search import sigterm_interrupts
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError

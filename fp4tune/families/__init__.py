@@ -6,9 +6,11 @@ from fp4tune.families.linear.family import Linear, Swiglu
 from fp4tune.families.nvfp4_dual_gemm.family import Nvfp4DualGemm
 from fp4tune.families.nvfp4_gemv.family import Nvfp4Gemv
 
-__all__ = ["DEFAULT_FAMILY", "all_families", "get_family", "register_family"]
+__all__ = ["BUILT_IN", "DEFAULT_FAMILY", "all_families", "get_family", "register_family"]
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
 
-for _family in (Nvfp4Gemv, Int4Gemv, Nvfp4DualGemm, Linear, Swiglu):
-    register_family(_family())
+BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu())
+
+for _family in BUILT_IN:
+    register_family(_family)

@@ -173,6 +173,21 @@ def test_families(run):
     assert all(knob in text for each in listed for knobs in each["kernels"].values() for knob in knobs)
 
 
+def test_every_option_of_every_family_is_a_flag_whose_help_lists_its_values(run):
+    commands = typer.main.get_command(cli.app).commands
+    for name in ("search", "record", "show", "export", "bench"):
+        helps = {parameter.name: parameter.help for parameter in commands[name].params}
+        for family in all_families():
+            assert all(value in helps[option.name] for option in family.options for value in option.values)
+
+
+def test_an_added_familys_options_are_flags_too(run):
+    with toy.registered():
+        for flag, value in (("--library", "yes"), ("--no-library", "no")):
+            (shown,) = json.loads(run(f"show --family=toy --shape 64 --arch 90 {flag} --json").out)
+            assert shown["variant"]["library"] == value
+
+
 def test_doctor_says_what_is_missing(run):
     store_path().write_text("notes")
     findings = {each["part"]: each for each in json.loads(run("doctor --json", 1).out)}
@@ -189,7 +204,8 @@ def test_looking_imports_neither_torch_nor_optuna(line):
 
 def test_every_command_and_option_is_documented():
     manual = (fakes.TESTS.parent / "docs" / "cli.md").read_text()
-    documented = set(re.findall(r"`(-[\w-]+)", manual))
+    variants = [option.name.replace("_", "-") for family in all_families() for option in family.options]
+    documented = {*re.findall(r"`(-[\w-]+)", manual), *(f"--{no}{name}" for name in variants for no in ("", "no-"))}
     for name, command in typer.main.get_command(cli.app).commands.items():
         spellings = (each for parameter in command.params for each in (*parameter.opts, *parameter.secondary_opts))
         assert f"\n| `{name}` |" in manual and {each for each in spellings if each.startswith("-")} <= documented

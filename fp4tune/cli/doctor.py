@@ -1,17 +1,19 @@
-"""What this machine has of the things that fp4tune needs, and what to do about those that it lacks."""
+"""`fp4tune doctor`: checks what fp4tune needs on this machine, and says how to get what is missing."""
 
-import importlib.metadata
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4tune.codegen.compile import compiler_version
+from typer import Exit
+
+from fp4tune.cli import options as o
+from fp4tune.cli.printing import print_json
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.runtime import devices
-from fp4tune.runtime.cubin_cache import cache_directory
+from fp4tune.runtime.choice import store_path
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,17 @@ class Finding:
     part: str
     ok: bool
     detail: str
+
+
+def doctor(db: o.Db = None, json: o.Json = False) -> None:
+    """Check the GPU, driver, compiler, store and cache."""
+    findings = list(examine(store_path(db)))
+    if json:
+        print_json([vars(finding) for finding in findings])
+    else:
+        for finding in findings:
+            print(f"{finding.part:8}{'ok' if finding.ok else 'problem':9}{finding.detail}")
+    raise Exit(int(not all(finding.ok for finding in findings)))
 
 
 def examine(store: Path) -> Iterator[Finding]:
@@ -55,6 +68,8 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
+    from fp4tune.codegen.compile import compiler_version
+
     version = compiler_version()
     if devices.device_count():
         devices.require_matching_compiler()
@@ -66,7 +81,7 @@ def _torch() -> str:
         import torch
     except (ImportError, OSError) as error:
         raise Fp4tuneError(f"it does not import ({error}): install it again") from None
-    version = importlib.metadata.version("torch")
+    version = torch.__version__
     if torch.version.cuda is None:
         raise Fp4tuneError(f"{version} is built without CUDA: to use a GPU, install a CUDA build of torch")
     if devices.device_count() and not torch.cuda.is_available():
@@ -93,6 +108,8 @@ def _store(path: Path) -> str:
 
 
 def _cache() -> str:
+    from fp4tune.runtime.cubin_cache import cache_directory
+
     folder = cache_directory().absolute()
     if not _can_create_in(folder):
         raise Fp4tuneError(f"{folder} cannot be written, so each process compiles anew: set FP4TUNE_CACHE")
