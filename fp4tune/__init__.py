@@ -16,6 +16,7 @@ _HOMES = {
     "int4_gemv": "runtime.ops",
     "linear": "runtime.ops",
     "load_model": "integrations.transformers.loading",
+    "moe": "runtime.moe",
     "nn": "nn",
     "nvfp4_dual_gemm": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from fp4tune.integrations.transformers.loading import load_model as load_model
     from fp4tune.runtime.choice import use_store as use_store
     from fp4tune.runtime.explain import explain as explain
+    from fp4tune.runtime.moe import moe as moe
     from fp4tune.runtime.ops import int4_gemv as int4_gemv
     from fp4tune.runtime.ops import linear as linear
     from fp4tune.runtime.ops import nvfp4_dual_gemm as nvfp4_dual_gemm

@@ -3,6 +3,7 @@
 from fp4tune.codegen.registry import all_families, get_family, register_family
 from fp4tune.families.int4_gemv.family import Int4Gemv
 from fp4tune.families.linear.family import Linear, Swiglu
+from fp4tune.families.moe.family import Moe
 from fp4tune.families.nvfp4_dual_gemm.family import Nvfp4DualGemm
 from fp4tune.families.nvfp4_gemv.family import Nvfp4Gemv
 
@@ -10,7 +11,7 @@ __all__ = ["BUILT_IN", "DEFAULT_FAMILY", "all_families", "get_family", "register
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
 
-BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu())
+BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu(), Moe())
 
 for _family in BUILT_IN:
     register_family(_family)

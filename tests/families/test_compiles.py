@@ -17,10 +17,10 @@ from fp4tune.families import all_families, get_family
 from fp4tune.tuner.measure.machine_code import fingerprint
 
 TARGETS = [Target.for_arch(arch) for arch in ARCHITECTURES]
-FAMILIES = [family.name for family in all_families()]
+FAMILIES = [family.name for family in all_families() if family.name in PROBLEMS]
 KERNELS = {
     f"{family.name}-{kernel.name}": (family, kernel)
-    for family in all_families()
+    for family in map(get_family, FAMILIES)
     for kernel in family.kernels
     if isinstance(kernel, TemplateKernel)
 }

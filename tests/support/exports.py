@@ -10,7 +10,7 @@ from functools import cache
 
 import pytest
 import torch
-from cases import example
+from cases import PROBLEMS, example
 
 from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.kernel import TemplateKernel
@@ -18,7 +18,7 @@ from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.render import TEMPLATES
 from fp4tune.families import all_families, get_family
 
-FAMILIES = [family.name for family in all_families()]
+FAMILIES = [family.name for family in all_families() if family.name in PROBLEMS]
 CONTESTS = [name for name in FAMILIES if (TEMPLATES / "export" / f"{name}.gpumode.py.j2").exists()]
 VARIANTS = {"linear": {"weights": "int4", "group_size": 32, "zero_points": "yes", "dtype": "fp16"}}  # not the default
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -1,0 +1,200 @@
+"""A whole layer of a mixture of experts, on 16-bit activations and packed stacks of 4-bit weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
+from fp4tune.codegen.family import Option
+from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.errors import Fp4tuneError
+from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
+from fp4tune.families.moe.shapes import (
+    IN_FLOAT32,
+    MOST_CHOICES,
+    MOST_EXPERTS,
+    MOST_TOP,
+    Description,
+    is_gated,
+    layouts_of,
+)
+from fp4tune.families.packed import DTYPE, PackedFamily, format_of, token_stride
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from fp4tune.codegen.accuracy import Expected
+
+BIASES = ("gate_bias", "up_bias", "down_bias")
+
+
+class Moe(PackedFamily):
+    name = "moe"
+    summary = "out = the weighted sum of down(activation(gate x) * up x) over each token's chosen experts"
+    dimensions = MappingProxyType({"m": None, "n": None, "k": None, "experts": None, "top": None})
+    own_options = (
+        Option("activation", ACTIVATIONS, "the experts' activation, where clamped_silu is DeepSeek's"),
+        Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
+    )
+    kernels = ()
+
+    def validate(self, problem: Problem) -> Problem:
+        problem, format = super().validate(problem), format_of(problem)
+        if problem["n"] % (unit := math.lcm(8, format.k_multiple)):
+            raise ValueError(f"n must be a multiple of {unit} for {format.label} experts, not {problem['n']}")
+        for name, most in (("experts", MOST_EXPERTS), ("top", MOST_TOP)):
+            if problem[name] > most:
+                raise ValueError(f"{name} must be at most {most}, not {problem[name]}")
+        if problem["m"] * problem["top"] > MOST_CHOICES:
+            raise ValueError(f"m x top must be below 2^30, not {problem['m']} (rounded up) x {problem['top']}")
+        require_activation(problem.option("activation"), gated=is_gated(problem))
+        return problem
+
+    def signature(self, problem: Problem) -> Signature:
+        m, n, k, experts, top = (size for _, size in problem.dims)
+        (up, down), (element, _) = layouts_of(problem), ELEMENTS[problem.option("dtype")]
+        gated, floats = is_gated(problem), "float, or the type of x"
+        gate = "[EXPERTS][N][K], packed" if gated else "null: these experts have no gate"
+
+        def bias(name: str, size: str, count: int) -> Operand:
+            doc = f"[EXPERTS][{size}], of bias_bytes each: {floats}; or null"
+            return Operand(name, "void", doc, 2 * experts * count, 2, optional=True)
+
+        inputs = (
+            Operand("x", element, "[tokens][K], with at most M tokens", 2 * m * k, 16, copied=True),
+            Operand("up", "u8", "[EXPERTS][N][K], packed", up.nbytes, 16, cold=True),
+            Operand("gate", "u8", gate, gated * up.nbytes, 16, optional=not gated, cold=True),
+            Operand("down", "u8", "[EXPERTS][K][N], packed", down.nbytes, 16, cold=True),
+            Operand("topk_ids", "void", "[tokens][TOP], signed integers of id_bytes each", 4 * m * top, 4),
+            Operand("topk_weights", "void", f"[tokens][TOP], of weight_bytes each: {floats}", 4 * m * top, 2),
+            bias("gate_bias", "N", n),
+            bias("up_bias", "N", n),
+            bias("down_bias", "K", k),
+        )
+        integers = {
+            "tokens": m,
+            "out_stride_m": k,
+            "out_stride_n": 1,
+            "id_bytes": 4,
+            "weight_bytes": 4,
+            "bias_bytes": 2,
+        }
+        return Signature(inputs, Operand("out", element, "[tokens][K]", 2 * m * k, 2), integers, ("limit",))
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        raise Fp4tuneError("moe has no GPU kernel")
+
+    def template_values(self, problem: Problem) -> dict[str, object]:
+        up, down = layouts_of(problem)
+        return super().template_values(problem) | {"up_layout": up, "down_layout": down}
+
+    def flops(self, problem: Problem) -> int:
+        return 2 * (2 + is_gated(problem)) * problem["m"] * problem["top"] * problem["n"] * problem["k"]
+
+    def read_bytes(self, problem: Problem) -> int:
+        """The bytes of as many experts as tokens choose on average, if all are equally popular."""
+        unchosen = max(0.0, 1 - problem["top"] / problem["experts"]) ** problem["m"]
+        return round(problem["experts"] * (1 - unchosen) * _expert_bytes(problem))
+
+    def bytes_read(self, problem: Problem, calls: Sequence[Arguments]) -> int:
+        """The bytes of the experts that these calls choose."""
+        import torch
+
+        from fp4tune.families.moe.routing import chosen_experts
+
+        ids = torch.cat([call.inputs[4].flatten() for call in calls])
+        return len(chosen_experts(ids, problem["experts"])) * _expert_bytes(problem)
+
+    def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
+        import torch
+
+        x, _, _, _, ids, weights, *biases = arguments.inputs
+        layer = Description.parse(str(arguments.layout))
+        variant, (experts, n, k) = layer.checked_variant(), layer.up.shape
+        if not str(arguments.layout).startswith(IN_FLOAT32):
+            require_dtype("x", x, *DTYPE.values)
+        elif not x.is_cpu:
+            raise TypeError(
+                f"a float32 input works only on the CPU, but it is on {x.device}: "
+                "convert the model with .to(device, torch.bfloat16)"
+            )
+        check_operands(layer, x, ids, weights, biases)
+        shape = tuple(x.shape)
+        strides = output_strides(out, shape, torch.empty(shape, device="meta").stride(), dtype_name(x.dtype))
+        tokens, top = math.prod(shape[:-1]), ids.shape[-1]
+        if not isinstance(tokens * top, int) or not tokens:  # under torch.compile the counts may be symbolic
+            return Binding(None, (), shape, strides, x.dtype)
+        problem = self.problem(
+            (tokens, n, k, experts, top), dtype=None if x.dtype == torch.float32 else x.dtype, **variant
+        )
+        bias_bytes = next((bias.element_size() for bias in biases if bias is not None), 2)
+        sizes = (ids.element_size(), weights.element_size(), bias_bytes)
+        return Binding(problem, (tokens, token_stride(shape, strides), strides[-1], *sizes), shape, strides, x.dtype)
+
+    def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
+        from fp4tune.families.moe.examples import random_layer
+
+        return random_layer(problem, generator)
+
+    def timed_calls(self, problem: Problem, example: Arguments, generator: torch.Generator) -> Sequence[Arguments]:
+        from fp4tune.families.moe.examples import with_routing
+        from fp4tune.families.moe.routing import Routing, cold_cycle
+
+        others = cold_cycle(Routing(*example.inputs[4:6]), problem["experts"], generator)[1:]
+        return [example, *(with_routing(example, routing) for routing in others)]
+
+    def expected(self, arguments: Arguments) -> Expected:
+        from fp4tune.families.moe.reference import expected
+
+        return expected(arguments).map(lambda tensor: tensor.view(arguments.inputs[0].shape))
+
+    def reference(self, arguments: Arguments) -> Tensor:
+        import torch
+
+        from fp4tune.families.moe.reference import result
+
+        return result(arguments, torch.float32 if arguments.inputs[0].dtype == torch.float32 else torch.float64)
+
+
+def _expert_bytes(problem: Problem) -> int:
+    up, down = layouts_of(problem)
+    return (1 + is_gated(problem)) * up.expert_bytes + down.expert_bytes
+
+
+def check_operands(
+    layer: Description, x: Tensor, ids: Tensor, weights: Tensor, biases: Sequence[Tensor | None]
+) -> None:
+    """Check everything of a call but its stacks and the dtype of x."""
+    if not x.dim() or x.shape[-1] != layer.up.k:
+        raise ValueError(f"x must have shape [..., k] with k = {layer.up.k}, as the experts have, not {list(x.shape)}")
+    require_dtype("topk_ids", ids, "int32", "int64")
+    if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1] or not 0 < ids.shape[-1] <= MOST_TOP:
+        wanted = ", ".join([*map(str, x.shape[:-1]), "top"])
+        raise ValueError(
+            f"topk_ids must have shape [{wanted}] to match x, with top from 1 to {MOST_TOP}, not {list(ids.shape)}"
+        )
+    require_dtype("topk_weights", weights, "float32", dtype_name(x.dtype))
+    require_shape("topk_weights", weights, ids.shape, "to match topk_ids")
+    check_biases(layer, biases)
+    given = {name: bias for name, bias in zip(BIASES, biases, strict=True) if bias is not None}
+    for name, bias in given.items():
+        require_dtype(name, bias, dtype_name(x.dtype), "float32")
+    if len({bias.dtype for bias in given.values()}) > 1:
+        raise TypeError(f"{' and '.join(given)} must have one dtype")
+    for name, tensor in ({"x": x, "topk_ids": ids, "topk_weights": weights} | given).items():
+        require_contiguous(name, tensor)
+
+
+def check_biases(layer: Description, biases: Sequence[Tensor | None]) -> None:
+    for name, bias, layout in zip(BIASES, biases, (layer.gate, layer.up, layer.down), strict=True):
+        if bias is not None:
+            if layout is None:
+                raise ValueError(f"{name} is given, but there is no gate")
+            require_shape(name, bias, (layout.experts, layout.n), f"to match {name.removesuffix('_bias')}")

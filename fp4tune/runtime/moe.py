@@ -1,0 +1,102 @@
+"""The public operation for a whole layer of a mixture of experts."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp4tune.families.moe.activations import LIMITS, require_activation
+from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.runtime.dispatch import dispatch
+from fp4tune.runtime.ops import _require_tensors, _require_weights
+from fp4tune.runtime.traced import traced
+
+_FLOAT32 = torch.float32
+_WIDENED_IDS = frozenset((torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.uint64))
+
+
+def moe(
+    x: Tensor,
+    gate: QuantizedWeight | None,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of `down(activation(gate(x)) * up(x))` over the experts that it chose.
+
+    `x` is bf16 or fp16 `[..., k]`, and so is the result. `gate` and `up` are stacks `[experts, n, k]`, and `down` is
+    `[experts, k, n]`. With `gate=None`, an expert is `down(activation(up(x)))`. `topk_ids` and `topk_weights` are
+    `[..., top]`. An id outside `[0, experts)`, such as -1, contributes nothing. The biases are `[experts, n]`, and
+    `[experts, k]` for down.
+
+    `activation` is "silu", "gelu_tanh", "relu2", or one of two that clamp at `limit`: "clamped_silu" (DeepSeek's, at
+    10 by default) and "gpt_oss" (at 7).
+    """
+    try:
+        inputs, factors, description = arguments_of(
+            x, gate, up, down, topk_ids, topk_weights, activation, limit, (gate_bias, up_bias, down_bias)
+        )
+        return (traced if is_compiling() else dispatch)("moe", inputs, out, factors, description)
+    except (AttributeError, TypeError):
+        _require_weights(**({} if gate is None else {"gate": gate}), up=up, down=down)
+        biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+        given = {name: bias for name, bias in biases.items() if bias is not None}
+        _require_tensors(out, x=x, topk_ids=topk_ids, topk_weights=topk_weights, **given)
+        require_activation(activation, gated=gate is not None)
+        raise
+
+
+def arguments_of(
+    x: Tensor,
+    gate: QuantizedWeight | None,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    ids: Tensor,
+    weights: Tensor,
+    activation: str,
+    limit: float | None,
+    biases: Sequence[Tensor | None],
+) -> tuple[tuple[Any, ...], tuple[float], str]:
+    """The fields of a call's `Arguments`, with what the kernels cannot take converted. The family checks the rest."""
+    if ids.dtype in _WIDENED_IDS:
+        ids = ids.long()
+    if weights.dtype != _FLOAT32 and weights.dtype != x.dtype and weights.is_floating_point():
+        weights = weights.float()
+    if biases[0] is not None or biases[1] is not None or biases[2] is not None:
+        biases = _of_one_dtype(x.dtype, biases)
+    gate_data, gate_text = (None, "") if gate is None else (gate._data, gate._layout_text)
+    return (
+        (x.contiguous(), up._data, gate_data, down._data, ids.contiguous(), weights.contiguous(), *biases),
+        (LIMITS.get(activation, 0.0) if limit is None else checked_limit(activation, limit),),
+        f"{gate_text}|{up._layout_text}|{down._layout_text}|{activation}",  # a Description, which is slower to make
+    )
+
+
+def checked_limit(activation: str, limit: float) -> float:
+    if activation not in LIMITS:
+        raise ValueError(f"only the activations {' and '.join(LIMITS)} take a limit, not {activation!r}")
+    if type(limit) is not float and not isinstance(limit, numbers.Real):
+        raise TypeError(f"limit must be a number, not {type(limit).__name__}")
+    if not limit > 0:
+        raise ValueError(f"limit must be positive, not {limit}")
+    return float(limit)
+
+
+def _of_one_dtype(dtype: torch.dtype, biases: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The biases as the kernels take them: dense, and all in `dtype` or else all in float32."""
+    for bias in biases:
+        if bias is not None and bias.dtype != dtype and bias.is_floating_point():
+            biases = tuple(each.float() if each is not None and each.is_floating_point() else each for each in biases)
+            break
+    return [None if bias is None else bias.contiguous() for bias in biases]
