@@ -1,18 +1,22 @@
-"""torch modules around packed weights, for inference."""
-
-from collections.abc import Callable
-from typing import Any, Self
+"""torch modules around packed weights."""
 
 import torch
 from torch import Tensor, nn
 
 from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.runtime import ops
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products on x's device, if autocast is on there."""
+    device = "cpu" if x.is_cpu else "cuda"  # `x.device.type` is slower
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def _autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    dtype = autocast_dtype(x)
+    return x if dtype is None else x.to(dtype)
 
 
 def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -31,14 +35,8 @@ def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def moved(weight: QuantizedWeight, convert: Callable[[Tensor], Tensor]) -> QuantizedWeight:
-    """On the device to which a module's `to`, `cuda` or `cpu` takes tensors. A change of dtype leaves it alone."""
-    device = convert(torch.empty(0, dtype=torch.uint8, device=weight.device)).device
-    return weight if device == weight.device else weight.to(device)
-
-
-class Linear(nn.Module):
-    """`torch.nn.Linear` with a 4-bit weight. No gradient flows through it.
+class Linear(PackedModule):
+    """`torch.nn.Linear` with a 4-bit weight. Gradients reach its input and its bias, never the weight.
 
     Its `state_dict` holds `bias`, and the plain tensors of the weight as `weight.codes`, `weight.scales` and so on.
     """
@@ -48,6 +46,8 @@ class Linear(nn.Module):
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
         ops._require_weights(weight=weight)
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight must be one matrix, not a stack of experts: {weight!r}")
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias must have shape [{self.out_features}] to match the weight, not {list(bias.shape)}")
@@ -60,54 +60,9 @@ class Linear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.weight!r}, bias={self.bias is not None}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._move(fn)
-        return super()._apply(fn, recurse)
-
-    def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self.weight = moved(self.weight, convert)
-
-    def _plain(self) -> dict[str, Tensor]:
-        return self.weight.state_dict()
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({f"{prefix}weight.{name}": tensor for name, tensor in self._plain().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        start = f"{prefix}weight."
-        plain = {key.removeprefix(start): value for key, value in state_dict.items() if key.startswith(start)}
-        if plain:
-            try:
-                self._load(plain)
-            except (ValueError, TypeError) as error:
-                error_msgs.append(f"{prefix}weight: {error}")
-        else:
-            missing_keys += [start + name for name in self._plain()]
-        rest = {key: value for key, value in state_dict.items() if not key.startswith(start)}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-
-    def _load(self, plain: dict[str, Tensor]) -> None:
-        old = self.weight
-        if "codes" in plain and old.device.type != "meta":
-            plain["codes"] = plain["codes"].to(old.device)
-        new = QuantizedWeight.from_state_dict(plain)
-        if new.shape != old.shape:
-            raise ValueError(f"its shape is {list(new.shape)}, but the module's is {list(old.shape)}")
-        self.weight = new
-
 
 def _is_bare(layer: nn.Module) -> bool:
-    """Whether nothing is lost if its weight is used without calling it."""
+    """Whether it is only a product with its weight: no subclass, bias or hook that a fused launch would skip."""
     return type(layer) is Linear and layer.bias is None and not layer._forward_hooks and not layer._forward_pre_hooks
 
 

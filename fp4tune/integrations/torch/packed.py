@@ -1,0 +1,89 @@
+"""What all modules with packed weights share: moving to a device, and saving and loading the plain tensors."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from fp4tune.formats.weight import QuantizedWeight
+
+
+def moved(weight: QuantizedWeight, convert: Callable[[Tensor], Tensor]) -> QuantizedWeight:
+    """On the device to which a module's `to`, `cuda` or `cpu` takes tensors. A change of dtype leaves it alone."""
+    return weight.to(convert(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
+
+
+def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
+    """A weight with the values of `new` in the memory of `old`, which a CUDA graph may read; `new` if they do not fit.
+
+    A weight is a constant, and other modules may hold `old` too. So `old` moves to a copy, which is freed at once if
+    nothing holds it.
+    """
+    with torch.inference_mode(False):
+        data, permutation = old._data.clone(), None if old._permutation is None else old._permutation.clone()
+    successor = QuantizedWeight(old._data, old._layout, old._permutation, old._order)
+    if not successor._assign(new):  # which also waits for the copies above
+        return new
+    old._data, old._permutation = data, permutation
+    return successor
+
+
+class PackedModule(nn.Module):
+    """A module whose `state_dict` holds the plain tensors of each weight, as `NAME.codes`, `NAME.scales` and so on."""
+
+    _packed: ClassVar[tuple[str, ...]] = ("weight",)  # the attributes that hold a QuantizedWeight, or None
+
+    def _present(self) -> list[str]:
+        return [name for name in self._packed if getattr(self, name) is not None]
+
+    def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        for name in self._present():
+            setattr(self, name, moved(getattr(self, name), convert))
+
+    def _plain(self, name: str = "weight") -> dict[str, Tensor]:
+        return getattr(self, name).state_dict()
+
+    def _store(self, name: str, weight: QuantizedWeight, in_place: bool) -> None:
+        setattr(self, name, overwritten(getattr(self, name), weight) if in_place else weight)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._move(fn)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name in self._present():
+            destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in self._plain(name).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest, in_place = dict(state_dict), not local_metadata.get("assign_to_params_buffers")
+        for name in self._present():
+            start = f"{prefix}{name}."
+            plain = {key.removeprefix(start): rest.pop(key) for key in state_dict if key.startswith(start)}
+            if not plain:
+                missing_keys += [start + part for part in self._plain(name)]
+                continue
+            try:
+                self._store(name, _packed_like(getattr(self, name), plain), in_place)
+            except (ValueError, TypeError) as error:
+                error_msgs.append(f"{prefix}{name}: {error}")
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+
+def _packed_like(old: QuantizedWeight, plain: dict[str, Tensor]) -> QuantizedWeight:
+    if "codes" in plain and old.device.type != "meta":
+        plain["codes"] = plain["codes"].to(old.device)
+    new = QuantizedWeight.from_state_dict(plain)
+    if new.shape != old.shape:
+        raise ValueError(f"its shape is {list(new.shape)}, but the module's is {list(old.shape)}")
+    return new

@@ -1,0 +1,1 @@
+"""Only for loading old pickles."""
