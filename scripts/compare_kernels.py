@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from fp4tune.codegen.code_hash import source_hash, tokens
@@ -296,9 +297,7 @@ def main(words: Sequence[str] | None = None) -> int:
             ratios[case.timing_key] = ratio
             arguments.output.write_text(json.dumps(ratios, indent=1))
         if values := sorted(ratios.values()):
-            print(
-                f"{len(values)} ratios from {values[0]:.3f} to {values[-1]:.3f}, median {values[len(values) // 2]:.3f}"
-            )
+            print(f"{len(values)} ratios from {values[0]:.3f} to {values[-1]:.3f}; the median is {median(values):.3f}")
         return 0
     if arguments.command == "certify":
         ratios = json.loads(arguments.timings.read_bytes()) if arguments.timings else {}

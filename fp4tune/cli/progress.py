@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Trial, Winner
-from fp4tune.tuner.search.engine import Event, Notice, Started
+from fp4tune.tuner.search.events import Event, Notice, Started
 from fp4tune.tuner.search.trial_writer import Run
 
 _QUIET_SECONDS = 5.0

@@ -39,7 +39,7 @@ def get_family(name: str) -> Family:
 
 @cache
 def _entry_points() -> dict[str, Any]:
-    """The families of other installed packages. Looking for them is slow, so calls of our own never do."""
+    """The families of other installed packages. Looking for them is slow, so using a built-in family never does."""
     from importlib.metadata import entry_points
 
     return {entry.name: entry for entry in entry_points(group="fp4tune.families")}

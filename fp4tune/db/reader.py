@@ -1,4 +1,4 @@
-"""Queries. They use sqlite3 alone, as importing sqlite-utils would cost a first dispatch more than all else."""
+"""Queries. They use sqlite3 alone, as importing sqlite-utils would be the slowest part of choosing a config."""
 
 import json
 import math

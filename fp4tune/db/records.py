@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fp4tune.codegen.kernel import Config
@@ -12,13 +12,16 @@ from fp4tune.families import get_family
 
 Origin = Literal["measured", "replayed"]
 Outcome = Literal["timed", "wrong", "compile_failed", "crashed", "timed_out"]
-# A winner won a final, was the best when its search was interrupted, or has since failed a check and no longer serves.
-State = Literal["final", "interrupted", "failed"]
-SERVING = ("ok", "interrupted", "stale")  # the statuses of winners that the dispatcher uses
+# A winner won a final, was the best when its search was interrupted, won while something else was using the GPU, or has
+# since failed a check and no longer serves.
+State = Literal["final", "interrupted", "disturbed", "failed"]
+SERVING = ("ok", "interrupted", "stale", "disturbed")  # the statuses of winners that the dispatcher uses, best first
+UNSTEADY = 0.1  # on an idle GPU, the spread of a time is far below this part of it
+_DISTURBED = "something else was using the GPU"  # begins the detail of a trial that is marked
 
 
 def config_id(config: Config) -> str:
-    """Equal for equal configs, whatever the order of their knobs."""
+    """A text that is equal for equal configs, whatever the order of their knobs."""
     return json.dumps(dict(config), sort_keys=True)
 
 
@@ -53,8 +56,23 @@ class Trial:
     spread_us: float | None = None
     detail: str = ""
     source_hash: str = ""
-    binary_hash: str = ""  # of the machine code and its launches; empty when there is none
+    binary_hash: str = ""  # of the machine code and its launches; empty when there is no machine code
     at: float = field(default_factory=time.time, compare=False)
+
+    @property
+    def marked(self) -> bool:
+        return self.detail.startswith(_DISTURBED)
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other work on the GPU may have changed the result, which must then be measured again."""
+        return self.marked or (self.us is not None and (self.spread_us or 0.0) > UNSTEADY * self.us)
+
+    def marked_disturbed(self) -> "Trial":
+        """Other work slows a kernel down, but it does not make one wrong or keep it from compiling."""
+        if self.marked or self.outcome not in ("timed", "timed_out"):
+            return self
+        return replace(self, detail="; ".join(filter(None, (_DISTURBED, self.detail))))
 
 
 @dataclass(frozen=True)
@@ -88,7 +106,7 @@ class Winner:
             return "illegal"
         if not is_fresh(self.source_hash, problem, target, self.config):
             return "stale"
-        return "ok" if self.state == "final" else "interrupted"
+        return "ok" if self.state == "final" else self.state
 
 
 def is_current(problem: Problem) -> bool:

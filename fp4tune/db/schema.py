@@ -1,4 +1,4 @@
-"""The store's tables, their migrations, and the opening of a file that may be anything."""
+"""The store's tables and their migrations, and how a file is checked when it is opened."""
 
 import contextlib
 import os
@@ -81,7 +81,7 @@ def explained(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iterator[None]:
-    """Writers take the lock at once: one that reads first and then asks for it fails without waiting."""
+    """Writers take the lock at once, as SQLite does not wait for it in a transaction that has already read."""
     try:
         connection.execute(f"BEGIN {kind}")
         yield
@@ -101,7 +101,7 @@ def connect(path: Path, *, write: bool, patience: float) -> sqlite3.Connection:
         path.parent.mkdir(parents=True, exist_ok=True)
     elif not path.is_file() or 0 < path.stat().st_size < _HEADER_BYTES:  # SQLite would overwrite a one-byte file
         raise StoreError(f"{path} {_CURES['SQLITE_NOTADB']}")
-    # A reader asks for rw too, to roll back what a killed writer left. SQLite settles for less if it must.
+    # A reader asks for rw too, to roll back what a killed writer left. SQLite opens a read-only file all the same.
     # The journal is SQLite's default: WAL fails on network file systems and in read-only folders.
     address = f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}"
     connection = sqlite3.connect(address, uri=True, timeout=patience, isolation_level=None)
@@ -113,6 +113,8 @@ def connect(path: Path, *, write: bool, patience: float) -> sqlite3.Connection:
                 with contextlib.closing(connection):
                     return _in_memory(path, connection)
             _migrate(connection, path)
+        if write:
+            _require_tables(connection, path)
     except BaseException:
         connection.close()
         raise
@@ -131,6 +133,15 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
             f"{path} is from a newer fp4tune (schema {version}; this one knows {len(MIGRATIONS)}): upgrade fp4tune"
         )
     return int(version)
+
+
+def _require_tables(connection: sqlite3.Connection, path: Path) -> None:
+    """Damage to a table's definition can leave valid SQL, under which rows would be written wrongly."""
+    query = "SELECT tables.name, columns.* FROM sqlite_master AS tables, pragma_table_info(tables.name) AS columns"
+    query += " WHERE tables.type = 'table'"
+    with contextlib.closing(_in_memory(path)) as sound:
+        if missing := set(sound.execute(query)) - set(connection.execute(query)):
+            raise sqlite3.DatabaseError(f"its table {min(row[0] for row in missing)} has the wrong columns")
 
 
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:

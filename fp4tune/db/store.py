@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import sqlite_utils
 
 from fp4tune.db import rows, schema
 from fp4tune.db.reader import PATIENCE, Reader
-from fp4tune.db.records import Key, Search, Trial, Winner
+from fp4tune.db.records import SERVING, Key, Search, Trial, Winner
 
 
 class Store(Reader):
@@ -38,7 +39,9 @@ class Store(Reader):
         columns = rows.key_columns(key)
         self._db.table("problems").insert(columns, ignore=True)
         same = " AND ".join(f"{name} = :{name}" for name in columns if name not in rows.LOGS)
-        return int(self._db.execute(f"SELECT id FROM problems WHERE {same}", columns).fetchone()[0])
+        if not (row := self._db.execute(f"SELECT id FROM problems WHERE {same}", columns).fetchone()):
+            raise sqlite3.DataError("a row that was just written cannot be found")
+        return int(row[0])
 
     def _search_id(self, search: Search) -> int | None:
         row = self._db.execute("SELECT id FROM searches WHERE uid = ?", [search.uid]).fetchone()
@@ -58,6 +61,14 @@ class Store(Reader):
                 for number, trial in enumerate(trials, self._trial_count(search_id))
             )
 
+    def mark_disturbed(self, search: Search) -> None:
+        """Mark a search's stored trials as timed while something else was using the GPU."""
+        with self.writing():
+            search_id = self._search_id(search)
+            for number, trial in enumerate(self.trials(search)):
+                query = "UPDATE trials SET detail = ? WHERE search_id = ? AND number = ?"
+                self._db.execute(query, [trial.marked_disturbed().detail, search_id, number])
+
     def put_winner(self, winner: Winner) -> None:
         with self.writing():
             row = rows.columns(winner) | {"problem_id": self._problem_id(winner.key)}
@@ -69,8 +80,10 @@ class Store(Reader):
         searches, winners = other.searches(), other.winners()
         with self.writing():
             for search in searches:
-                search_id = self._search_id(search)
-                if trials := other.trials(search)[self._trial_count(search_id) :]:
+                search_id, theirs = self._search_id(search), other.trials(search)
+                if any(trial.marked for trial in theirs):  # perhaps since an earlier merge copied them
+                    self.mark_disturbed(search)
+                if trials := theirs[self._trial_count(search_id) :]:
                     self.add_trials(search, trials)
                     added.update(searches=int(search_id is None), trials=len(trials))
             for winner in winners:
@@ -97,15 +110,18 @@ def merge_files(destination: Path, sources: Sequence[Path]) -> Counter[str]:
 def _supersedes(theirs: Winner, ours: Winner | None) -> bool:
     """Whether a merge replaces our winner with theirs.
 
-    If both have the same config the newer row wins, so that a failed check spreads. Otherwise the better status wins,
-    and then the shorter time.
+    If both have the same config the newer row wins, so that a failed check spreads, unless it is disturbed and the
+    older one is sound. Otherwise the better status wins, and then the shorter time.
     """
     if ours is None:
         return True
     if theirs.config == ours.config:
+        if {theirs.state, ours.state} == {"final", "disturbed"}:
+            return theirs.state == "final"
         return theirs.at > ours.at
 
     def rank(winner: Winner) -> tuple[bool, int, float]:
-        return winner.state == "failed", {"ok": 0, "interrupted": 1, "stale": 2}.get(winner.status, 3), winner.us
+        status = winner.status
+        return winner.state == "failed", SERVING.index(status) if status in SERVING else len(SERVING), winner.us
 
     return rank(theirs) < rank(ours)

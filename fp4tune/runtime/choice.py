@@ -110,14 +110,18 @@ def choices(
         return winner.config not in failed and not family.illegal(problem, target, winner.config)
 
     exact = {"tuned": key} | ({"recorded": Key(problem, target, "replayed")} if recorded else {})
+    disturbed: list[Choice] = []  # chosen from unreliable times, so the shipped winner goes first
     for source, each in exact.items():
         if winner := store.winner(each):
             if winner.state == "failed":
                 failed.append(winner.config)
+            elif winner.state == "disturbed" and serves(winner):
+                disturbed.append(Choice(winner.config, source, winner))
             elif serves(winner):
                 yield Choice(winner.config, source, winner)
     if (winner := _shipped(key)) and serves(winner):
         yield Choice(winner.config, "shipped", winner)
+    yield from disturbed
     for winner in store.neighbours(key, _NEIGHBOURS, REACH):
         if serves(winner) and not family.kernel(winner.config).wasteful(problem, target, winner.config):
             yield Choice(winner.config, "nearest", winner)

@@ -40,7 +40,7 @@ def explain(
 
 
 def explanation(store: Reader, problem: Problem, target: Target, *, with_source: bool = False) -> Explanation:
-    """`with_source` passes over library calls, for the fastest template that was timed."""
+    """With `with_source`, a winner that is a library call gives way to the fastest template that was timed."""
     family = get_family(problem.family)
     for each in choice.choices(store, problem, target, recorded=target not in local_targets()):
         if not with_source or isinstance(family.kernel(each.config), TemplateKernel):
@@ -64,6 +64,7 @@ def _explained(problem: Problem, target: Target, chosen: Choice) -> Explanation:
         reason += f", {winner.us / winner.floor_us:.2f} x the read floor." + {
             "stale": " The template has changed since.",
             "interrupted": " The search was interrupted.",
+            "disturbed": " Something else was using the GPU during the search.",
         }.get(winner.status, "")
     return Explanation(problem, target, chosen.config, chosen.source, reason, us)
 
@@ -78,7 +79,7 @@ def _best_template(store: Reader, winner: Winner, source: str) -> Explanation | 
     problem, target = winner.key.problem, winner.key.target
     family = get_family(problem.family)
     latest = {config_id(trial.config): trial for trial in store.history(winner.key).trials}
-    for trial in sorted((trial for trial in latest.values() if trial.us), key=lambda trial: trial.us or 0.0):
+    for trial in sorted((each for each in latest.values() if each.us), key=lambda each: (each.disturbed, each.us)):
         config = trial.config
         if not family.illegal(problem, target, config) and isinstance(family.kernel(config), TemplateKernel):
             faster = f"{winner.config['kernel']}, which has no source, took {winner.us:.2f} us"

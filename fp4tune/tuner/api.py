@@ -30,7 +30,7 @@ from fp4tune.tuner.measure.recording import (
     find_recording,
     shipped_names,
 )
-from fp4tune.tuner.search.engine import Event
+from fp4tune.tuner.search.events import Event
 from fp4tune.tuner.search.settings import Settings, parse_budget
 from fp4tune.tuner.search.trial_writer import Observer, Run
 
@@ -42,7 +42,7 @@ class SearchResult:
     origin: str  # "measured", or "replayed" if the times come from a recording
     config: Config
     us: float
-    floor_us: float  # to read the operands and do nothing else
+    floor_us: float  # the time to read the operands and do nothing else
     default_us: float | None  # None if the default config failed
     trials: Mapping[str, int]  # how many had each outcome, resumed ones included
 
@@ -104,7 +104,7 @@ def search(
 
 
 def compile_winner(winner: Winner) -> str:
-    """Compile a replayed winner, which nothing else has. Returns a sentence on how that went."""
+    """Compile the winner of a replay, in which nothing was compiled. Returns a sentence on how that went."""
     problem, target = winner.key.problem, winner.key.target
     if not isinstance(get_family(problem.family).kernel(winner.config), TemplateKernel):
         return "The winner is a library call, with nothing to compile."
@@ -141,7 +141,9 @@ def record(
 
     def save_when_done(run: Run, event: Event | Exception) -> None:
         nonlocal recording
-        if (winner := run.winner) is event and winner and winner.state == "final":
+        if (winner := run.winner) is event and run.disturbed:
+            event = run.error = Fp4tuneError(f"{run.problem} is not recorded: run this again when the GPU is idle")
+        elif winner is event and winner and winner.state == "final":
             trials = tuple(run.trials[config_id(config)] for config in measurer.space(run.problem))
             sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), default_hash(run.problem, measurer.target), trials)
             recording = recording.with_sweep(run.problem, sweep)

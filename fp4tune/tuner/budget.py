@@ -14,8 +14,8 @@ from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.search.settings import Settings
 from fp4tune.tuner.search.trial_writer import Observer, Run
 
-LEAST_SECONDS = 8.0  # a shorter search would be little more than its start and its final
-# Of a recent data-centre GPU. Only the ratios between problems matter.
+LEAST_SECONDS = 8.0  # a shorter search would be little more than its start-up and its final
+# Rough figures for a recent data-centre GPU. Only the ratios between problems matter.
 _LAUNCH_US, _BYTES_PER_US, _FLOPS_PER_US = 2.5, 2.5e6, 6e8
 
 
@@ -48,9 +48,9 @@ def spend(
     observer: Observer | None,
     started: float,
 ) -> list[Run]:
-    """Search problems in turn until the budget, which began at `started`, is gone. What one leaves, the next get.
+    """Search problems in turn until the budget, which began at `started`, is gone. Unused time is passed on.
 
-    While some have no finished search, only those are searched, and with only their parts of the budget.
+    If some problems have no finished search, only those are searched, and only their parts of the budget are spent.
     """
     finished = {problem for problem, each in stored_winners(list(parts), measurer, db).items() if each.status == "ok"}
     waiting = [problem for problem in parts if problem not in finished] or list(parts)
@@ -67,7 +67,10 @@ def spend(
 
 
 def _first_slice(parts: list[float], seconds: float) -> float:
-    """The time for the first of some parts, which are in falling order. The last few get the least, or else nothing."""
+    """The seconds for the first of some parts, which are in falling order.
+
+    Parts too small for a search get LEAST_SECONDS each, and those that the time does not reach get nothing.
+    """
     parts = parts[: max(1, int(seconds // LEAST_SECONDS))]
     while len(parts) > 1 and seconds * parts[-1] / sum(parts) < LEAST_SECONDS:
         parts, seconds = parts[:-1], seconds - LEAST_SECONDS

@@ -1,4 +1,4 @@
-"""Searches of many problems, on one measurer or on several at once."""
+"""Searches of many problems, on one GPU of this machine or on several at once."""
 
 import contextlib
 import queue
@@ -13,7 +13,8 @@ from fp4tune.db.store import Store
 from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.measure.measurer import Measurer
-from fp4tune.tuner.search.engine import Engine, Event
+from fp4tune.tuner.search.engine import Engine
+from fp4tune.tuner.search.events import Event
 from fp4tune.tuner.search.settings import Settings
 from fp4tune.tuner.search.trial_writer import Observer, Run, TrialWriter
 
@@ -33,7 +34,7 @@ def open_writer(problems: Sequence[Problem], db: StorePath, observer: Observer |
 def events_of(
     measurer: Measurer, problem: Problem, history: History, settings: Settings | None, started: float
 ) -> Iterator[Event | Exception]:
-    """A search, or without settings a check of the stored winner. A failure that ends it is its last event."""
+    """The events of a search or, without settings, of a check of the stored winner. An error is the last event."""
     try:
         engine = Engine(measurer, problem, history)
         yield from engine.search(settings, started) if settings else engine.verify()
@@ -74,7 +75,7 @@ def _side_by_side(
     measurers: Sequence[Measurer],
     begin: Callable[[Measurer, Problem], Iterator[Event | Exception]],
 ) -> None:
-    """A thread drives each measurer. This one alone uses the store."""
+    """Drive each measurer from a thread of its own. Only the calling thread uses the store."""
     waiting, running = deque(writer.runs), 0
     inbox: queue.SimpleQueue[tuple[Measurer, Problem, Event | Exception | None]] = queue.SimpleQueue()
     stopped = threading.Event()

@@ -1,4 +1,4 @@
-"""From a store's winners to the files that come with the package."""
+"""Writing a store's winners into the files that come with the package."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """The winners that come with the package: those that do, and the way in which they are written and served."""
 
 import json
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ from fakes import GPU
 import fp4tune
 from fp4tune import cli
 from fp4tune.cli.shape_file import read_shapes
-from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.codegen.render import render
 from fp4tune.db import shipped
@@ -24,6 +22,7 @@ from fp4tune.errors import CompileError
 from fp4tune.families import all_families, get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import choose, store_path
+from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.tuner import api, shipping
 
 FAST, FASTER = toy.config("good", 64), toy.config("good", 256)
@@ -31,7 +30,7 @@ GEMV = get_family("nvfp4-gemv")
 
 
 def audit():
-    """The faults of the shipped winners, and the problems whose template has changed."""
+    """The faults of the shipped winners. Through the cache, a source that two GPUs share is compiled once."""
 
     def fault(winner):
         problem, target = winner.key.problem, winner.key.target
@@ -39,22 +38,18 @@ def audit():
             return f"{problem} on {target.name}: {winner.status}"
         if isinstance(get_family(problem.family).kernel(winner.config), TemplateKernel):
             try:
-                compile_source(render(problem, target, winner.config).text, target.arch)
+                cubin_for(render(problem, target, winner.config).text, target.arch)
             except CompileError as error:
                 return f"{problem} on {target.name}: {error}"
         return None
 
     winners = [winner for target in shipped.targets() for winner in shipped.winners(target)]
     with ThreadPoolExecutor(2) as pool:
-        faults = [each for each in pool.map(fault, winners) if each]
-    return faults, [f"{each.key.problem} on {each.key.target.name}" for each in winners if each.status == "stale"]
+        return [each for each in pool.map(fault, winners) if each]
 
 
 def test_every_shipped_config_is_legal_and_compiles():
-    faults, stale = audit()
-    if stale:
-        warnings.warn("\n".join(["the templates of these shipped winners have changed:", *stale]), stacklevel=1)
-    assert faults == []
+    assert audit() == []
 
 
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
@@ -109,12 +104,11 @@ def chosen(n, target=GPU):
     return found.source, found.config
 
 
-def test_the_audit_finds_what_is_illegal_broken_or_changed(folder):
+def test_the_audit_finds_what_is_illegal_or_broken(folder):
     stale, broken = toy_winner(64, FAST, source_hash="old"), toy_winner(128, toy.config("broken", 32))
     ship(stale, broken, toy_winner(256, FAST | {"gone": 1}), toy_winner(512, FAST))
-    (uncompiled, illegal), changed = audit()
+    uncompiled, illegal = audit()
     assert "n=128" in uncompiled and "could not compile" in uncompiled and illegal.endswith("illegal")
-    assert changed == [f"{stale.key.problem} on {GPU.name}"]
 
 
 def test_the_users_winner_then_the_shipped_one_then_the_users_nearest(folder):

@@ -141,38 +141,22 @@ def test_a_full_disk_leaves_the_store_sound(path, limit):
         assert store.damage() is None and store.counts() == {"winners": 1, "searches": 1, "trials": 3}
 
 
-def python(code, *arguments):
-    prelude = "import os, sys, fakes\nfrom test_store import *\npath = sys.argv[1]\n"
-    command = [sys.executable, "-c", prelude + code, *map(str, arguments)]
+def writer(*arguments):
+    command = [sys.executable, "-m", "store_writers", *map(str, arguments)]
     return subprocess.Popen(command, env=fakes.environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 def test_a_reader_rolls_back_what_a_killed_writer_left(path):
-    code = """
-store = Store(path)
-store._connection.execute("PRAGMA cache_size = 1")
-with store.writing():
-    store.add_trials(fakes.search_of(PROBLEM, "two"), [Trial(SPACE[0], "wrong", detail="x" * 5000)] * 100)
-    os.kill(os.getpid(), 9)
-"""
     size = fill(path).stat().st_size
-    python(code, path).communicate()
+    writer("die_in_a_transaction", path).communicate()
     assert path.stat().st_size > size
     with Reader(path) as store:
         assert store.counts()["trials"] == 3 and store.damage() is None
 
 
 def test_eight_processes_write_one_new_store(path):
-    code = """
-print(flush=True)
-sys.stdin.read()
-with Store(path) as store:
-    for config in SPACE[:10]:
-        store.add_trials(fakes.search_of(PROBLEM, sys.argv[2]), [Trial(config, "timed", 1.0, 0.0)])
-    store.put_winner(fakes.winner(FAMILY.problem([64 + int(sys.argv[2]), 128])))
-"""
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(python(code, path, rank)) for rank in range(8)]
+        processes = [stack.enter_context(writer("write_when_told", path, rank)) for rank in range(8)]
         for process in processes:
             process.stdout.readline()
         for process in processes:
@@ -201,6 +185,8 @@ def test_merging_is_idempotent_and_picks_up_a_search_that_went_on(tmp_path):
         ({"config": SPACE[1], "us": 11.0}, {"us": 10.0, "source_hash": "old"}),
         ({"config": SPACE[1], "us": 11.0}, {"us": 10.0, "state": "failed"}),
         ({"config": SPACE[1], "us": 11.0}, {"us": 10.0, "state": "interrupted"}),
+        ({"config": SPACE[1], "us": 11.0}, {"us": 10.0, "state": "disturbed"}),
+        ({"at": 1.0}, {"state": "disturbed", "at": 2.0}),
         ({"state": "failed", "at": 2.0}, {"at": 1.0}),
     ],
 )

@@ -55,6 +55,25 @@ def test_neighbours_are_compared_dimension_by_dimension():
     assert [winner.key.problem.shape_text for winner in nearest] == ["m=8192,k=8192"]
 
 
+def test_every_dimension_counts_though_the_store_indexes_only_four(family, monkeypatch):
+    monkeypatch.setattr(family, "dimensions", {"n": None, "b": 1, "c": 1, "d": 1, "top": 1})
+    with Store(store_path()) as store:
+        for n, top in [*((1000, top) for top in range(200, 20, -1)), (1000, 4), (1100, 2), (1000, 2)]:
+            store.put_winner(fakes.winner(family.problem({"n": n, "top": top}), FAST, source_hash=""))
+        key = fakes.winner(family.problem({"n": 1000, "top": 2})).key
+        found = [store.neighbours(key, 3, *reach) for reach in ((), (8,))]
+    assert [[each.key.problem.sizes[::4] for each in winners] for winners in found] == [
+        [(1100, 2), (1000, 4), (1000, 21)],
+        [(1100, 2), (1000, 4)],
+    ]
+
+
+def test_the_candidates_are_each_config_once_in_order_of_preference(family):
+    put(1000, FAST), put(1100, FAST), put(2000, FASTER)
+    found = [(each.source, each.config) for each in choice.candidates(family.problem([1000]), GPU)]
+    assert found == [("tuned", FAST), ("nearest", FASTER), ("default", toy.config("slow", 32))]
+
+
 @pytest.mark.parametrize("unfit", [FASTER, toy.config("half", 64), {"kernel": "gone"}, FAST | {"threads": [64]}])
 def test_a_neighbour_whose_config_is_illegal_or_wasteful_here_is_passed_over(unfit):
     put(256, unfit), put(512, FAST)

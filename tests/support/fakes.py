@@ -42,6 +42,8 @@ class Script:
     in_trial: dict = field(default_factory=dict)  # config_id -> a time, or a conduct
     in_final: dict = field(default_factory=dict)
     spread_us: float = 0.0
+    final_floor_us: float = 8.5  # it is 8.0 when the search starts
+    loads: list = field(default_factory=list)  # the GPU's utilization each time that it is looked up, and then 0
     no_room_for: str | None = None  # a shape
 
     def lines(self):
@@ -86,7 +88,7 @@ class ScriptedSide:
         self.times = [*([] if first else self.times), self._run("final", candidate.config, self.script.in_final)]
 
     def run_final(self):
-        return self.times, 8.5
+        return self.times, self.script.final_floor_us
 
 
 class ScriptedMeasurer(WorkerMeasurer):
@@ -95,6 +97,10 @@ class ScriptedMeasurer(WorkerMeasurer):
     def __init__(self, script=None, *, compiler="nvrtc 13.0", really_compile=False):
         super().__init__(GPU, partial(ScriptedSide, script or Script()), compiler, "cuda 13.0", 2)
         self.really_compile, self.sources = really_compile, []
+        self._loads = iter(script.loads if script else ())
+
+    def _utilization(self):
+        return next(self._loads, 0)
 
     def _compile(self, source):
         self.sources.append(source)
@@ -117,19 +123,17 @@ def search_of(problem, uid, target=GPU):
 def write_recording(path, problems, us=scripted_us):
     recording = Recording(GPU, "nvrtc 13.0", "cuda 13.0")
     for problem in problems:
-        trials = tuple(Trial(each, "timed", us(each)) for each in get_family(problem.family).space(problem, GPU))
+        space = get_family(problem.family).space(problem, GPU)
+        firsts = {config["kernel"]: config for config in reversed(space)}  # a recording keeps only their hashes
+        hashes = {config_id(config): source_hash(problem, GPU, config) for config in firsts.values()}
+        trials = tuple(Trial(c, "timed", us(c), source_hash=hashes.get(config_id(c), "")) for c in space)
         recording = recording.with_sweep(problem, Sweep(Floor(8.0), default_hash(problem, GPU), trials))
     recording.save(path)
     return str(path)
 
 
 def environment():
-    paths = [
-        str(TESTS.parent),
-        str(TESTS / "support"),
-        str(TESTS / "db"),
-        *filter(None, [os.environ.get("PYTHONPATH")]),
-    ]
+    paths = [str(TESTS.parent), str(TESTS / "support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import fakes
 import pytest
@@ -20,8 +21,6 @@ from fp4tune.runtime import choice
 from fp4tune.runtime.choice import store_path
 from fp4tune.tuner import api
 from fp4tune.tuner.campaign import run_campaign
-from fp4tune.tuner.measure import live
-from fp4tune.tuner.search import engine
 from fp4tune.tuner.search.settings import Settings, parse_budget
 
 BEST, SECOND, DEFAULT = toy.config("good", 128), toy.config("good", 256), toy.config("slow", 32)
@@ -84,13 +83,16 @@ def test_no_config_or_binary_is_measured_twice_and_nothing_illegal_is_compiled(f
     assert not any("THREADS = 256" in source for source in measurer.sources)
 
 
-def test_trials_are_measured_again_after_a_new_compiler_a_template_edit_or_on_request(family, script, monkeypatch):
+def test_trials_are_measured_again_after_a_new_compiler_a_template_edit_or_on_request(
+    family, script, monkeypatch, tmp_path
+):
     problem = family.problem("4096")
     tune(problem, script)
     once = len(script.measured())
     tune(problem, script, compiler="nvrtc 14.0")
     tune(problem, script, replace(EXHAUSTIVE, fresh=True))
-    monkeypatch.setattr(engine, "source_hash", lambda *_: "edited")
+    (edited := tmp_path / "edited.cu.j2").write_text(Path(toy.Adder.template).read_text().replace("40000 ", "50000 "))
+    monkeypatch.setattr(toy.Adder, "template", str(edited))
     tune(problem, script)
     assert len(script.measured()) == 4 * once
 
@@ -194,19 +196,6 @@ def test_verify_refreshes_good_winners_and_withdraws_wrong_ones(family, script):
     again = stored(good).winner
     assert (again.config, again.us, again.status, again.compiler) == (SECOND, 11.0, "ok", "nvrtc 14.0")
     assert stored(bad).winner.status == "failed" and choice.choose(bad, GPU).source == "default"
-
-
-def test_unsteady_times_are_warned_of(family, script):
-    script.spread_us = 3.0
-    assert "something else" in tune(family.problem("32"), script).notices[0]
-
-
-@pytest.mark.parametrize(("answer", "percent"), [("echo 93", 93), ("echo '[N/A]'", 0), ("exit 9", 0)])
-def test_the_load_of_others_is_read_from_nvidia_smi(tmp_path, monkeypatch, answer, percent):
-    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert live.utilization("0000:3B:00.0") == percent
 
 
 def test_an_interruption_keeps_a_stored_winner_that_nothing_has_beaten(family, script):

@@ -17,7 +17,7 @@ from fp4tune.tuner.measure.worker import Refusal
 
 _FINAL_ROUNDS = 7
 _MOST_IDLE_BYTES = 1 << 30
-_HOPELESS = 4  # times the best so far
+_HOPELESS = 4  # a candidate this many times slower than the best so far is timed only roughly
 _RESOLVED_US = 300  # a single launch this long can be timed well enough without a graph
 
 
@@ -28,7 +28,7 @@ class GpuSide:
             raise Refusal(Fp4tuneError(f"{cause}: install a CUDA build of torch that the driver supports"))
         torch.cuda.set_device(device)
         self._device = device
-        self._bench: ProblemData | None = None
+        self._data: ProblemData | None = None
         self._floor: timing.Replay | None = None
         self._finalists: list[timing.Replay] = []
 
@@ -47,34 +47,34 @@ class GpuSide:
     def prepare(self, family: Family, problem: Problem) -> Floor:
         with contextlib.suppress(ValueError):  # known already, from an earlier pickle of its class
             register_family(family)
-        self._problem, self._bench, self._floor, self._finalists = problem, None, None, []
+        self._problem, self._data, self._floor, self._finalists = problem, None, None, []
         torch.cuda.empty_cache()
         with self._memory():
-            self._bench = ProblemData(problem)
-            self._floor = self._bench.floor()
-            return Floor(self._floor.time().us, self._bench.cold_l2)
+            self._data = ProblemData(problem)
+            self._floor = self._data.floor()
+            return Floor(self._floor.time().us, self._data.cold_l2)
 
     def _checked(self, candidate: Candidate) -> tuple[ProblemData, Plan]:
-        bench = self._bench = self._bench or ProblemData(self._problem)
+        data = self._data = self._data or ProblemData(self._problem)
         plan = load_plan(self._problem, candidate.config, self._device, candidate.cubin)
-        if reason := bench.mismatch(plan):
-            self._bench = None  # a wrong kernel may have written over the test data too
+        if reason := data.mismatch(plan):
+            self._data = None  # a wrong kernel may have written over the test data too
             raise Refusal(Rejected("wrong", reason))
-        return bench, plan
+        return data, plan
 
     def measure(self, candidate: Candidate, best_us: float | None) -> Time:
         with self._memory():
-            bench, plan = self._checked(candidate)
-            if best_us and (us := _hopeless_time(bench, plan, max(_HOPELESS * best_us, _RESOLVED_US))):
+            data, plan = self._checked(candidate)
+            if best_us and (us := _hopeless_time(data, plan, max(_HOPELESS * best_us, _RESOLVED_US))):
                 return Time(us)
-            return bench.replay(plan).time()
+            return data.replay(plan).time()
 
     def enter_final(self, candidate: Candidate, first: bool) -> None:
         if first:
             self._finalists = []
         with self._memory():
-            bench, plan = self._checked(candidate)
-            self._finalists.append(bench.replay(plan))
+            data, plan = self._checked(candidate)
+            self._finalists.append(data.replay(plan))
 
     def run_final(self) -> tuple[list[Time], float]:
         assert self._floor
@@ -82,13 +82,13 @@ class GpuSide:
         return times, floor.us
 
 
-def _hopeless_time(bench: ProblemData, plan: Plan, limit_us: float) -> float | None:
-    """The time of one call if it is over the limit thrice, which spares a slow candidate hundreds of launches."""
+def _hopeless_time(data: ProblemData, plan: Plan, limit_us: float) -> float | None:
+    """The best of three single calls, if all are over the limit. That spares a slow candidate hundreds of launches."""
     times = []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        plan(bench.arguments.inputs, bench.out, bench.binding.integers, bench.arguments.factors)
+        plan(data.arguments.inputs, data.out, data.binding.integers, data.arguments.factors)
         end.record()
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))

@@ -1,28 +1,28 @@
 """Measuring on a GPU: threads here compile, and a worker process checks and times. This does not import torch."""
 
 import os
-import subprocess
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from fp4tune.codegen.code_hash import describe
 from fp4tune.codegen.compile import compiler_version
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
-from fp4tune.errors import CompileError, CudaError, Fp4tuneError
+from fp4tune.errors import CompileError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.tuner.measure.gpu_load import BUSY_PERCENT, device_utilization
 from fp4tune.tuner.measure.machine_code import fingerprint
 from fp4tune.tuner.measure.measurer import Candidate, Floor, Measurer, Rejected, Time
 from fp4tune.tuner.measure.worker import Worker, WorkerLost, WorkerStalled
 
 _START_SECONDS = 300.0  # importing torch from a cold network disk can take minutes
-_BUSY_PERCENT = 10
 
 
 def compile_threads(sharers: int = 1) -> int:
@@ -31,11 +31,11 @@ def compile_threads(sharers: int = 1) -> int:
 
 
 class WorkerMeasurer(Measurer):
-    """`side` builds, in the worker, an object with the methods of GpuSide."""
+    """Measures through a worker process, in which `side` builds an object with the methods of GpuSide."""
 
     origin = "measured"
     least_deadline = 5.0  # seconds for a trial
-    first_deadline = 60.0  # before any trial has shown what is normal, and for libraries, which load on first use
+    first_deadline = 60.0  # for a problem's first trial, and for libraries, which load on first use
 
     def __init__(self, target: Target, side: Callable[[], object], compiler: str, driver: str, threads: int) -> None:
         self.target, self.compiler, self.driver, self.lookahead = target, compiler, driver, threads + 2
@@ -44,6 +44,7 @@ class WorkerMeasurer(Measurer):
         self._floor: Floor | None = None  # None until the worker is ready for this problem
         self._longest = 0.0
         self._closed = False
+        self._load: Future[int] | None = None  # None if it must be looked up before the next problem
 
     def require(self, problem: Problem) -> None:
         """Any valid problem will do."""
@@ -52,10 +53,27 @@ class WorkerMeasurer(Measurer):
         return get_family(problem.family).space(problem, self.target)
 
     def begin(self, problem: Problem) -> None:
+        if self._closed:
+            raise Fp4tuneError("the search was stopped")
         self._problem, self._longest = problem, 0.0
         if self._worker and self._worker.unanswered:
             self._drop_worker()
+        if self._load is None:
+            # None of the load is our own while a new worker imports torch. One that is running must be kept waiting.
+            self._load = self._pool.submit(self._utilization)
+            if self._worker:
+                self._load.result()
         self._prepare()
+
+    def _utilization(self) -> int:
+        return 0
+
+    def load_of_others(self) -> int:
+        percent = self._load.result() if self._load else 0
+        return percent if percent >= BUSY_PERCENT else 0
+
+    def suspect_load(self) -> None:
+        self._load = None
 
     def _prepare(self) -> Worker:
         if self._closed:
@@ -97,7 +115,7 @@ class WorkerMeasurer(Measurer):
             cubin = self._compile(render(problem, self.target, config).text)
         except CompileError as error:
             raise Rejected("compile_failed", str(error)[:2000], config) from None
-        return Candidate(config, cubin, fingerprint(cubin, repr(kernel.schedule(problem, self.target, config))))
+        return Candidate(config, cubin, fingerprint(cubin, describe(kernel.schedule(problem, self.target, config))))
 
     def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
         self.floor()
@@ -154,7 +172,6 @@ class GpuMeasurer(WorkerMeasurer):
         driver = "cuda {}.{}".format(*devices.driver_version())
         super().__init__(target, partial(_gpu_side, device), compiler_version(), driver, compile_threads(sharers))
         self._device = device
-        self._busy: Future[int] | None = None
 
     def require(self, problem: Problem) -> None:
         family = get_family(problem.family)
@@ -168,36 +185,5 @@ class GpuMeasurer(WorkerMeasurer):
                 f"and the card has {there / 2**30:.1f} GiB"
             )
 
-    def begin(self, problem: Problem) -> None:
-        super().begin(problem)
-        # Only now, while the worker imports torch, is none of the load our own.
-        self._busy = self._busy or self._pool.submit(_load_of_others, self._device)
-
-    def warnings(self) -> list[str]:
-        if not self._busy or not self._busy.done() or (percent := self._busy.result()) < _BUSY_PERCENT:
-            return []
-        return [f"something else is using GPU {self._device} ({percent}% busy), which disturbs the times"]
-
-
-def _load_of_others(device: int) -> int:
-    try:
-        address = devices.checked(devices.driver().cuDeviceGetPCIBusId(32, devices.device_handle(device)))
-    except CudaError:
-        return 0
-    return utilization(address.split(b"\0")[0].decode().strip())
-
-
-def utilization(pci_address: str) -> int:
-    """How busy a card is, in percent, or 0 if nvidia-smi cannot tell."""
-    command = ["nvidia-smi", f"--id={pci_address}", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
-
-    def sample() -> int:
-        try:
-            return int(subprocess.run(command, capture_output=True, timeout=5, check=True).stdout)
-        except (OSError, ValueError, subprocess.SubprocessError):
-            return 0
-
-    if (first := sample()) < _BUSY_PERCENT:
-        return first
-    time.sleep(1)  # the figure covers up to the last second, which may hold work that has just ended
-    return sample()
+    def _utilization(self) -> int:
+        return device_utilization(self._device)

@@ -23,7 +23,7 @@ class Candidate:
 
 class Time(NamedTuple):
     us: float  # the median, for one call
-    spread_us: float = 0.0  # between the quartiles
+    spread_us: float = 0.0  # the interquartile range
 
 
 class Floor(NamedTuple):
@@ -32,7 +32,7 @@ class Floor(NamedTuple):
 
 
 class Rejected(Exception):
-    """A candidate failed. That costs its trial and no more."""
+    """A candidate failed. The search records that as its trial, and goes on."""
 
     def __init__(self, outcome: Outcome, detail: str, config: Config | None = None) -> None:
         super().__init__(outcome, detail, config)
@@ -62,11 +62,11 @@ class Measurer(ABC):
 
     @abstractmethod
     def floor(self) -> Floor:
-        """Wait until ready."""
+        """Wait until the problem's test data is ready, and return the time to read it."""
 
     @abstractmethod
     def build(self, config: Config) -> Future[Candidate]:
-        """The future raises Rejected if the config does not compile."""
+        """Start compiling a config. The future raises Rejected if it does not compile."""
 
     @abstractmethod
     def measure(self, candidate: Candidate, best_us: float | None) -> Time:
@@ -82,6 +82,13 @@ class Measurer(ABC):
     def can_measure(self, config: Config) -> bool:
         """Whether a legal config from outside the space can be measured too."""
         return True
+
+    def load_of_others(self) -> int:
+        """How busy something else was keeping the GPU when it was last looked at, in percent. 0 if it was idle."""
+        return 0
+
+    def suspect_load(self) -> None:  # noqa: B027
+        """Look again before the next problem. Looking takes a second, so it is otherwise done only once."""
 
     def warnings(self) -> list[str]:
         """What the user should know about this problem's times."""

@@ -23,8 +23,12 @@ LEAST_LAUNCHES = 48
 REPLAYS = 9
 
 
+def _l2_bytes() -> int:
+    return devices.l2_bytes(torch.cuda.current_device())
+
+
 def copies_needed(nbytes: int) -> int:
-    wanted = max(ROTATED_BYTES, 4 * devices.l2_bytes(torch.cuda.current_device()))
+    wanted = max(ROTATED_BYTES, 4 * _l2_bytes())
     return min(MOST_COPIES, ceil_div(wanted, nbytes)) if nbytes else 1
 
 
@@ -35,7 +39,7 @@ def launches_needed(flops: int, nbytes: int = 0) -> int:
 
 def l2_is_cold(nbytes: int, copies: int) -> bool:
     """False for weights so small that all their copies together stay in the L2."""
-    return nbytes * copies >= 2 * devices.l2_bytes(torch.cuda.current_device())
+    return nbytes * copies >= 2 * _l2_bytes()
 
 
 def _summary(samples: Sequence[float]) -> Time:

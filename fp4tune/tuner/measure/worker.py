@@ -25,7 +25,7 @@ class WorkerStalled(WorkerLost):
 
 
 class Refusal(Exception):
-    """Raised in the worker for a failure that leaves it sound. The parent gets the exception that it holds."""
+    """Raised in the worker for a failure after which it can go on. The parent raises the exception that this wraps."""
 
 
 def portable(value: object) -> bytes:
@@ -47,7 +47,7 @@ def _forward(stream: IO[bytes], inbox: queue.SimpleQueue[Any], at_end: Callable[
 
 
 class Worker:
-    """Replies come in the order of the requests. The first one is to the building of the object."""
+    """The parent's end. Replies come in the order of the requests, the first of which builds the object."""
 
     def __init__(self, factory: Callable[[], object]) -> None:
         request = portable(factory)
@@ -97,12 +97,12 @@ class Worker:
             if kind == "refused":
                 raise value
             if kind != "done":
-                reason = value or self._last_words()
+                reason = value or self._exit_reason()
                 self.kill()
                 raise WorkerLost(reason)
         return value
 
-    def _last_words(self) -> str:
+    def _exit_reason(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         lines = []

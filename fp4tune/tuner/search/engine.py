@@ -4,64 +4,27 @@ import statistics
 import time
 import uuid
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
-from fp4tune.db.records import History, Key, Search, Trial, Winner, config_id
-from fp4tune.db.staleness import is_fresh
+from fp4tune.db.records import UNSTEADY, History, Key, Search, Trial, Winner, config_id
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.measurer import Candidate, Measurer, Rejected, Time
+from fp4tune.tuner.search.events import Disturbed, Event, Notice, Started
+from fp4tune.tuner.search.ranking import beats, fastest_first, valid_trials, winner_of
 from fp4tune.tuner.search.settings import Settings
 
 FINALISTS = 6  # besides the default and the stored winner
-NOISE = 0.01  # the least gain for which a stored winner is replaced
 _NEIGHBOURS = 3
 _EARLY_BUILDS = 32  # the most candidates to compile while the worker starts
-_SPARE_SECONDS = 3.0  # of the budget, for starting Python and for ending the worker
+_SPARE_SECONDS = 3.0  # kept from the budget, for starting Python and for ending the worker
 _LAST_CHANCES = 8  # trials that may run over the budget while none has passed
-_UNSTEADY = 0.1
-
-
-@dataclass(frozen=True)
-class Started:
-    search: Search
-    planned: int  # trials in all, the resumed ones included
-    resumed: tuple[Trial, ...]
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-# A Winner ends the stream, unless its state is "failed": that withdraws the stored one.
-Event = Started | Trial | Notice | Winner
-
-
-def valid_trials(history: History, key: Key, compiler: str) -> dict[str, Trial]:
-    """The last word on each config whose source and compiler are still the same."""
-    family = get_family(key.problem.family)
-    return {
-        config_id(trial.config): trial
-        for trial, used in zip(history.trials, history.compilers, strict=True)
-        if used == compiler
-        and not family.illegal(key.problem, key.target, trial.config)
-        and is_fresh(trial.source_hash, key.problem, key.target, trial.config)
-    }
-
-
-def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.us is not None), key=lambda trial: trial.us or 0.0)
-
-
-def beats(challenger: Time, holder: Time) -> bool:
-    """Whether the gain is more than noise."""
-    return holder.us - challenger.us > max(NOISE * holder.us, (holder.spread_us + challenger.spread_us) / 2)
+_DRIFT = 1.4  # sharing the GPU with one other process about doubles every time
 
 
 class Engine:
@@ -74,7 +37,8 @@ class Engine:
         self._stored = stored if stored and stored.state != "failed" and self._runs(stored.config) else None
         self._trials: dict[str, Trial] = {}
         self._built: dict[str, Future[Candidate]] = {}  # so that the final need not wait for a free compiler
-        self._seconds: deque[float] = deque(maxlen=32)  # that the last measurements took
+        self._seconds: deque[float] = deque(maxlen=32)  # how long the last measurements took
+        self._disturbed = False
 
     def _runs(self, config: Config) -> bool:
         return not self._family.illegal(self._problem, self._key.target, config) and self._measurer.can_measure(config)
@@ -99,21 +63,30 @@ class Engine:
         """Check and time the stored winner again, beside the default, and put no other in its place."""
         if not self._stored:  # another process has withdrawn it
             return
-        yield self._started("verify", 0, 1, 1)
+        yield from self._start("verify", 0, 1, 1)
         yield from (Notice(text) for text in self._measurer.warnings())
         rivals = [self._stored.config, *([self._default] if self._default != self._stored.config else [])]
         while self._stored and (failure := (yield from self._final(rivals, contest=False))):
             rivals.remove(failure.config)
 
-    def _started(self, sampler: str, seed: int, space: int, planned: int) -> Started:
+    def _start(self, sampler: str, seed: int, space: int, planned: int) -> Iterator[Event]:
         measurer, floor = self._measurer, self._measurer.floor()
         self._search = Search(
             uuid.uuid4().hex, self._key, sampler, seed, space, *floor, measurer.compiler, measurer.driver
         )
-        return Started(self._search, planned, tuple(self._trials.values()))
+        yield Started(self._search, planned, tuple(self._trials.values()))
+        if percent := measurer.load_of_others():
+            yield from self._disturbance(f"the GPU was {percent}% busy before the search began")
+
+    def _disturbance(self, evidence: str) -> Iterator[Event]:
+        if not self._disturbed:
+            self._disturbed = True
+            self._measurer.suspect_load()
+            cure = "The next search measures these trials again"
+            yield Disturbed(f"{evidence}, so something else seems to be using it. {cure}")
 
     def _openers(self) -> deque[Config]:
-        """The default, the stored winner and the winners of the nearest shapes, as far as they are untried."""
+        """The configs to try first, unless they were tried: the default, the stored winner and its neighbours'."""
         target = self._key.target
         neighbours = [
             config
@@ -137,7 +110,7 @@ class Engine:
         for config in openers:
             sampler.withhold(config)
         building: dict[Future[Candidate], Config] = {}
-        blind = max(4, planned // 5)  # the most proposals that may be ahead of their results
+        blind = max(4, planned // 5)  # the most configs that the sampler may propose before it is told their times
         ahead = min(blind, measurer.lookahead)
 
         def build_more(wanted: int) -> None:
@@ -151,11 +124,11 @@ class Engine:
             while not measurer.ready():
                 build_more(min(_EARLY_BUILDS, blind, ahead + sum(future.done() for future in building)))
                 time.sleep(0.02)
-            yield self._started(settings.sampler, settings.seed, len(space), planned)
+            yield from self._start(settings.sampler, settings.seed, len(space), planned)
             while building:
                 left = budget - (time.monotonic() - started) - self._reserve()
                 if left <= 0 and len(self._trials) < _LAST_CHANCES and not fastest_first(self._trials.values()):
-                    left = 1.0  # no budget is too short for one result
+                    left = 1.0  # run over the budget rather than end with no result
                 if left <= 0:
                     return
                 done = wait(building, min(left, 1.0), FIRST_COMPLETED).done
@@ -225,7 +198,10 @@ class Engine:
         return list(rivals.values())
 
     def _final(self, rivals: list[Config], contest: bool = True) -> Generator[Event, None, Trial | None]:
-        """Yield the winner, or else return the trial of a rival that failed. A stored winner is the first rival."""
+        """Check the rivals again and time them in turns. Yield the winner, or return the trial of one that failed.
+
+        A stored winner is the first rival. Without `contest` it wins whatever the times are.
+        """
         candidates: list[Candidate] = []
         try:
             futures = [self._built.get(config_id(config)) or self._measurer.build(config) for config in rivals]
@@ -240,26 +216,21 @@ class Engine:
         best = min(range(len(times)), key=lambda i: times[i].us)
         if self._stored and not (contest and beats(times[best], times[0])):
             best = 0
-        if times[best].spread_us > _UNSTEADY * times[best].us:
-            yield Notice("the times are unsteady: if something else was using the GPU, search again with --fresh")
+        if times[best].spread_us > UNSTEADY * times[best].us:
+            yield from self._disturbance("the GPU's times are unsteady")
+        if not 1 / _DRIFT < floor_us / (before := self._search.floor_us) < _DRIFT:
+            yield from self._disturbance(f"the GPU's read floor went from {before:.2f} to {floor_us:.2f} us")
         default_us = next((t.us for t, config in zip(times, rivals, strict=True) if config == self._default), None)
-        trial = self._trial(rivals[best], times[best])
-        winner = winner_of(self._search, trial, default_us)
-        yield replace(winner, floor_us=floor_us, state="final" if contest or not self._stored else self._stored.state)
+        winner = winner_of(self._search, self._trial(rivals[best], times[best]), default_us)
+        yield from self._conclude(replace(winner, floor_us=floor_us), contest)
         return None
 
-
-def winner_of(search: Search, trial: Trial, default_us: float | None) -> Winner:
-    assert trial.us is not None
-    return Winner(
-        key=search.key,
-        config=trial.config,
-        us=trial.us,
-        spread_us=trial.spread_us or 0.0,
-        floor_us=search.floor_us,
-        default_us=default_us,
-        cold_l2=search.cold_l2,
-        source_hash=trial.source_hash,
-        compiler=search.compiler,
-        driver=search.driver,
-    )
+    def _conclude(self, winner: Winner, contest: bool) -> Iterator[Event]:
+        stored = self._stored
+        if self._disturbed and stored and (not contest or stored.status == "ok"):
+            yield Notice("the stored winner stays, with its earlier time")
+            yield stored
+        elif self._disturbed:
+            yield replace(winner, state="disturbed")
+        else:
+            yield replace(winner, state=stored.state) if stored and not contest else winner

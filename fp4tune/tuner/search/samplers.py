@@ -16,7 +16,7 @@ from fp4tune.db.records import config_id
 
 
 class InOrder:
-    """The exhaustive sampler, and the bookkeeping of the others."""
+    """The exhaustive sampler. The others inherit its record of which configs are untried."""
 
     def __init__(self, space: Sequence[Config], seed: int) -> None:
         self._space = space
@@ -58,9 +58,9 @@ class Guided(AtRandom):
     best is often a lone config, one knob away from a good one, and TPE alone passes it by.
     """
 
-    _RANDOM_TRIALS = 12  # before TPE has enough to go on
+    _RANDOM_TRIALS = 12  # configs are drawn at random until TPE has this many results
     _TRIALS_OF_EACH_KERNEL = 4
-    _LEADERS = 3
+    _LEADERS = 3  # how many of the fastest configs are aimed at
     _IN_THE_RUNNING = 1.5  # a kernel whose best is within this of the best of all is explored too
 
     def __init__(self, space: Sequence[Config], seed: int) -> None:
@@ -78,7 +78,7 @@ class Guided(AtRandom):
         }
         self._points = [self._point(config) for config in space]
         self._places = {name: np.array([point.get(name, -1) for point in self._points]) for name in self._values}
-        self._ranking: list[tuple[float, int]] = []  # each time told, with the index of its config
+        self._ranking: list[tuple[float, int]] = []  # each result, with the index of its config
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
@@ -113,7 +113,7 @@ class Guided(AtRandom):
         distance = np.where(kernels[untried] == aim["kernel"], 0.0, math.inf)
         for name, place in aim.items():
             steps = np.abs(self._places[name][untried] - place)
-            distance += np.sqrt(steps) if self._ordered(name) else steps > 0  # one knob far, before two a little
+            distance += np.sqrt(steps) if self._ordered(name) else steps > 0  # favours changing few knobs
         return super()._pick(untried[distance <= distance.min() + 1e-9])
 
     def _leader(self) -> dict[str, int]:
@@ -138,7 +138,7 @@ class Guided(AtRandom):
         point = {"kernel": suggest("kernel")}
         kernel = self._values["kernel"][point["kernel"]]
         point |= {name: suggest(name) for name in self._values if name.startswith(f"{kernel}.")}
-        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # it is the config taken that TPE learns from
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # TPE learns from the config that is tried instead
         return point
 
     def tell(self, config: Config, us: float | None) -> None:

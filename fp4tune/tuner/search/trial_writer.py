@@ -10,7 +10,8 @@ from fp4tune.db.store import Store
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.tuner.measure.measurer import Time
-from fp4tune.tuner.search.engine import Event, Notice, Started, beats, fastest_first, winner_of
+from fp4tune.tuner.search.events import Disturbed, Event, Notice, Started
+from fp4tune.tuner.search.ranking import beats, fastest_first, winner_of
 
 
 @dataclass
@@ -19,10 +20,11 @@ class Run:
 
     problem: Problem
     started: Started | None = None
-    trials: dict[str, Trial] = field(default_factory=dict)  # the last of each config, the resumed ones included
+    trials: dict[str, Trial] = field(default_factory=dict)  # the latest trial of each config, resumed ones included
     notices: list[str] = field(default_factory=list)
     winner: Winner | None = None
     error: Exception | None = None
+    disturbed: bool = False  # something else was using the GPU
 
     @property
     def outcomes(self) -> dict[str, int]:
@@ -38,16 +40,21 @@ class TrialWriter:
         self.runs = {problem: Run(problem) for problem in problems}
 
     def note(self, problem: Problem, event: Event | Exception) -> None:
-        """An exception ends that problem's search, and no other."""
+        """Store an event of a problem's search. An exception ends that search, and no other."""
         run = self.runs[problem]
         if isinstance(event, Started):
             run.started, run.trials = event, {config_id(trial.config): trial for trial in event.resumed}
+            run.disturbed = False
         elif isinstance(event, Trial):
             assert run.started
-            run.trials[config_id(event.config)] = event
+            event = run.trials[config_id(event.config)] = event.marked_disturbed() if run.disturbed else event
             self.store.add_trials(run.started.search, [event])
         elif isinstance(event, Notice):
             run.notices.append(event.text)
+            if isinstance(event, Disturbed):
+                assert run.started
+                run.disturbed = True
+                self.store.mark_disturbed(run.started.search)
         elif isinstance(event, Winner):
             self.store.put_winner(event)
             run.winner = None if event.state == "failed" else event
@@ -66,15 +73,14 @@ class TrialWriter:
                 continue
             key = run.started.search.key
             default = run.trials.get(config_id(get_family(key.problem.family).default(key.problem, key.target)))
-            best = replace(
-                winner_of(run.started.search, ranked[0], default.us if default else None), state="interrupted"
-            )
+            best = winner_of(run.started.search, ranked[0], default.us if default else None)
+            best = replace(best, state="disturbed" if run.disturbed else "interrupted")
             stored = self.store.winner(key)
             if stored and stored.status in SERVING:
                 again = run.trials.get(config_id(stored.config))
                 held = (
                     Time(again.us, again.spread_us or 0.0) if again and again.us else Time(stored.us, stored.spread_us)
                 )
-                if not beats(Time(best.us, best.spread_us), held):
+                if run.disturbed or not beats(Time(best.us, best.spread_us), held):
                     continue
             self.note(run.problem, best)
