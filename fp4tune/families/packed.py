@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-DTYPE = Option("dtype", ("bfloat16", "float16"), "of the activations and the result")
+DTYPE = Option("dtype", ("bfloat16", "float16"), "the type of the activations and the result")
 _LAYOUT_OPTIONS = ("weights", "group_size", "zero_points", "scale_dtype", "scale_range")
 
 
@@ -135,15 +135,19 @@ def _options(formats: tuple[WeightFormat, ...]) -> tuple[Option, ...]:
     group_sizes = sorted({size for each in formats for size in each.group_sizes}, key=lambda size: (not size, size))
     scale_dtypes = sorted({dtype for each in formats for dtype in each.scale_dtypes})
     return (
-        Option("weights", tuple(each.name for each in formats), "their format"),
-        Option("group_size", ("auto", *_group_names(group_sizes)), automatic("group_size")),
+        Option("weights", tuple(each.name for each in formats), "the format of the weights"),
+        Option(
+            "group_size",
+            ("auto", *_group_names(group_sizes)),
+            "the weights that share a scale; " + automatic("group_size"),
+        ),
         Option("zero_points", ("no", "yes"), "whether each group has a zero point"),
-        Option("scale_dtype", ("auto", *scale_dtypes), automatic("scale_dtype")),
+        Option("scale_dtype", ("auto", *scale_dtypes), "the type of the scales; " + automatic("scale_dtype")),
         DTYPE,
         Option(
             "scale_range",
             ("narrow", "wide"),
-            "wide if float16 cannot hold the decoded weights, which is slower",
+            "the range of the scales; wide, which is slower, if float16 cannot hold the decoded weights",
             older="narrow",
         ),
     )

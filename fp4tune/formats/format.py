@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from fp4tune.formats.layout import Layout
 
 # One matrix's plain tensors, as `QuantizedWeight.state_dict` gives them. `codes` is uint8 [n, k / 2], with the low
-# nibble first. `scales` and `zero_points` are [n, groups]. A name that a format adds holds one number.
+# nibble first. `scales` and `zero_points` are [n, groups]. A format may add numbers, such as `global_scale`.
 State = dict[str, "Tensor"]
+BY_ROW = ("codes", "scales", "zero_points")
+SHARED_BY_EXPERTS = ("group_size", "permutation")
 
 
 class PackedScales(NamedTuple):
@@ -50,6 +52,11 @@ class WeightFormat(ABC):
     @property
     def label(self) -> str:
         return self.name.upper()
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """The names in its state that hold one float32 for each matrix, by which all its weights are multiplied."""
+        return tuple(name for name in (*self.required, *self.optional) if name not in (*BY_ROW, *SHARED_BY_EXPERTS))
 
     @abstractmethod
     def recognizes(self, state: State) -> bool:

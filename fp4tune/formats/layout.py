@@ -1,5 +1,6 @@
 """Where the parts of a packed weight lie in its one buffer. packing.py fills it."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -64,7 +65,7 @@ class Layout:
 
     @property
     def scale_bytes(self) -> int:
-        return 1 if self.scale_dtype.startswith("float8") else 4 if self.scale_dtype == "float32" else 2
+        return dtype_bytes(self.scale_dtype)
 
     @property
     def scale_tile_bytes(self) -> int:
@@ -129,6 +130,12 @@ class Layout:
         shape, *variant = text.split()
         *experts, n, k = map(int, shape.split("x"))
         return Layout.of(n, k, *variant, experts=experts[0] if experts else 0)
+
+
+@cache
+def dtype_bytes(name: str) -> int:
+    """The first number in the name of a torch dtype is its width in bits."""
+    return int(re.findall(r"\d+", name)[0]) // 8
 
 
 def require_whole_blocks(k: int) -> None:

@@ -18,10 +18,6 @@ if TYPE_CHECKING:
     from fp4tune.formats.layout import Layout
 
 BLOCK = 32
-LARGEST_BYTE = 252  # 6 * 2^(253 - 127) is beyond float32, and 255 is NaN
-# How far below emax a block with a nonzero code may lie, in powers of two.
-FLOAT16_RANGE = 24  # for float16 to hold its decoded weights. A matrix with blocks further down is wide.
-KERNEL_RANGE = 80  # for any kernel
 _PACKED_EMAX = 254
 
 
@@ -34,6 +30,11 @@ class Mxfp4(WeightFormat):
     k_multiple = BLOCK
     code_order = "block"
     bit_places = E2M1_BIT_PLACES
+
+    largest_byte = 252  # 6 * 2^(253 - 127) is beyond float32, and 255 is NaN
+    # How far below emax a block with a nonzero code may lie, in powers of two.
+    float16_span = 24  # for float16 to hold its decoded weights. A matrix with blocks further down is wide.
+    kernel_span = 80  # for any kernel
 
     def recognizes(self, state: State) -> bool:
         import torch
@@ -50,7 +51,7 @@ class Mxfp4(WeightFormat):
         def round_rows(rows: Tensor) -> State:
             blocks = rows.unflatten(1, (-1, BLOCK))
             largest = blocks.abs().amax(-1)
-            scales = _scale_bytes(largest).clamp(min=max(0, emax - KERNEL_RANGE)).masked_fill(largest == 0, 0)
+            scales = _scale_bytes(largest).clamp(min=max(0, emax - self.kernel_span)).masked_fill(largest == 0, 0)
             return {"codes": round_to_e2m1(blocks, _powers_of_two(scales)), "scales": scales}
 
         return by_chunks(round_rows, matrix)
@@ -66,19 +67,19 @@ class Mxfp4(WeightFormat):
         scales = state["scales"].view(torch.uint8)
         smallest, largest = scales.aminmax()
         emax = int(largest)
-        if emax > LARGEST_BYTE:
+        if emax > self.largest_byte:
             meaning = "NaN" if emax == 255 else f"2^{emax - 127}, at which weights overflow float32"
-            raise ValueError(f"scales holds the E8M0 byte {emax}, which is {meaning}: the limit is {LARGEST_BYTE}")
+            raise ValueError(f"scales holds the E8M0 byte {emax}, which is {meaning}: the limit is {self.largest_byte}")
         spread = emax - int(smallest)
-        if spread > FLOAT16_RANGE:  # writers give a block of zeros any scale, and it needs no range
+        if spread > self.float16_span:  # writers give a block of zeros any scale, and it needs no range
             nonzero = (state["codes"] & 0x77).unflatten(1, (-1, BLOCK // 2)).amax(-1) > 0
             spread = emax - int(scales.masked_fill(~nonzero, emax).min())
-        if spread > KERNEL_RANGE:
+        if spread > self.kernel_span:
             raise ValueError(
                 f"scales has a block with nonzero codes at 2^{emax - spread - 127}, and its largest is "
-                f"2^{emax - 127}: an MXFP4 matrix may span a factor of at most 2^{KERNEL_RANGE}"
+                f"2^{emax - 127}: an MXFP4 matrix may span a factor of at most 2^{self.kernel_span}"
             )
-        return PackedScales(scales + (_PACKED_EMAX - emax), _powers_of_two(largest), spread > FLOAT16_RANGE)
+        return PackedScales(scales + (_PACKED_EMAX - emax), _powers_of_two(largest), spread > self.float16_span)
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         """The plain scales are uint8, as in checkpoints, which any version of safetensors can save."""
@@ -96,7 +97,7 @@ class Mxfp4(WeightFormat):
             return random_bytes(generator, layout.n, layout.groups) % limit
 
         # Most blocks are near the largest, so that they show in a sum. One in eight is anywhere in the range.
-        deepest = KERNEL_RANGE if layout.scale_range == "wide" else FLOAT16_RANGE
+        deepest = self.kernel_span if layout.scale_range == "wide" else self.float16_span
         depths = torch.where(below(8) == 0, below(deepest + 1), below(3))
         emax = 128 - layout.k.bit_length() // 2
         return {"codes": random_bytes(generator, layout.n, layout.k // 2), "scales": emax - depths}
@@ -107,7 +108,7 @@ def _scale_bytes(largest: Tensor) -> Tensor:
     import torch
 
     exponents = (largest.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries
-    return (exponents - 2).clamp(0, LARGEST_BYTE).to(torch.uint8)
+    return (exponents - 2).clamp(0, Mxfp4.largest_byte).to(torch.uint8)
 
 
 def _powers_of_two(scales: Tensor) -> Tensor:

@@ -9,11 +9,8 @@ from torch import Tensor
 
 from fp4tune.checks import dtype_name, require_dtype, require_shape
 from fp4tune.formats import FORMATS, WeightFormat, get_format
-from fp4tune.formats.format import State
-from fp4tune.formats.layout import Layout
-
-BY_ROW = ("codes", "scales", "zero_points")
-SHARED_BY_EXPERTS = ("group_size", "permutation")
+from fp4tune.formats.format import BY_ROW, SHARED_BY_EXPERTS, State
+from fp4tune.formats.layout import Layout, dtype_bytes
 
 
 def as_tensors(given: Mapping[str, Any]) -> State:
@@ -46,7 +43,7 @@ def checked_matrix(state: State, format_name: str | None, device: torch.device) 
         raise ValueError(
             f"codes must have shape [n, k/2] with k a multiple of {format.k_multiple}, not {list(codes.shape)}"
         )
-    if scales.dtype == torch.uint8 and format.scale_dtypes[0].startswith("float8"):
+    if scales.dtype == torch.uint8 and dtype_bytes(format.scale_dtypes[0]) == 1:
         scales = scales.view(getattr(torch, format.scale_dtypes[0]))
     require_dtype("scales", scales, *format.scale_dtypes)
     group_size = format.checked_group_size(int(state["group_size"]) if "group_size" in state else None)
@@ -93,7 +90,7 @@ def split_experts(state: State) -> Iterator[State]:
 
 
 def _format_of(state: State) -> WeightFormat:
-    for format in FORMATS.values():
+    for format in reversed(FORMATS.values()):  # so that a new format need not narrow what the older ones recognize
         if format.recognizes(state):
             return format
     known = "; ".join(f"{' or '.join(each.scale_dtypes)} for {each.label}" for each in FORMATS.values())

@@ -8,15 +8,9 @@ import torch
 from torch import Tensor
 
 from fp4tune.formats import packing
+from fp4tune.formats.format import BY_ROW, SHARED_BY_EXPERTS
 from fp4tune.formats.layout import STRIP, Layout
-from fp4tune.formats.state import (
-    BY_ROW,
-    SHARED_BY_EXPERTS,
-    as_tensors,
-    checked_matrix,
-    checked_permutation,
-    split_experts,
-)
+from fp4tune.formats.state import as_tensors, checked_matrix, checked_permutation, split_experts
 
 _DEQUANTIZE_CHUNKS = 20  # at least: decoding takes up to three times the memory of a chunk's result
 _CHUNK_ELEMENTS = 1 << 23  # at most
