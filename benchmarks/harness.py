@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fp4tune.bench import peers
+from fp4tune.bench.baselines import Humming
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.measure.problem_data import ProblemData
@@ -46,11 +46,10 @@ def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Rep
     return Replay(with_gate if gated else matmul, copies, launches_needed(2 * len(x) * weight.numel()))
 
 
-def humming(problem: Problem, x: torch.Tensor, weight: QuantizedWeight) -> Replay:
-    copies = copies_needed(weight.nbytes)
-    call = peers.Humming(problem, weight, copies).call(x)
-    peers.require_close("Humming", call(0), peers.exact_product(x, weight.dequantize()))
-    return Replay(call, copies)
+def humming(bench: ProblemData) -> Replay:
+    batch, baseline = bench.family.matmuls(bench.problem, bench.arguments), Humming()
+    copies = copies_needed(baseline.weight_bytes(batch[0]))
+    return Replay(baseline.checked_call(batch, copies), copies)
 
 
 def bench_without_bias(problem: Problem) -> ProblemData:

@@ -16,7 +16,7 @@ from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.families import get_family
-from fp4tune.families.linear.kernels import layout_of
+from fp4tune.families.packed import layout_of
 from fp4tune.formats.layout import FEW_TOKENS
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.cubin_cache import cubin_for
@@ -87,7 +87,7 @@ def compare(configs: Mapping[Problem, Config], with_humming: bool) -> None:
         replays = [bench.floor() if few else cublas(x, weight.dequantize().to(x.dtype))]
         replays += (checked_replay(bench, each) for each in (config, default(problem)))
         if with_humming:
-            replays.append(humming(problem, x, weight))
+            replays.append(humming(bench))
         baseline, ours, *others = (timing.us for timing in time_together(replays, 3 if few else 6))
         ratios.append(ours / baseline)
         row(shape_of(problem), baseline, ours, ours / baseline, *others, " ".join(map(str, config.values())))

@@ -1,4 +1,4 @@
-"""The kernels that `fp4tune bench` compares with. Each says which matrix products it takes."""
+"""Other libraries' matrix products, which `fp4tune bench` compares with. Each says which ones it takes."""
 
 import importlib.util
 from abc import ABC, abstractmethod
@@ -8,23 +8,26 @@ import torch
 from torch import Tensor
 
 from fp4tune.bench import peers
-from fp4tune.bench.matmuls import Matmul
 from fp4tune.bench.peers import Call
 from fp4tune.checks import dtype_name
+from fp4tune.codegen.rivals import Matmul, require_close
 from fp4tune.codegen.target import Target
-from fp4tune.families import get_family
+from fp4tune.families.humming import WEIGHT_CONFIGS
+from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import unpack_nibbles
 from fp4tune.formats.swizzle import swizzle_scales
-from fp4tune.formats.weight import QuantizedWeight
 
 
 class Baseline(ABC):
     name: str
-    module = ""  # that it needs, beyond torch
-    package = ""  # that brings the module
+    formats: tuple[str, ...]  # the weight formats that it is given
+    module = ""  # what it imports, besides torch
+    package = ""  # what to install for that module
 
     def refusal(self, matmul: Matmul, target: Target) -> str | None:
         """Why it cannot run this product here, or None if it can."""
+        if matmul.format not in self.formats:
+            return f"fp4tune gives it only {' and '.join(get_format(name).label for name in self.formats)} weights"
         if matmul.state is None:
             return "it needs groups of weights that stay within a row"
         if reason := self._unsuited(matmul, matmul.state, target):
@@ -49,8 +52,15 @@ class Baseline(ABC):
         assert matmul.state
         return matmul.state["codes"].nbytes + matmul.state["scales"].nbytes
 
-    def prepare(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
-        """A function that runs a batch on one of some copies of its weights, and returns each result."""
+    def checked_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
+        """A function that runs a batch on one of some copies of its weights. Raises if a result is wrong."""
+        call, exact = self._batch_call(batch, copies), [peers.exact_product(each.x, each.values) for each in batch]
+        for copy in (0, copies - 1):
+            for result, wanted in zip(call(copy), exact, strict=True):
+                require_close(self.name, result, wanted)
+        return call
+
+    def _batch_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
         calls = [self._call(each, each.x.to(self.dtype(each)), each.state or {}, copies) for each in batch]
         return lambda i: [call(i) for call in calls]
 
@@ -70,9 +80,9 @@ class Cublas(Baseline):
     def weight_bytes(self, matmul: Matmul) -> int:
         return 2 * matmul.values.numel()
 
-    def prepare(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
+    def _batch_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
         if len(batch) == 1:
-            return super().prepare(batch, copies)
+            return super()._batch_call(batch, copies)
         x, weights = (torch.stack([getattr(each, name).to(each.dtype) for each in batch]) for name in ("x", "values"))
         call = peers.cublas_call(x, weights, copies)
         return lambda i: call(i).unbind()
@@ -82,89 +92,103 @@ class Cublas(Baseline):
 
 
 class TorchInt4(Baseline):
-    name = "torch INT4"
+    name, formats = "torch INT4", ("int4",)
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
         n, k = matmul.values.shape
-        if matmul.format != "int4":
-            return "it takes only INT4 weights"
-        if matmul.group_size < 0 or k % matmul.group_size or n % 8:
+        if not matmul.group_size or k % matmul.group_size or n % 8:
             return "it needs whole groups of 32, 64 or 128 weights, and a multiple of 8 rows"
         return None
 
     def dtype(self, matmul: Matmul) -> torch.dtype:
         return torch.bfloat16
 
-    def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        # It wants the high nibble first, and a weight is (code - 8) * scale + offset.
-        codes, scales, group = state["codes"], state["scales"].float(), matmul.group_size
-        tiles = next(count for count in (8, 4, 2) if x.shape[1] % (16 * count) == 0)
-        packed = torch._convert_weight_to_int4pack((codes << 4 | codes >> 4).contiguous(), tiles)
+    @staticmethod
+    def scales_and_offsets(state: dict[str, Tensor]) -> Tensor:
+        """As [groups, n, 2], for a kernel that computes each weight as (code - 8) * scale + offset."""
+        scales = state["scales"].float()
         offsets = (8 - state["zero_points"].float()) * scales if "zero_points" in state else torch.zeros_like(scales)
-        pairs = torch.stack((scales, offsets), -1).transpose(0, 1).to(x.dtype).contiguous()
+        return torch.stack((scales, offsets), -1).transpose(0, 1).to(torch.bfloat16).contiguous()
+
+    def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
+        codes, pairs = state["codes"], self.scales_and_offsets(state)
+        tiles = next(count for count in (8, 4, 2) if x.shape[1] % (16 * count) == 0)
+        packed = torch._convert_weight_to_int4pack((codes << 4 | codes >> 4).contiguous(), tiles)  # high nibble first
         weights = [(packed.clone(), pairs.clone()) for _ in range(copies)]
-        return lambda i: torch._weight_int4pack_mm(x, weights[i][0], group, weights[i][1])
+        return lambda i: torch._weight_int4pack_mm(x, weights[i][0], matmul.group_size, weights[i][1])
 
 
 class Humming(Baseline):
-    name, module, package = "Humming", "humming", "humming-kernels"
+    name, formats, module, package = "Humming", tuple(WEIGHT_CONFIGS), "humming", "humming-kernels"
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
-        if "zero_points" in state or matmul.group_size != peers.HUMMING_FORMATS[matmul.format]["group_size"]:
-            return "of INT4, fp4tune gives it only groups of 128 without zero points"
+        format = get_format(matmul.format)
+        if "zero_points" in state or matmul.group_size != format.group_sizes[0]:
+            return f"of {format.label}, fp4tune gives it only groups of {format.group_sizes[0]} without zero points"
         return None
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        if matmul.format == "int4":
-            state = state | {"scales": state["scales"].to(x.dtype)}
-        layer = get_family("linear").problem((len(x), *matmul.values.shape), weights=matmul.format, dtype=x.dtype)
-        return peers.Humming(layer, QuantizedWeight.from_state_dict(state), copies).call(x)
+        return peers.humming_call(matmul, copies)
+
+
+def _gemlite_nvfp4(matmul: Matmul, x: Tensor, state: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    from gemlite.helper import A16W4_NVFP
+
+    maker, codes, scales = A16W4_NVFP(device=x.device, dtype=x.dtype), state["codes"].clone(), state["scales"].clone()
+    return maker.from_packed_weights(codes, scales=scales, meta_scale=1 / state["global_scale"])
+
+
+def _gemlite_int4(matmul: Matmul, x: Tensor, state: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    from gemlite import DType, GemLiteLinear
+
+    (n, k), dtype = matmul.values.shape, DType.BF16 if x.dtype == torch.bfloat16 else DType.FP16
+    layer = GemLiteLinear(4, matmul.group_size or k, k, n, dtype, dtype)
+    zeros = state["zero_points"].to(x.dtype) if "zero_points" in state else 8
+    return layer.pack(unpack_nibbles(state["codes"]), state["scales"].to(x.dtype, copy=True), zeros)
+
+
+_GEMLITE_LAYERS = {"nvfp4": _gemlite_nvfp4, "int4": _gemlite_int4}
 
 
 class GemLite(Baseline):
     """Written for gemlite 0.6.0."""
 
-    name, module, package = "GemLite", "gemlite", "gemlite"
+    name, formats, module, package = "GemLite", tuple(_GEMLITE_LAYERS), "gemlite", "gemlite"
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
-        if (k := matmul.x.shape[1]) % 32 or k % abs(matmul.group_size):
+        if (k := matmul.x.shape[1]) % 32 or k % (matmul.group_size or k):
             return "it needs k to be a multiple of 32 and of the group size"
         return None
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        from gemlite import DType, GemLiteLinear
-        from gemlite.helper import A16W4_NVFP
-
-        def layer() -> Callable[[Tensor], Tensor]:
-            codes, scales, (n, k) = state["codes"].clone(), state["scales"].clone(), matmul.values.shape
-            if matmul.format == "nvfp4":
-                maker = A16W4_NVFP(device=x.device, dtype=x.dtype)
-                return maker.from_packed_weights(codes, scales=scales, meta_scale=1 / state["global_scale"])
-            dtype = DType.BF16 if x.dtype == torch.bfloat16 else DType.FP16
-            empty = GemLiteLinear(4, k if matmul.group_size < 0 else matmul.group_size, k, n, dtype, dtype)
-            zeros = state["zero_points"].to(x.dtype) if "zero_points" in state else 8
-            return empty.pack(unpack_nibbles(codes), scales.to(x.dtype), zeros)
-
-        layers = [layer() for _ in range(copies)]
+        layers = [_GEMLITE_LAYERS[matmul.format](matmul, x, state) for _ in range(copies)]
         return lambda i: layers[i](x)
 
 
 class ScaledMm(Baseline):
-    name = "torch._scaled_mm"
+    name, formats = "torch._scaled_mm", ("nvfp4",)
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
         n, k = matmul.values.shape
-        if matmul.x_nvfp4 is None:
+        if matmul.x_quantized is None:
             return "it needs both operands in NVFP4"
         if not target.has("fp4_mma"):
             return f"{target.arch} has no FP4 tensor cores"
         return "it needs k to be a multiple of 32, and a multiple of 16 rows" if k % 32 or n % 16 else None
 
+    @staticmethod
+    def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The same values, with each scale's sign moved into its block's codes. cuBLAS's scales have no sign."""
+        bits = scales.view(torch.uint8)
+        flips = ((bits >> 7) * 0x88).repeat_interleave(8, -1)
+        return (codes.view(torch.uint8) ^ flips).contiguous(), (bits & 0x7F).view(scales.dtype)
+
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        assert matmul.x_nvfp4
-        a, sfa = matmul.x_nvfp4[0].view(torch.float4_e2m1fn_x2), swizzle_scales(matmul.x_nvfp4[1])
-        sfb = swizzle_scales(state["scales"])
-        weights = [(state["codes"].clone().view(a.dtype).T, sfb.clone()) for _ in range(copies)]
+        assert matmul.x_quantized
+        a, sfa = self.with_unsigned_scales(*matmul.x_quantized)
+        b, sfb = self.with_unsigned_scales(state["codes"], state["scales"])
+        a, sfa, sfb = a.view(torch.float4_e2m1fn_x2), swizzle_scales(sfa), swizzle_scales(sfb)
+        weights = [(b.clone().view(a.dtype).T, sfb.clone()) for _ in range(copies)]
         return lambda i: torch._scaled_mm(a, weights[i][0], sfa, weights[i][1], out_dtype=x.dtype)
 
 

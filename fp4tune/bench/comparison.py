@@ -1,17 +1,14 @@
 """The dispatched kernel beside the read floor and the baselines: each is checked, and then all are timed in turns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from fp4tune.bench import peers
 from fp4tune.bench.baselines import BASELINES, Baseline
-from fp4tune.bench.matmuls import Matmul, matmuls
 from fp4tune.codegen.kernel import Config
-from fp4tune.codegen.target import Target
+from fp4tune.codegen.rivals import Matmul, Peer
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.runtime import devices
 from fp4tune.runtime.explain import Explanation
@@ -28,7 +25,11 @@ class Entry:
     kind: str  # "fp4tune", "floor" or "baseline"
     us: float | None = None
     spread_us: float | None = None
-    note: str = ""  # why there is no time, or else what was timed
+    note: str = ""  # what was timed, or why there is no time
+
+
+# An entry, with the function that checks its kernel and captures it for timing, or None if it cannot run.
+Contestant = tuple[Entry, Callable[[], timing.Replay] | None]
 
 
 @dataclass(frozen=True)
@@ -54,57 +55,71 @@ def compare(chosen: Explanation, device: int) -> Comparison:
 
 
 def _compare(chosen: Explanation, device: int) -> Comparison:
-    bench, entries, timed = ProblemData(chosen.problem), [], []
+    data = ProblemData(chosen.problem)
+    return Comparison(time_in_turns(contestants(data, chosen, device)), data.cold_l2)
 
-    def enter(entry: Entry, make: Callable[[], timing.Replay]) -> None:
-        entries.append(entry)
-        try:
-            timed.append((entry, make()))
-        except Exception as error:  # another library may raise anything
-            entry.note = f"failed: {_first_line(error)}"
 
-    enter(
+def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator[Contestant]:
+    """Our kernel, the floor, the family's peers, and the baselines for its matrix products."""
+    problem, family = chosen.problem, data.family
+    yield (
         Entry("fp4tune", "fp4tune", note=f"{chosen.source} config"),
-        partial(checked_replay, bench, chosen.config, device),
+        partial(checked_replay, data, chosen.config, device),
     )
     plain = {**chosen.config, "overlap": 0}
-    if chosen.config.get("overlap") and not bench.family.illegal(chosen.problem, chosen.target, plain):
-        note = "each launch waits for the last, as the others' do"
-        enter(Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, bench, plain, device))
-    enter(Entry("read floor", "floor", note="only reads the operands"), bench.floor)
+    if chosen.config.get("overlap") and not family.illegal(problem, chosen.target, plain):
+        note = "without PDL: each launch waits for the last, as the others' do"
+        yield Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, data, plain, device)
+    yield Entry("read floor", "floor", note="only reads the operands"), data.floor
 
-    batch = matmuls(chosen.problem, bench.arguments)
-    exact = [peers.exact_product(each.x, each.values) for each in batch]
-    for baseline in BASELINES:
-        if reason := _refusal(baseline, batch, chosen.target):
-            entries.append(Entry(baseline.name, "baseline", note=reason))
+    peers, batch = family.peers(), family.matmuls(problem, data.arguments)
+    for peer in peers:
+        if reason := peer.refusal(problem):
+            yield Entry(peer.name, "baseline", note=reason), None
         else:
-            enter(Entry(baseline.name, "baseline", note=baseline.note(batch)), partial(_theirs, baseline, batch, exact))
+            yield Entry(peer.name, "baseline", note=peer.note), partial(_peer_replay, peer, data)
+    for baseline in BASELINES if batch or not peers else ():
+        if reason := baseline.refusal(batch[0], chosen.target) if batch else "it does not know this family":
+            yield Entry(baseline.name, "baseline", note=reason), None
+        else:
+            yield (
+                Entry(baseline.name, "baseline", note=baseline.note(batch)),
+                partial(_baseline_replay, baseline, batch),
+            )
 
-    for (entry, _), result in zip(timed, timing.time_together([replay for _, replay in timed], ROUNDS), strict=True):
+
+def time_in_turns(field: Iterable[Contestant], rounds: int = ROUNDS) -> list[Entry]:
+    """Fill in the entries. One that raises, or whose result is wrong, gets a note and no time."""
+    entries, timed = [], []
+    for entry, make_replay in field:
+        entries.append(entry)
+        try:
+            timed += [(entry, make_replay())] if make_replay else []
+        except Exception as error:  # another library may raise anything
+            entry.note = f"failed: {_first_line(error)}"
+    for (entry, _), result in zip(timed, timing.time_together([replay for _, replay in timed], rounds), strict=True):
         entry.us, entry.spread_us = result.us, result.spread_us
-    return Comparison(entries, bench.cold_l2)
+    return entries
 
 
-def _refusal(baseline: Baseline, batch: Sequence[Matmul], target: Target) -> str | None:
-    return baseline.refusal(batch[0], target) if batch else "it does not know this family"
-
-
-def checked_replay(bench: ProblemData, config: Config, device: int = 0) -> timing.Replay:
-    plan = load_plan(bench.problem, config, device)
-    if reason := bench.mismatch(plan):
+def checked_replay(data: ProblemData, config: Config, device: int = 0) -> timing.Replay:
+    plan = load_plan(data.problem, config, device)
+    if reason := data.mismatch(plan):
         raise Fp4tuneError(reason)
-    return bench.replay(plan)
+    return data.replay(plan)
 
 
-def _theirs(baseline: Baseline, batch: Sequence[Matmul], exact: Sequence[Tensor]) -> timing.Replay:
+def _baseline_replay(baseline: Baseline, batch: Sequence[Matmul]) -> timing.Replay:
     copies = timing.copies_needed(sum(map(baseline.weight_bytes, batch)))
-    call = baseline.prepare(batch, copies)
-    for copy in (0, copies - 1):
-        for result, wanted in zip(call(copy), exact, strict=True):
-            peers.require_close(baseline.name, result, wanted)
     flops = sum(2 * len(each.x) * each.values.numel() for each in batch)
-    return timing.Replay(call, copies, timing.launches_needed(flops))
+    return timing.Replay(baseline.checked_call(batch, copies), copies, timing.launches_needed(flops))
+
+
+def _peer_replay(peer: Peer, data: ProblemData) -> timing.Replay:
+    """It cycles through the same calls, and as many copies of the weights, as our kernel does."""
+    copies = [peer.checked_call(data.calls) for _ in range(len(data.copies) // len(data.calls))]
+    launches = timing.launches_needed(data.family.flops(data.problem), data.floor_bytes)
+    return timing.Replay(lambda i: copies[i % len(copies)](i // len(copies)), len(data.copies), launches)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,30 +1,19 @@
-"""Calls into cuBLAS and Humming and the check of their results, which `baselines` and the benchmarks share."""
+"""Calls into cuBLAS and Humming, which `baselines` and the benchmarks share."""
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from fp4tune.codegen.accuracy import product
-from fp4tune.codegen.problem import Problem
-from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.codegen.rivals import Matmul
+from fp4tune.families.humming import WEIGHT_CONFIGS
 
-HUMMING_FORMATS: dict[str, dict[str, Any]] = {
-    "int4": {"dtype": "uint4", "group_size": 128},
-    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-}
 Call = Callable[[int], torch.Tensor]  # runs on one of the copies of the weights, and returns the result
-TOLERANCE = 1e-2  # of the result's norm: these kernels round weights, and some of them sums, to 16 bits
 
 
 def exact_product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return product(x.double(), len(values), lambda rows: values[rows].double(), 0).exact
-
-
-def require_close(name: str, result: torch.Tensor, exact: torch.Tensor) -> None:
-    if not (error := float((result - exact).norm() / exact.norm())) < TOLERANCE:
-        raise RuntimeError(f"{name}'s result is off by {error:.2g} of its norm")
 
 
 def cublas_call(x: torch.Tensor, weight: torch.Tensor, copies: int) -> Call:
@@ -34,34 +23,32 @@ def cublas_call(x: torch.Tensor, weight: torch.Tensor, copies: int) -> Call:
     return lambda i: multiply(x, weights[i].mT, out=out)
 
 
-class Humming:
-    """Copies of one weight in Humming's layout (humming-kernels 0.1.21.post1)."""
+def humming_call(matmul: Matmul, copies: int) -> Call:
+    """The kernel that Humming's own heuristics pick, on copies of the weight in its layout."""
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
-    def __init__(self, problem: Problem, weight: QuantizedWeight, copies: int) -> None:
-        from humming.layer import HummingLayer
-
-        state, dtype = weight.state_dict(), getattr(torch, problem.option("dtype"))
-        tensors = {"weight": state["codes"].view(torch.int32), "weight_scale": state["scales"]}
-        if weight.format == "nvfp4":
+    assert matmul.state
+    x, state, (n, k), layers = matmul.x.to(matmul.dtype), matmul.state, matmul.values.shape, []
+    for _ in range(copies):
+        config = {**WEIGHT_CONFIGS[matmul.format], "group_size": matmul.group_size}
+        layer = HummingLayer(shape_n=n, shape_k=k, torch_dtype=x.dtype, weight_config=config).cuda()
+        scales, dtype = state["scales"], layer.weight_scale.dtype
+        tensors = {
+            "weight": state["codes"].view(torch.int32),
+            "weight_scale": scales.view(dtype) if scales.element_size() == 1 else scales.to(dtype),
+        }
+        if "global_scale" in state:
             tensors["weight_scale_2"] = state["global_scale"].reshape(1)
-        self.rows, self.layers = problem["n"], []
-        for _ in range(copies):
-            config = dict(HUMMING_FORMATS[weight.format])
-            layer = HummingLayer(shape_n=problem["n"], shape_k=problem["k"], torch_dtype=dtype, weight_config=config)
-            layer.cuda().load_from_tensors({name: tensor.clone() for name, tensor in tensors.items()})
-            layer.transform()
-            self.layers.append(layer)
+        layer.load_from_tensors({name: tensor.clone() for name, tensor in tensors.items()})
+        layer.transform()
+        layers.append(layer)
+    ranges = get_heuristics_config(layers[0].humming_config)
+    tuning = json.dumps(next(each for low, high, each in ranges if low < len(x) <= high))
+    out = x.new_empty(len(x), n)
 
-    def call(self, x: torch.Tensor) -> Call:
-        """The kernel that Humming's own heuristics pick for x."""
-        from humming.tune import get_heuristics_config
+    def call(i: int) -> torch.Tensor:
+        layers[i](x, outputs=out, tuning_config=tuning)
+        return out
 
-        ranges = get_heuristics_config(self.layers[0].humming_config)
-        config = json.dumps(next(config for low, high, config in ranges if low < len(x) <= high))
-        out = x.new_empty(len(x), self.rows)
-
-        def call(i: int) -> torch.Tensor:
-            self.layers[i](x, outputs=out, tuning_config=config)
-            return out
-
-        return call
+    return call

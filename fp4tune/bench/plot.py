@@ -1,4 +1,4 @@
-"""What `fp4tune bench --json` prints, as a picture."""
+"""A bar chart of the results of `fp4tune bench`, drawn from their JSON form."""
 
 import importlib.util
 import io
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fp4tune.errors import Fp4tuneError
+from fp4tune.families import get_family
 from fp4tune.files import require_output, write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -45,10 +46,12 @@ def plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 
 def _title(result: Mapping[str, Any]) -> str:
+    """An option is left out if it is off, or has the value that problems had before the option existed."""
+    older = {option.name: option.older for option in get_family(result["family"]).options}
     shape = "x".join(map(str, result["shape"].values()))
     words = (
         name if value == "yes" else f"{name} {value}" if value.isdigit() else value
         for name, value in result["variant"].items()
-        if value != "no"
+        if value not in ("no", older[name])
     )
     return f"{result['family']} {shape}\n{', '.join(dict.fromkeys(words))}".strip()

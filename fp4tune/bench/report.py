@@ -32,12 +32,12 @@ class KnobEffect:
 
     @property
     def stake(self) -> float:
-        """What fixing this knob at its worst value costs."""
+        """The slowdown that this knob's worst value causes, with the other knobs at their best."""
         return max(self.ratios.values())
 
 
 def knob_effects(trials: Iterable[Trial]) -> list[KnobEffect]:
-    """Knobs that took several values, the one with the most at stake first."""
+    """The knobs that were tried with several values, ordered by how much they change the time."""
     timed = [(trial.config, trial.us) for trial in trials if trial.us]
     several = len({config["kernel"] for config, _ in timed}) > 1
     times: dict[str, dict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -55,7 +55,7 @@ def knob_effects(trials: Iterable[Trial]) -> list[KnobEffect]:
 
 
 def _chart(draw: Callable[[Any], None]) -> str:
-    """A data: address of an SVG image."""
+    """A chart as an SVG image in a data: URL, so that the page needs no other file."""
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -1,4 +1,4 @@
-"""Results go to standard output, and all else to standard error."""
+"""How the commands print. Results go to standard output, and everything else to standard error."""
 
 import json
 import sys

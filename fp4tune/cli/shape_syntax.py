@@ -97,7 +97,7 @@ class ShapeParser:
                 break
         family = get_family(row.get("family", self._family)).name
         # A column that one family alone has, such as `activation`, means something else in another family's row.
-        for name in set(row) - self._columns_of[family]:
+        for name in sorted(set(row) - self._columns_of[family]):
             if sum(name in columns for columns in self._columns_of.values()) == 1:
                 self._note(f"ignoring the column {name} for {family}")
                 del row[name]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from fp4tune.cli.shape_file import MOST_BYTES, read_shape_file, read_shapes
+from fp4tune.families import get_family
 
 BOTH = ["nvfp4-gemv m=7168 k=16384 l=1", "nvfp4-gemv m=4096 k=7168 l=8"]
 
@@ -61,6 +62,25 @@ def test_a_line_overrides_the_command_lines_family_and_variant():
     expected = [f"int4-gemv m=64 k=128 dtype={each}" for each in ("bfloat16", "float16")]
     for content in (table, lines):
         assert read(content, "int4-gemv", dtype="bf16") == [*expected, "nvfp4-gemv m=64 k=128 l=1"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "moe 1x768x2048x128x8 weights=mxfp4 activation=gelu_tanh",
+        "MoE experts=128, top=8, m=1, n=768, k=2048, weights: MXFP4, activation: gelu_tanh",
+        "Layer,Family,M,N,K,Experts,Top,Weights,Activation\nblock #3,moe,1,768,2048,128,8,mxfp4,gelu_tanh",
+    ],
+)
+def test_expert_layers(content):
+    problem = get_family("moe").problem((1, 768, 2048, 128, 8), weights="mxfp4", activation="gelu_tanh")
+    assert read(content) == read(str(problem)) == [str(problem)]
+
+
+def test_a_column_that_only_expert_layers_have_is_ignored_for_other_families():
+    found = read_shapes(b"m,n,k,activation,experts\n1,64,128,gelu,8\n1,32,128,,8\n", "f", "linear", {})
+    assert [each["n"] for each in found.problems] == [64, 32]
+    assert found.notes == [f"f, line 2: ignoring the column {name} for linear" for name in ("activation", "experts")]
 
 
 @pytest.mark.parametrize(

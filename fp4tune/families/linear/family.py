@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fp4tune.codegen.accuracy import Expected
+    from fp4tune.codegen.rivals import Matmul
 
 
 class DenseFamily(PackedFamily):
@@ -85,6 +86,11 @@ class DenseFamily(PackedFamily):
             return Binding(None, (), shape, strides, x.dtype)
         problem = self.problem((tokens, layout.n, layout.k), dtype=x.dtype, **layout.variant)
         return Binding(problem, (tokens, token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
+
+    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
+        from fp4tune.families.linear.matmuls import matmul
+
+        return [matmul(example.inputs[0], example.inputs[1 : 1 + len(self.matrices)], layout_of(problem))]
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         import torch

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from fp4tune.codegen.accuracy import Expected
+    from fp4tune.codegen.rivals import Matmul
 
 ROWS = Knob("rows", (1, 2, 4, 8), "rows that a warp multiplies by each piece of the vector")
 
@@ -139,6 +140,12 @@ class Nvfp4Gemv(Family):
         strides = output_strides(out, shape, (1, 1, a.rows)[: len(shape)], "float16")
         integers = (a.code_stride, b.code_stride, a.scale_stride, b.scale_stride, strides[0], strides[-1])
         return Binding(self.problem((a.rows, a.k, a.l)) if a.rows else None, integers, shape, strides, torch.float16)
+
+    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
+        from fp4tune.families.nvfp4_matmuls import matmuls
+
+        a, b, sfa, sfb = example.inputs[:4]
+        return matmuls((b, sfb), [(a, sfa)])
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         m, k, l = problem["m"], problem["k"], problem["l"]

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4tune.bench.peers import require_close
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.rivals import Peer, require_close
+from fp4tune.families.humming import WEIGHT_CONFIGS
 from fp4tune.families.moe import reference
 from fp4tune.families.moe.shapes import Description, layouts_of
 from fp4tune.formats.layout import Layout
@@ -24,11 +25,6 @@ from fp4tune.formats.weight import QuantizedWeight
 
 NOTE = "without sorting the tokens"
 _INDEXED = json.dumps({"gemm_type": "indexed"})
-_FORMATS = {
-    "int4": {"dtype": "uint4"},
-    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
-}
 _CHECKED_TOKENS = slice(-2, None)
 
 
@@ -92,7 +88,7 @@ class HummingExperts:
 
     def checked_call(self, calls: Sequence[Arguments]) -> Callable[[int], Tensor]:
         """A function that runs one of some calls, which differ only in their tokens and routings."""
-        from fp4tune.bench import moe_peer_kernels
+        from fp4tune.families.moe import peer_kernels
 
         (first, second), (tokens, top) = self._products, calls[0].inputs[4].shape
         configs, empty = self._configs(tokens * top), calls[0].inputs[0].new_empty
@@ -107,15 +103,25 @@ class HummingExperts:
 
         def call(i: int) -> Tensor:
             first(calls[i].inputs[0], outputs=wide, top_k=top, **prepared[i][0])
-            moe_peer_kernels.activate(wide, inner, self._layer.activation, calls[i].factors[0])
+            peer_kernels.activate(wide, inner, self._layer.activation, calls[i].factors[0])
             second(inner, outputs=results, top_k=1, **prepared[i][1])
-            moe_peer_kernels.weighted_sum(results, calls[i].inputs[5], out)
+            peer_kernels.weighted_sum(results, calls[i].inputs[5], out)
             return out
 
         x, _, *rest = calls[-1].inputs
         exact = reference.expected(calls[-1]._replace(inputs=(x, self._up, *rest)), _CHECKED_TOKENS).exact
         require_close("Humming", call(len(calls) - 1)[_CHECKED_TOKENS], exact)
         return call
+
+
+class HummingPeer(Peer):
+    name, note = "Humming", NOTE
+
+    def refusal(self, problem: Problem) -> str | None:
+        return refusal(problem)
+
+    def checked_call(self, calls: Sequence[Arguments]) -> Callable[[int], Tensor]:
+        return HummingExperts(calls[0]).checked_call(calls)
 
 
 def _product(layout: Layout, states: list[dict[str, Tensor]], biases: list[Tensor], dtype: torch.dtype) -> Any:
@@ -129,7 +135,7 @@ def _product(layout: Layout, states: list[dict[str, Tensor]], biases: list[Tenso
         layer = HummingLayer(
             shape_n=len(states) * layout.n,
             shape_k=layout.k,
-            weight_config={**_FORMATS[layout.format], "group_size": layout.group_size},
+            weight_config={**WEIGHT_CONFIGS[layout.format], "group_size": layout.group_size},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
             num_experts=layout.experts,
