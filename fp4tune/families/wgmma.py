@@ -1,4 +1,4 @@
-"""The Hopper pipeline in wgmma_pipeline.cu.j2, which every family that multiplies many tokens shares."""
+"""The main loop in templates/wgmma, which every family that multiplies many tokens shares."""
 
 import math
 from abc import abstractmethod
@@ -6,24 +6,47 @@ from abc import abstractmethod
 from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.formats.layout import CODE_BYTES
 from fp4tune.integers import ceil_div, round_up
 
-TOKENS = Knob("tokens", (16, 32, 64, 128, 192, 256), "tokens in a tile")
+TOKENS = Knob("tokens", (16, 32, 64, 128, 192, 256), "tokens in a tile, which is wgmma's N")
+GROUPS = Knob("groups", (1, 2, 3), "consumer warpgroups, each with 64 rows of weights")
+STAGES = Knob("stages", (2, 3, 4, 5, 6), "pipeline stages of activations")
+WEIGHT_STAGES = Knob("weight_stages", (2, 3, 4, 6), "pipeline stages of weights, each of one chunk")
+UNROLL = Knob("unroll", (2, 4, 8), "k-blocks of 64 in a chunk of weights")
 KNOBS = (
     TOKENS,
-    Knob("groups", (1, 2, 3), "consumer warp groups, each with 64 rows of weights"),
-    Knob("stages", (2, 3, 4, 5, 6), "of activations in shared memory"),
-    Knob("weight_stages", (2, 3, 4, 6), "chunks of weights in shared memory"),
-    Knob("unroll", (2, 4, 8), "panels of 64 k in a chunk"),
-    Knob("multicast", (1, 2), "blocks in a cluster that share their activations"),
-    Knob("split", (1, 2, 3, 4, 8), "blocks in a cluster that share a tile's k"),
-    Knob("persistent", (0, 1), "one block for each SM, which loops over tiles"),
+    GROUPS,
+    STAGES,
+    WEIGHT_STAGES,
+    UNROLL,
+    Knob("multicast", (1, 2), "blocks in a cluster that share their activations by TMA multicast"),
+    Knob("split", (1, 2, 3, 4, 8), "split-K: blocks in a cluster that share one tile's k"),
+    Knob("persistent", (0, 1), "launch one block for each SM, which loops over tiles"),
 )
+MOST_ACCUMULATORS = 576  # tokens times warpgroups, beyond which the register file is too small
 
 
 def _span(config: Config) -> int:
-    """Panels in a stage of activations."""
+    """The k-blocks in a stage of activations."""
     return min(config["unroll"] // 2, ceil_div(128, config["tokens"]))
+
+
+def packed_chunk_bytes(config: Config, scale_tile_bytes: int) -> int:
+    """The size of `PackedChunk`."""
+    return 4 * config["groups"] * config["unroll"] * (CODE_BYTES + scale_tile_bytes)
+
+
+def shared_bytes(config: Config, chunk_bytes: int, *, gated: bool) -> int:
+    """The size of the main loop's `Shared`. The templates assert that this is enough."""
+    tokens, groups, split = config["tokens"], config["groups"], config.get("split", 1)
+    owned = tokens // math.gcd(tokens // 8, split)
+    activations = config["stages"] * _span(config) * tokens * 128
+    stages = round_up(activations + config["weight_stages"] * chunk_bytes, 1024)
+    inbox = 256 * (split - 1) * owned * groups
+    results = 2 * math.gcd(owned, 64) * groups * (40 if gated else 72)
+    barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
+    return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + round_up(results + barriers, 1024)
 
 
 class WgmmaKernel(TemplateKernel):
@@ -42,15 +65,7 @@ class WgmmaKernel(TemplateKernel):
         return dict(problem.dims).get("l", 1) * ceil_div(problem["m"], config["tokens"]) * columns
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
-        """The size of the template's `Shared`, which asserts that this is enough."""
-        tokens, groups, split = config["tokens"], config["groups"], config["split"]
-        owned = tokens // math.gcd(tokens // 8, split)
-        panels = config["stages"] * _span(config) * tokens * 128
-        stages = round_up(panels + config["weight_stages"] * self.chunk_bytes(problem, config), 1024)
-        inbox = 256 * (split - 1) * owned * groups
-        results = 2 * math.gcd(owned, 64) * (self._columns(config) + 8 * groups)
-        barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
-        return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + round_up(results + barriers, 1024)
+        return shared_bytes(config, self.chunk_bytes(problem, config), gated=self.gated)
 
     def launch(self, function: str, problem: Problem, target: Target, config: Config, *, overlap: bool) -> Launch:
         cluster, blocks = config["multicast"] * config["split"], self.tiles(problem, config) * config["split"]
@@ -60,10 +75,10 @@ class WgmmaKernel(TemplateKernel):
         return Launch(function, (blocks, 1, 1), threads, shared, cluster, overlap)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if target.arch != "sm_90a":
+        if not target.has("wgmma"):
             return f"{target.arch} has no wgmma"
-        if config["tokens"] * config["groups"] > 576:
-            return "the sums would not fit in registers"
+        if config["tokens"] * config["groups"] > MOST_ACCUMULATORS:
+            return "the accumulators would not fit in registers"
         if config["split"] > 1 and (config["multicast"] > 1 or config["persistent"]):
             return "a split of k goes with neither multicast nor persistent blocks"
         if config["split"] > ceil_div(problem["k"], 64 * config["unroll"]):
@@ -98,20 +113,20 @@ class WgmmaKernel(TemplateKernel):
             <= config["stages"] * _span(config)
             <= config["weight_stages"] * config["unroll"]
         ):
-            return "the two rings are out of proportion"
+            return "the two pipelines are out of proportion"
         return None
 
     def estimate(self, problem: Problem, target: Target, config: Config) -> float:
         """A rough time in cycles, good enough to choose a default tile and split."""
         tokens, groups, split = config["tokens"], config["groups"], config["split"]
         waves = ceil_div(self.tiles(problem, config) * split, target.usable_sms(split))
-        # Decoding adds to the tensor cores' time. Else the L2 sets the pace, or the latencies of a lone group.
-        weights = 290 if config.get("vector") == 8 else 145  # narrow copies take the decoding warps' turns
-        panel = max((2 * tokens + weights) * groups, 3.2 * tokens, 2 * tokens + 240)
+        # A k-block takes the longest of: wgmma plus decoding, the L2's delivery of x, and one warpgroup's latencies.
+        weights = 290 if config.get("vector") == 8 else 145  # narrow copies take issue slots from the decoding warps
+        k_block = max((2 * tokens + weights) * groups, 3.2 * tokens, 2 * tokens + 240)
         finish = 500 + 6 * tokens * groups + 60 * split + (430 + 5 * tokens * groups) * (split > 1)
-        finish += 15 * tokens * groups * (split > 2 and tokens > 64)  # so many sums must wait for room
-        finish += 65 * (split == 3)  # which leaves all the finishing to one block
-        return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * panel + finish)
+        finish += 15 * tokens * groups * (split > 2 and tokens > 64)  # a large inbox must wait for the stages' room
+        finish += 65 * (split == 3)  # a split in three leaves the whole epilogue to one block
+        return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * k_block + finish)
 
     def default(self, problem: Problem, target: Target, **others: int) -> Config:
         def configure(tokens: int, groups: int, split: int) -> Config:

@@ -19,33 +19,33 @@ def default(mma: MmaKernel, ring: RingKernel, problem: Problem, target: Target) 
 
 
 def _in_registers(mma: MmaKernel, problem: Problem, target: Target) -> Config | None:
-    all_tiles, all_steps, loads = mma.tiles(problem), layout_of(problem).k_tiles, {"vector": 16, "cache": "wide"}
-    if all_steps <= 2 and all_tiles > 16 * target.sms:  # too short to share among warps
-        return mma.fitted(problem, target, tiles=2, k_warps=1, unroll=1, prefetch=all_steps - 1, split=1, **loads)
-    if all_tiles > 1.4 * target.sms or all_steps > 400:
+    all_tiles, all_k_tiles, loads = mma.tiles(problem), layout_of(problem).k_tiles, {"vector": 16, "cache": "wide"}
+    if all_k_tiles <= 2 and all_tiles > 16 * target.sms:  # too short to share among warps
+        return mma.fitted(problem, target, tiles=2, k_warps=1, unroll=1, prefetch=all_k_tiles - 1, split=1, **loads)
+    if all_tiles > 1.4 * target.sms or all_k_tiles > 400:
         return None
-    # A cluster cuts k so fine that a warp has about one turn.
-    tiles = 2 if all_tiles > 16 and all_tiles * all_steps > 8 * target.sms else 1
+    # Split-K within a cluster cuts k so fine that a warp has about one iteration.
+    tiles = 2 if all_tiles > 16 and all_tiles * all_k_tiles > 8 * target.sms else 1
     blocks = ceil_div(all_tiles, tiles)
-    split = gemv.at_most(min(gemv.LARGEST_CLUSTER, all_steps / 3, 4 * target.sms / blocks), gemv.SPLIT)
-    steps = ceil_div(all_steps, split)
-    k_warps = 16 if steps > 16 or blocks * split <= target.sms / 2 else 8
-    unroll = 2 if steps > k_warps else 1
-    knobs = {"tiles": tiles, "k_warps": k_warps, "unroll": unroll, "prefetch": int(steps > k_warps * unroll)}
+    split = gemv.at_most(min(gemv.LARGEST_CLUSTER, all_k_tiles / 3, 4 * target.sms / blocks), gemv.SPLIT)
+    k_tiles = ceil_div(all_k_tiles, split)
+    k_warps = 16 if k_tiles > 16 or blocks * split <= target.sms / 2 else 8
+    unroll = 2 if k_tiles > k_warps else 1
+    knobs = {"tiles": tiles, "k_warps": k_warps, "unroll": unroll, "prefetch": int(k_tiles > k_warps * unroll)}
     return mma.fitted(problem, target, split=split, **knobs, **loads)
 
 
 def _in_a_ring(ring: RingKernel, problem: Problem, target: Target) -> Config | None:
-    m, tiles, steps = problem["m"], ring.tiles(problem), layout_of(problem).k_tiles
+    m, tiles, k_tiles = problem["m"], ring.tiles(problem), layout_of(problem).k_tiles
     blocks, knobs = tiles * ceil_div(m, 32), {"tokens": min(m, 32), "stages": 3 if m <= 16 else 2}
-    if m <= FEW_TOKENS and steps <= 3 and tiles > 8 * target.sms:  # too short to share among warps
-        row_warps = 6 if m > 16 and 20 * target.sms < blocks <= 24 * target.sms else 4  # then two blocks on each SM
+    if m <= FEW_TOKENS and k_tiles <= 3 and tiles > 8 * target.sms:  # too short to share among warps
+        row_warps = 6 if m > 16 and 20 * target.sms < blocks <= 24 * target.sms else 4  # 6 puts two blocks on each SM
         return ring.fitted(problem, target, tiles=2, row_warps=row_warps, k_warps=1, split=1, **knobs)
-    # Else a tile has its own blocks, if that leaves no SM more than one, or if wgmma would be mostly idle.
+    # Otherwise a tile has its own blocks, if that leaves no SM more than one, or if wgmma would be mostly idle.
     if m <= 16:
-        split = gemv.at_most(min(gemv.LARGEST_CLUSTER, steps / 6, 1.5 * target.sms / blocks), gemv.SPLIT)
-        k_warps, suits = 16, blocks * split <= target.sms and blocks * steps <= 54 * target.sms
+        split = gemv.at_most(min(gemv.LARGEST_CLUSTER, k_tiles / 6, 1.5 * target.sms / blocks), gemv.SPLIT)
+        k_warps, suits = 16, blocks * split <= target.sms and blocks * k_tiles <= 54 * target.sms
     else:
-        split = gemv.at_most(min(16, steps / 3, 1.5 * target.sms / blocks), gemv.SPLIT)
-        k_warps, suits = 8 if blocks * split <= target.sms else 4, blocks <= (target.sms if steps <= 4 else 12)
+        split = gemv.at_most(min(16, k_tiles / 3, 1.5 * target.sms / blocks), gemv.SPLIT)
+        k_warps, suits = 8 if blocks * split <= target.sms else 4, blocks <= (target.sms if k_tiles <= 4 else 12)
     return ring.fitted(problem, target, tiles=1, row_warps=1, k_warps=k_warps, split=split, **knobs) if suits else None

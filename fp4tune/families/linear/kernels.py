@@ -13,7 +13,7 @@ from fp4tune.families.packed import layout_of
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS
 from fp4tune.integers import ceil_div, round_up
 
-OVERLAP = Knob("overlap", (0, 1), "start while the kernel before still runs, and fetch weights meanwhile")
+OVERLAP = Knob("overlap", (0, 1), "programmatic dependent launch (PDL): fetch weights while the previous kernel runs")
 _TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
 _TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
 _SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
@@ -44,10 +44,10 @@ class FewTokensKernel(TemplateKernel):
         return across * ceil_div(problem["m"], config["tokens"])
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if config["overlap"] and target.capability < 90:
-            return f"{target.arch} cannot overlap launches"
+        if config["overlap"] and not target.has("pdl"):
+            return f"{target.arch} has no programmatic dependent launch"
         if config["tokens"] * config["tiles"] > 128:
-            return "the sums would not fit in registers"
+            return "the accumulators would not fit in registers"
         return None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
@@ -59,7 +59,7 @@ class FewTokensKernel(TemplateKernel):
             return "a smaller block holds all the rows"
         if gemv.is_large(problem["n"] * problem["k"], target):
             waves, warps = blocks * config["split"] / target.sms, config["k_warps"] * config.get("row_warps", 1)
-            if target.arch == "sm_90a" and m > FEW_TOKENS:
+            if target.has("wgmma") and m > FEW_TOKENS:
                 return "wgmma is far faster on this many tokens"
             if waves < 0.7 * math.ceil(waves) and (tiles > 1 or config["split"] > 1):
                 return "the blocks would leave too many SMs idle"
@@ -79,19 +79,19 @@ class FewTokensKernel(TemplateKernel):
 
     def share(self, problem: Problem, target: Target) -> Share:
         """The division of the weights that gives the busiest SM least to load, at a price for each split."""
-        steps, tokens = layout_of(problem).k_tiles, min(problem["m"], 16)
+        k_tiles, tokens = layout_of(problem).k_tiles, min(problem["m"], 16)
         tiles = self.tiles(problem) * ceil_div(problem["m"], 64)
         shares = [
             Share(ceil_div(tiles, max(1, target.usable_sms(split) // split)), split)
             for split in (1, 2, 4, 8, 16)
-            if split == 1 or steps >= (10 if gemv.can_cluster(target, split) else 16) * split
+            if split == 1 or k_tiles >= (10 if gemv.can_cluster(target, split) else 16) * split
         ]
-        # A step of 16 tokens takes about as long to load as one of a tile.
+        # A k-tile of 16 tokens takes about as long to load as a k-tile of 16 rows of weights.
         return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
 
     def fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
         """A config with these knobs, and only the warps that k and memory allow."""
-        config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.capability >= 90)}
+        config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.has("pdl"))}
         config |= knobs
         loads = ceil_div(layout_of(problem).k_tiles, config.get("unroll", 1) * config["split"])
         config["k_warps"] = min(config["k_warps"], gemv.at_least(loads, gemv.K_WARPS))
@@ -110,7 +110,9 @@ class MmaKernel(FewTokensKernel):
         gemv.UNROLL,
         replace(gemv.VECTOR, values=(8, 16)),
         replace(gemv.CACHE, doc=f"{gemv.CACHE.doc}. With bypass, 8 tokens or more skip L1 too"),
-        Knob("prefetch", (0, 1, 2), "load the next turn: 0 after this one's work, 1 during it, 2 before it"),
+        Knob(
+            "prefetch", (0, 1, 2), "load the next iteration's weights: 0 after this one's mma, 1 during it, 2 before it"
+        ),
         _SPLIT,
         OVERLAP,
     )
@@ -121,7 +123,7 @@ class MmaKernel(FewTokensKernel):
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         tiles, loaded = config["tiles"], config["unroll"] * (1 + bool(config["prefetch"]))
         if tiles * loaded > 8 or (tiles * (config["tokens"] + 8 * loaded) > 96 and config["k_warps"] > 8):
-            return "the loads and sums would take too many registers"
+            return "the loads and accumulators would take too many registers"
         if gemv.is_large(problem["n"] * problem["k"], target) and (config["vector"] < 16 or config["cache"] == "plain"):
             return "a matrix this large needs the widest loads"
         return super().wasteful(problem, target, config)
@@ -133,11 +135,11 @@ class MmaKernel(FewTokensKernel):
     def _light(self, problem: Problem, target: Target) -> dict[str, int]:
         """Blocks of one tile, several of which fit on an SM."""
         tiles, split = self.share(problem, target)
-        steps = ceil_div(layout_of(problem).k_tiles, split)
+        k_tiles = ceil_div(layout_of(problem).k_tiles, split)
         k_warps = 16 if self.tiles(problem) <= (2 if split > 1 else 2.6) * target.sms else 8
-        long = steps > 8 * k_warps
-        unroll = 2 if not long and steps > (4 if tiles > 4 else k_warps) else 1
-        if tiles == 1 and split > 1 and steps > 32 and gemv.can_cluster(target, 2 * split):
+        long = k_tiles > 8 * k_warps
+        unroll = 2 if not long and k_tiles > (4 if tiles > 4 else k_warps) else 1
+        if tiles == 1 and split > 1 and k_tiles > 32 and gemv.can_cluster(target, 2 * split):
             split, unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
         return {"tiles": 1, "k_warps": k_warps, "unroll": unroll, "prefetch": int(long), "split": split}
 
@@ -146,9 +148,9 @@ class MmaKernel(FewTokensKernel):
         m, (tiles, split) = problem["m"], self.share(problem, target)
         if tiles > 2:  # a split would only add blocks
             tiles, split = ceil_div(self.tiles(problem), target.sms), 1
-        steps, k_warps = ceil_div(layout_of(problem).k_tiles, split), 16 if m <= (32 if tiles == 1 else 16) else 8
-        # INT4's second set of sums leaves no registers for ptxas to overlap the turns of a loop in.
-        prefetch = 2 if problem.option("weights") == "int4" and steps > 2 * k_warps else int(steps > k_warps)
+        k_tiles, k_warps = ceil_div(layout_of(problem).k_tiles, split), 16 if m <= (32 if tiles == 1 else 16) else 8
+        # Scaling after the mma takes a second set of accumulators, so ptxas has no registers to overlap iterations.
+        prefetch = 2 if problem.option("weights") == "int4" and k_tiles > 2 * k_warps else int(k_tiles > k_warps)
         tiles = 3 if tiles == 3 and m <= 16 else min(2, tiles)
         return {"tiles": tiles, "k_warps": k_warps, "unroll": 1, "prefetch": prefetch, "split": split}
 
@@ -161,7 +163,7 @@ class RingKernel(FewTokensKernel):
         _TILES,
         Knob("row_warps", (1, 2, 3, 4, 5, 6, 7, 8), "warps that take other tiles and share their activations"),
         gemv.K_WARPS,
-        Knob("stages", (2, 3, 4), "turns that shared memory holds"),
+        Knob("stages", (2, 3, 4), "stages of the cp.async pipeline"),
         _SPLIT,
         OVERLAP,
     )
@@ -204,9 +206,11 @@ class WgmmaKernel(wgmma.WgmmaKernel):
         self.gated = gated
 
     def chunk_bytes(self, problem: Problem, config: Config) -> int:
-        return 4 * config["groups"] * config["unroll"] * (CODE_BYTES + layout_of(problem).scale_tile_bytes)
+        return wgmma.packed_chunk_bytes(config, layout_of(problem).scale_tile_bytes)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if dict(problem.variant).get("scale_range") == "wide":
+            return "wgmma cannot multiply float16 activations by weights that need bfloat16's range"
         if problem["m"] <= FEW_TOKENS < config["tokens"]:
             return "the tile is wider than the problem has tokens"
         return super().illegal(problem, target, config)

@@ -48,3 +48,26 @@ INLINE float silu(float v) { return v * rcp_approx(1.f + ex2_approx(-1.44269504f
 
 // Two E4M3 scales, times 2^7, as a pair of f16. The largest scale is 448, so 2^8 would overflow f16.
 INLINE u32 scales_x128(u32 bytes) { return mul2<f16>(e4m3x2_to_f16x2(bytes), 0x58005800u); }
+
+// An element of an array of T or of floats, as it was loaded. Converting it at once would stall the thread on the load.
+template <class T> struct LoadedFloat {
+  u32 low = 0, high = 0;
+
+  // A null array holds zeros.
+  INLINE static LoadedFloat from(const void* array, u32 index, i64 element_bytes) {
+    if (!array) return {};
+    const u16* halves = static_cast<const u16*>(array) + index * (u32(element_bytes) / 2);
+    return {halves[0], halves[u32(element_bytes) / 4]};
+  }
+  INLINE float value(i64 element_bytes) const {
+    return element_bytes == 4 ? __uint_as_float((high << 16) | low) : half_of<T>(low, 0);
+  }
+};
+
+struct FromShared {
+  template <int BYTES> INLINE static Bytes<BYTES> read(const void* p) {
+    if constexpr (BYTES == 1) return {{*static_cast<const u8*>(p)}};
+    else if constexpr (BYTES == 2) return {{*static_cast<const u16*>(p)}};
+    else return *static_cast<const Bytes<BYTES>*>(p);
+  }
+};
