@@ -52,7 +52,8 @@ def named_problems(shape: list[str] | None, file: Path | None, family: str, vari
         for note in found.notes:
             say(f"note: {note}")
     if not problems:
-        raise ValueError("no shape: give one, as in --shape 7168x16384x1, or a file of them with --shapes")
+        sizes = ",".join(f"{name}=.." for name in named.dimensions)
+        raise ValueError(f"no shape: give one with --shape {sizes}, or a file of them with --shapes")
     for problem in (distinct := list(dict.fromkeys(problems))):
         say(str(problem))
     return distinct

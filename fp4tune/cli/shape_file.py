@@ -24,7 +24,8 @@ class ShapeFile(NamedTuple):
 def read_shape_file(path: Path, family: str, variant: Mapping[str, object]) -> ShapeFile:
     """`-` is standard input. Reading stops at the size limit, because a pipe may never end."""
     if str(path) == "-":
-        return read_shapes(sys.stdin.buffer.read(MOST_BYTES + 1), "standard input", family, variant)
+        content = sys.stdin.buffer.read(MOST_BYTES + 1) if sys.stdin else b""  # it is None if it was closed
+        return read_shapes(content, "standard input", family, variant)
     with user_path(path).open("rb") as file:
         return read_shapes(file.read(MOST_BYTES + 1), str(path), family, variant)
 

@@ -69,6 +69,28 @@ def test_replay_then_list_show_and_export_without_a_gpu(run, tmp_path):
     assert "not tuned" in run("export --shape 7168x2048x4 --arch sm_120a").out
 
 
+@pytest.mark.parametrize(
+    ("family", "named", "unnamed", "variant"),
+    [
+        ("linear", "m=1,n=512,k=1024", "1x512x1024", {"weights": "mxfp4"}),
+    ],
+    ids=["mxfp4"],
+)
+def test_a_variant_goes_from_search_to_list_show_export_and_report(run, tmp_path, family, named, unnamed, variant):
+    problem = get_family(family).problem(named, **variant)
+    fakes.write_recording(tmp_path / "x100.json", [problem])
+    flags = f"--family {family} " + " ".join(f"--{name} {value}" for name, value in variant.items())
+    assert "compiles for sm_90a" in run(f"search {flags} --shape {named} --replay x100.json --trials 4").out
+    (listed,) = json.loads(run(f"list --family {family} --json").out)
+    assert (listed["shape"], listed["variant"]) == (dict(problem.dims), dict(problem.variant))
+    (shown,) = json.loads(run(f"show {flags} --shape {unnamed} --json").out)
+    assert (shown["source"], shown["config"]) == ("recorded", listed["config"])
+    assert "MXFP4" in run(f"export {flags} --shape {unnamed}").out.upper()
+    pytest.importorskip("matplotlib")
+    run(f"report --family {family} -o page.html")
+    assert str(problem) in Page((tmp_path / "page.html").read_text()).text
+
+
 def test_a_replay_without_nvrtc_names_the_extra(run, tmp_path, monkeypatch):
     def missing(*_):
         raise Fp4tuneError("NVRTC was not found: install the extra cu13")
@@ -114,6 +136,10 @@ def test_an_export_takes_the_best_template_when_a_library_call_won(run, scripted
     ("line", "cause"),
     [
         ("search", "no shape"),
+        ("search --family moe", "--shape m=..,n=..,k=..,experts=..,top=.."),
+        ("search --family moe --shape 1x768x2048", "experts and top are missing"),
+        ("search --family moe --shape 1x768x2048x128x8 --activation gpt_oss --no-gated", "needs a gate"),
+        ("search --family linear --shape 1x64x128 --weights mxfp4 --group-size 16", "must be 32"),
         ("search --shape 128x256", "add --replay"),
         ("search --shape 128x", "bad shape"),
         ("search --shape 0x256", "must be positive"),
