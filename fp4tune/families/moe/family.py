@@ -13,7 +13,7 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.errors import Fp4tuneError
+from fp4tune.families.moe import kernels
 from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
 from fp4tune.families.moe.shapes import (
     IN_FLOAT32,
@@ -44,7 +44,7 @@ class Moe(PackedFamily):
         Option("activation", ACTIVATIONS, "the experts' activation, where clamped_silu is DeepSeek's"),
         Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
     )
-    kernels = ()
+    kernels = kernels.KERNELS
 
     def validate(self, problem: Problem) -> Problem:
         problem, format = super().validate(problem), format_of(problem)
@@ -90,7 +90,7 @@ class Moe(PackedFamily):
         return Signature(inputs, Operand("out", element, "[tokens][K]", 2 * m * k, 2), integers, ("limit",))
 
     def default(self, problem: Problem, target: Target) -> Config:
-        raise Fp4tuneError("moe has no GPU kernel")
+        return kernels.default(problem, target)
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         up, down = layouts_of(problem)
