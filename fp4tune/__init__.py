@@ -24,6 +24,7 @@ _HOMES = {
     "quantize_model": "integrations.torch.converting",
     "quantize_nvfp4": "formats.quantize",
     "QuantizedWeight": "formats.weight",
+    "read_experts": "checkpoints.reading",
     "read_weights": "checkpoints.reading",
     "swiglu": "runtime.ops",
     "swizzle_scales": "formats.swizzle",
@@ -35,6 +36,7 @@ __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from fp4tune import nn as nn
+    from fp4tune.checkpoints.reading import read_experts as read_experts
     from fp4tune.checkpoints.reading import read_weights as read_weights
     from fp4tune.errors import Fp4tuneError as Fp4tuneError
     from fp4tune.formats.quantize import quantize as quantize

@@ -1,23 +1,46 @@
-"""A checkpoint's files: where they are, what their headers say, and its configs. Only safetensors and JSON are read."""
+"""Named tensors, with the quantization config and header metadata that describe them."""
 
-import errno
-import json
+import logging
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4tune.errors import Fp4tuneError
-from fp4tune.paths import user_path
+from fp4tune.checkpoints.locating import (
+    INDEX,
+    SINGLE,
+    Source,
+    is_stale,
+    locate,
+    parse_json,
+    read_index,
+    read_json,
+    weight_files,
+)
+from fp4tune.checks import dtype_name
 
-Source = str | os.PathLike[str]
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+T = TypeVar("T")
 # Files that hold the quantization's settings where config.json does not, and the method that each implies.
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_SIDE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
+}
+FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+_HEADER_DTYPES = {name: short for short, name in FLOATS.items()} | {
+    **{f"{kind}int{bits}": f"{letter}{bits}" for kind, letter in (("", "I"), ("u", "U")) for bits in (8, 16, 32, 64)},
+    "float64": "F64",
+    "bool": "BOOL",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 
 class Header(NamedTuple):
@@ -25,33 +48,96 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
 
 
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Undo a caller's `torch.device(...)`, which model loaders set. That slows every op, so only where it is needed."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
 class Checkpoint:
-    def __init__(self, source: Source, config: Mapping[str, Any] | None = None) -> None:
+    """A folder, a safetensors file, a list of shards or a Hugging Face id. `Checkpoint.of` takes tensors in memory.
+
+    `config` replaces the checkpoint's own quantization config. `hub` is for ids: `revision`, `token`, `subfolder` and
+    the other arguments of `snapshot_download`.
+    """
+
+    def __init__(self, source: Source | Sequence[Source], config: Mapping[str, Any] | None = None, **hub: Any) -> None:
         if config is not None and not isinstance(config, Mapping):
             raise TypeError(f"config must be a dict such as a quantization_config, not {type(config).__name__}")
-        self.name, path = os.fspath(source), _locate(source)
-        self.folder = path if path.is_dir() else path.parent
+        index: dict[str, str] = {}
+        if isinstance(source, list | tuple) and source:
+            files = [locate(each) for each in source]
+            self._start(str(files[0].parent), files[0].parent, files)
+        elif not isinstance(source, str | os.PathLike):
+            raise TypeError(f"a checkpoint is a folder, a safetensors file or a Hugging Face id, not {source!r}")
+        elif (path := locate(source, **hub)).is_dir():
+            index = {} if is_stale(index := read_index(path), path) else index
+            self._start(os.fspath(source), path, weight_files(path, index))
+            if (path / SINGLE).is_file() and path / SINGLE not in self.files:
+                self.warn(f"has both {SINGLE} and shards. The shards are read: remove whichever is out of date")
+        else:
+            self._start(os.fspath(source), path.parent, [path])
+        opened: dict[str, Any] = {}
+        for file in self.files:
+            self._open(file, opened)
+        self._read: Callable[[str], Tensor] = lambda name: opened[name].get_tensor(name)
+        if absent := next((name for name in index if name not in self.headers), None):
+            raise ValueError(f"{self.folder / index[absent]} lacks {absent}, which {INDEX} lists: download it again")
+        self.config = read_json(self.folder / "config.json")
+        given = self._given(config)
+        self.quantization = self._quantization_beside() if given is None else given
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Mapping[str, Tensor],
+        config: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        name: str = "the checkpoint",
+    ) -> "Checkpoint":
+        """Tensors on any device, which are not copied. Those on the meta device are enough to plan with."""
+        self = cls.__new__(cls)
+        self._start(name, Path(), [])
+        for key, tensor in tensors.items():
+            dtype = dtype_name(tensor.dtype)
+            self.headers[key] = Header(_HEADER_DTYPES.get(dtype, dtype), tuple(tensor.shape))
+        self._read = lambda key: tensors[key].detach()
+        self.metadata, self.config = dict(metadata or {}), {}
+        self.quantization = self._given(config) or {}
+        return self
+
+    def _start(self, name: str, folder: Path, files: list[Path]) -> None:
+        self.name, self.folder, self.files = name, folder, files
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
-        self._files: dict[str, Any] = {}  # by tensor
-        index = _read_index(path) if path.is_dir() else {}
-        for file in _weight_files(path, index) if path.is_dir() else [path]:
-            self._open(file)
-        if absent := next((name for name in index if name not in self.headers), None):
-            raise ValueError(f"{self.folder / index[absent]} lacks {absent}, which {_INDEX} lists: download it again")
-        self.config = _read_json(self.folder / "config.json")
-        self.quantization = self._quantization(config)
+        self._warned: set[str] = set()
+        self._derived: dict[object, Any] = {}
 
     def tensor(self, name: str) -> Tensor:
-        """On the CPU. It may be mapped from the file."""
-        tensor: Tensor = self._files[name].get_tensor(name)
-        return tensor
+        """A file's tensor is on the CPU and may be mapped from the file, so it must not be written to."""
+        with cpu_by_default():
+            return self._read(name)
 
     def setting(self, name: str) -> Any:
         """From the config of the language model, or None."""
         return (self.config.get("text_config") or {}).get(name) or self.config.get(name)
 
-    def _open(self, path: Path) -> None:
+    def derived(self, derive: Callable[[dict[str, Any]], T]) -> T:
+        """`derive(self.quantization)`, computed once, since a config may list tens of thousands of layers."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self.quantization)
+        value: T = self._derived[derive]
+        return value
+
+    def warn(self, text: str) -> None:
+        """Log a sentence about this checkpoint, once."""
+        if text not in self._warned:
+            self._warned.add(text)
+            logging.getLogger("fp4tune").warning("fp4tune: %s %s.", self.name, text)
+
+    @cpu_by_default()
+    def _open(self, path: Path, opened: dict[str, Any]) -> None:
         if path.suffix in (".bin", ".pt", ".pth", ".gguf"):
             raise ValueError(f"{path} is not read: fp4tune reads only safetensors files")
         with path.open("rb") as start:
@@ -66,17 +152,20 @@ class Checkpoint:
             if name in self.headers:
                 raise ValueError(f"{name} is in {path.name} and in another file of {self.folder}: remove one of them")
             part = file.get_slice(name)
-            self.headers[name], self._files[name] = Header(part.get_dtype(), tuple(part.get_shape())), file
+            self.headers[name], opened[name] = Header(part.get_dtype(), tuple(part.get_shape())), file
 
-    def _quantization(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        if given is None and "quantization_config" in self.metadata:
-            given = parse_json(self.metadata["quantization_config"], f"the header of {self.name}") or None
-        if given is not None:
-            return _settings_in(given)
+    def _given(self, config: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """The caller's settings, or else those in the header."""
+        for key in ("quantization_config", "hf_quant_config"):
+            if config is None and key in self.metadata:
+                config = parse_json(self.metadata[key], f"{key} in the header of {self.name}") or None
+        return None if config is None else _settings_in(config)
+
+    def _quantization_beside(self) -> dict[str, Any]:
         main = self.config.get("quantization_config") or self.config.get("compression_config")
         found = _settings_in(main or self.setting("quantization_config") or {})
         for name, method in _SIDE_FILES.items():
-            side = _settings_in(_read_json(self.folder / name))
+            side = _settings_in(read_json(self.folder / name))
             if not side or found.get("quant_method", method) != side.get("quant_method", method):
                 continue
             for key in ("checkpoint_format", "format", "bits"):
@@ -87,77 +176,15 @@ class Checkpoint:
 
 
 def _settings_in(config: object) -> dict[str, Any]:
-    """The flat settings, from themselves, from a whole config.json or from ModelOpt's own file."""
+    """The flat settings that are not null, given those, a whole config.json or ModelOpt's hf_quant_config.json."""
     if not isinstance(config, Mapping):
         raise ValueError(f"a quantization_config must be a JSON object, not {config!r}")
     if config.get("quantization_config"):
         return _settings_in(config["quantization_config"])
-    if "producer" in config and "quantization" in config:
-        return {"quant_method": "modelopt"} | _settings_in(config["quantization"])
     settings = {key: value for key, value in config.items() if value is not None}
-    return settings | ({"quant_method": str(settings["quant_method"]).lower()} if "quant_method" in settings else {})
-
-
-def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(value, dict | None):
-        raise ValueError(f"{where} must hold a JSON object")
-    return value or {}
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path.read_bytes(), path) if path.is_file() else {}
-
-
-def _read_index(folder: Path) -> dict[str, str]:
-    """The file of each tensor."""
-    if not (folder / _INDEX).exists():
-        return {}
-    index = _read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(file, str) and "/" not in file for file in index.values()):
-        raise ValueError(f"{folder / _INDEX} must have a weight_map from tensors to files in the same folder")
-    return index
-
-
-def _weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
-    names = set(index.values())
-    if not names:
-        names = {_SINGLE} if (folder / _SINGLE).exists() else {each.name for each in folder.glob("[!.]*.safetensors")}
-        for shard in [re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", name) for name in names]:
-            if shard:
-                names |= {f"{shard[1]}-{i:05}-of-{shard[2]}.safetensors" for i in range(1, int(shard[2]) + 1)}
-    if not names:
-        raise ValueError(f"{folder} has no .safetensors file, and fp4tune reads no other kind")
-    if missing := [name for name in sorted(names) if not (folder / name).is_file()]:
-        raise ValueError(f"the shard {missing[0]} is missing from {folder}: download it again")
-    return [folder / name for name in sorted(names)]
-
-
-def _locate(source: Source) -> Path:
-    path = user_path(source)
-    if os.fspath(source) and path.exists():
-        return path
-    is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and path.suffix != ".safetensors"
-    if not is_id:
-        raise FileNotFoundError(errno.ENOENT, "No such file or folder", os.fspath(source))
-    return _download(str(source))
-
-
-def _download(model_id: str) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise Fp4tuneError(f"{model_id} is no folder here. To download it, install 'fp4tune[transformers]'") from None
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(model_id, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-        except Exception as error:  # the client's classes, and those of its HTTP library, differ between releases
-            cause = str(error).strip().partition("\n")[0]
-            raise Fp4tuneError(f"{model_id} is no folder here, and Hugging Face did not supply it: {cause}") from error
-
-    index = _read_index(fetch("*config.json", _INDEX))
-    return fetch(*(set(index.values()) or ["*.safetensors"]))
+    if "producer" in config and "quantization" in config:
+        inner = _settings_in(settings.pop("quantization", None))
+        return settings | {"quant_method": "modelopt"} | inner
+    if "quant_method" in settings:  # transformers holds it as an enum
+        settings["quant_method"] = str(getattr(settings["quant_method"], "value", settings["quant_method"])).lower()
+    return settings

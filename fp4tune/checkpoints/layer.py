@@ -1,145 +1,270 @@
-"""One layer's tensors in a checkpoint, and what a format's reader makes of them."""
+"""A quantized layer whose headers have been checked, and the loading of it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NoReturn
+import copy
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, cpu_by_default
+from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedDense, ParsedLayer
+from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats.layout import Layout
-from fp4tune.formats.nibbles import pack_nibbles, unpack_nibbles
-from fp4tune.formats.swizzle import unswizzle_scales
-from fp4tune.integers import ceil_div
+from fp4tune.formats.weight import QuantizedWeight
 
-FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
-# Gives some rows, from a multiple of 8 on, as uint8 with the low nibble first.
-Codes = Callable[[slice, torch.device], Tensor]
-
-
-@dataclass(frozen=True)
-class ParsedLayer:
-    """A checked layer. Its codes and scales, which are nearly all of its bytes, are read only when called for."""
-
-    layout: Layout
-    codes: Codes
-    scales: Callable[[], Tensor]
-    global_scale: Tensor | None = None
-    zero_points: Tensor | None = None
-    permutation: Tensor | None = None
+# These tensors serve only to quantize activations and the KV cache, which stay in 16 bits here.
+CALIBRATION = re.compile(
+    r"(input|output|[qkv]|kv|prob)_(scale|global_scale|zero_point)|[kv]_bias|_weight_act_per_tensor_scale"
+    r"|(\w+_quantizer\.)?_amax"
+)
+_CHUNK_ELEMENTS = 1 << 24  # converted at a time, which bounds the memory that it takes
+Device = torch.device | str | int
+Parse = Callable[[LayerTensors], Parsed]
+P = TypeVar("P", ParsedLayer, ParsedDense)
 
 
-class LayerTensors:
-    """The tensors under one module's name. It notes which of them a reader has asked for."""
+@contextmanager
+def refusing_malformed(stored: LayerTensors) -> Iterator[None]:
+    """JSON may hold a value of any type anywhere."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        stored.refuse(f"its quantization_config is malformed ({error})")
 
-    def __init__(self, checkpoint: Checkpoint, name: str, parts: Iterable[str]) -> None:
-        self.checkpoint, self.name, self.parts = checkpoint, name, set(parts)
-        self.config, self.used = checkpoint.quantization, set[str]()
+
+def open_layer(stored: LayerTensors, parse: Parse) -> "Layer | Expanded":
+    """Check a layer's headers, without reading a tensor."""
+    with refusing_malformed(stored):
+        parsed = parse(stored)
+    layer = Layer(stored, parse, parsed) if isinstance(parsed, ParsedLayer) else Expanded(stored, parse, parsed)
+    if "bias" in stored.parts:
+        # An expanded stack may be stored transposed, so its bias may be as long as either side.
+        stored.require("bias", FLOATS, None if stored.experts and isinstance(layer, Expanded) else layer.shape[-2])
+    if extra := sorted(part for part in stored.parts - stored.used if not CALIBRATION.fullmatch(part)):
+        stored.refuse(f"it also has {', '.join(extra)}, which would change its result and is not supported")
+    return layer
+
+
+def _chunks(n: int, k: int) -> Iterator[slice]:
+    step = 8 * max(1, _CHUNK_ELEMENTS // (8 * k))
+    return (slice(first, first + step) for first in range(0, n, step))
+
+
+class _Stored(Generic[P]):
+    """A quantized matrix, or a stack of `experts` of them in one tensor."""
+
+    def __init__(self, stored: LayerTensors, parse: Parse, parsed: P) -> None:
+        self._stored, self._parse, self._parsed = stored, parse, parsed
+        self.name, self.experts = stored.name, stored.experts
+        self.keys = {stored.keys[part] for part in stored.used - {"bias"}}  # the tensors of its weight
+        self.bias_key = stored.keys.get("bias")
+        self._rows = slice(None)
+        self._whole = (parsed.layout.n, parsed.layout.k) if isinstance(parsed, ParsedLayer) else parsed.shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(n, k)`, or `(experts, n, k)`."""
+        n, k = self._whole
+        return (*([self.experts] if self.experts else []), len(range(n)[self._rows]), k)
 
     def refuse(self, reason: str) -> NoReturn:
-        raise ValueError(f"cannot read {self.name or 'the layer'} of {self.checkpoint.name}: {reason}")
+        self._stored.refuse(reason)
 
-    def key(self, part: str) -> str:
-        return f"{self.name}.{part}" if self.name else part
+    def _changed(self, **attributes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).pop("_summary", None)
+        vars(other).update(attributes)
+        return other
 
-    def dtype(self, part: str) -> str | None:
-        return self.checkpoint.headers[self.key(part)].dtype if part in self.parts else None
+    def _over(self, expert: int, source: Checkpoint, **attributes: Any) -> Self:
+        old = self._stored
+        stored = LayerTensors(old.checkpoint, old.name, old.keys, old.experts, expert, source)
+        return self._changed(_stored=stored, _parsed=self._parse(stored), **attributes)
 
-    def require(self, part: str, dtypes: Iterable[str], *sizes: int | None) -> tuple[int, ...]:
-        """The shape of a tensor that must be there, with these sizes. None allows any."""
-        if part not in self.parts:
-            self.refuse(f"its {part} is missing")
-        dtype, shape = self.checkpoint.headers[self.key(part)]
-        if dtype not in dtypes:
-            self.refuse(f"{part} is {dtype}, not {' or '.join(dtypes)}")
-        if len(sizes) == 2 and len(shape) == 3:
-            self.refuse(f"{part} has shape {list(shape)}, and quantized stacks of experts are not supported")
-        if len(shape) != len(sizes) or 0 in shape or any(a not in (None, b) for a, b in zip(sizes, shape, strict=True)):
-            wanted = ", ".join("any" if size is None else str(size) for size in sizes)
-            self.refuse(f"the shapes disagree: {part} is {list(shape)}, not [{wanted}]")
-        self.used.add(part)
-        return shape
+    def expert(self, index: int) -> Self:
+        """One matrix of a stack."""
+        return self._over(range(self.experts or 0)[index], self._stored.source, experts=None)
 
-    def tensor(self, part: str) -> Tensor:
-        return self.checkpoint.tensor(self.key(part))
+    def matrices(self) -> list[Self]:
+        """Each expert of a stack, or else the layer itself."""
+        return [self.expert(index) for index in range(self.experts)] if self.experts else [self]
 
-    def factor(self, part: str) -> Tensor:
-        """A global scale, as a 0-d tensor."""
-        rank = len(self.checkpoint.headers[self.key(part)].shape) if part in self.parts else 0
-        self.require(part, FLOATS, *[1] * rank)
-        value = self.tensor(part).float().reshape(()).clone()
-        if not 0 < value < torch.inf:
-            self.refuse(f"{part} is {float(value)}, not a positive, finite number")
-        return value
+    def rows(self, rows: slice) -> Self:
+        """Some rows of each matrix, such as the gate's half of a fused gate and up."""
+        chosen = range(self._whole[0])[self._rows][rows]
+        if not chosen or chosen.step < 0:
+            raise ValueError(f"{rows} must choose at least one row of {self.name}, in rising order")
+        return self._changed(_rows=slice(chosen.start, chosen.stop, chosen.step))
 
-    def rows_of(self, part: str) -> Codes:
-        """For a tensor whose bytes are in the plain order already."""
-        return lambda rows, device: self.tensor(part)[rows].to(device).view(torch.uint8)
+    def bound(self, tensors: Mapping[str, Tensor]) -> Self:
+        """The same layer, over tensors that another loader has read. They have their full names."""
+        source = Checkpoint.of({key: tensors[key] for key in self._stored.keys.values() if key in tensors})
+        for key in self._stored.keys.values():
+            if key not in source.headers and key not in self.keys:
+                source.headers[key] = self._stored.source.headers[key]
+            elif source.headers.get(key) != self._stored.source.headers[key]:
+                self.refuse(f"{key} was not loaded with the type and shape that its header gives")
+        return self._over(self._stored.expert, source)
 
+    @cpu_by_default()
+    def bias(self) -> Tensor | None:
+        """`[n]`, or `[experts, n]`."""
+        if self.bias_key is None:
+            return None
+        stored = self._stored
+        if self.experts:
+            return stored.finite("bias", stored.source.tensor(self.bias_key)).expand(self.experts, -1)[:, self._rows]
+        return stored.finite("bias")[self._rows]
 
-def nvfp4(
-    stored: LayerTensors, codes: str, scales: str, factor: Callable[[], Tensor | None], *, swizzled: bool = False
-) -> ParsedLayer:
-    n, width = stored.require(codes, ["U8"], None, None)
-    if width % 8:
-        stored.refuse(f"k is {2 * width}, and NVFP4 needs a multiple of 16")
-    blocks, layout = width // 8, Layout("nvfp4", n, 2 * width, 16, False, "float8_e4m3fn")
-    stored.require(
-        scales, ["F8_E4M3"], *((32 * ceil_div(n, 128), 16 * ceil_div(blocks, 4)) if swizzled else (n, blocks))
-    )
+    def _values(self) -> Callable[[slice, torch.device], Tensor]:
+        raise NotImplementedError
 
-    def read_scales() -> Tensor:
-        return unswizzle_scales(stored.tensor(scales), n, blocks) if swizzled else stored.tensor(scales)
-
-    return ParsedLayer(layout, stored.rows_of(codes), read_scales, factor())
-
-
-def int4(
-    stored: LayerTensors,
-    shape: tuple[int, int],
-    group_size: object,
-    codes: Codes,
-    scales: Callable[[], Tensor],
-    scale_dtype: str | None,
-    zero_points: Tensor | None,
-    groups_of_columns: Tensor | None,
-) -> ParsedLayer:
-    """Scales and zero points are `[n, groups]`. Larger groups than the kernels take become several equal ones."""
-    n, k = shape
-    size = k if group_size == -1 else group_size
-    assert isinstance(size, int)
-    if k % 8:
-        stored.refuse(f"k is {k}, and INT4 needs a multiple of 8")
-    unit = 0 if size >= k and size not in (32, 64, 128) else next((u for u in (128, 64, 32) if size % u == 0), None)
-    if unit is None:
-        stored.refuse(f"its groups have {size} weights, and only multiples of 32 and whole rows are supported")
-    if zero_points is not None and bool((zero_points == 8).all()):
-        zero_points = None
-    layout = Layout("int4", n, k, unit, zero_points is not None, FLOATS[str(scale_dtype)])
-
-    def spread(values: Tensor) -> Tensor:
-        return values.repeat_interleave(size // unit, 1)[:, : layout.groups] if 0 < unit < size else values
-
-    permutation = None if groups_of_columns is None else _permutation(stored, groups_of_columns, size)
-
-    def sorted_codes(rows: slice, device: torch.device) -> Tensor:
-        packed = codes(rows, device)
-        return packed if permutation is None else pack_nibbles(unpack_nibbles(packed)[:, permutation.to(device)])
-
-    zeros = None if zero_points is None else spread(zero_points)
-    return ParsedLayer(layout, sorted_codes, lambda: spread(scales()), None, zeros, permutation)
+    @cpu_by_default()
+    def expand(self, dtype: torch.dtype, device: Device = "cpu") -> Tensor:
+        """The values, as a dense tensor of `shape`. Little more memory is taken than the result's."""
+        dense = torch.empty(self.shape, dtype=dtype, device=device)
+        chosen = range(self._whole[0])[self._rows]
+        for matrix, out in zip(self.matrices(), dense.view(-1, *self.shape[-2:]), strict=True):
+            values = matrix._values()
+            for chunk in _chunks(*self._whole):
+                first, end = bisect_left(chosen, chunk.start), bisect_left(chosen, chunk.stop)
+                if first == end:
+                    continue
+                rows = values(chunk, dense.device)[chosen[first] - chunk.start :: chosen.step]
+                out[first:end] = rows[: end - first]
+                if not out[first:end].isfinite().all():
+                    self.refuse(f"{min(self.keys)} holds NaN, or values too large for {dtype}")
+        return dense
 
 
-def group_count(stored: LayerTensors, k: int, group_size: object) -> int:
-    if type(group_size) is not int or (group_size < 1 and group_size != -1):
-        stored.refuse(f"group_size in its config is {group_size!r}, not a positive number or -1")
-    return 1 if group_size == -1 else ceil_div(k, group_size)
+class Expanded(_Stored[ParsedDense]):
+    """A layer that no kernel takes, such as the FP8 attention of a mixed checkpoint. `expand` gives its values."""
+
+    @property
+    def format(self) -> str:
+        return self._parsed.format
+
+    @property
+    def reason(self) -> str:
+        """Why it cannot stay packed."""
+        return self._parsed.reason
+
+    def _values(self) -> Callable[[slice, torch.device], Tensor]:
+        return self._parsed.read()
 
 
-def _permutation(stored: LayerTensors, groups: Tensor, size: int) -> Tensor | None:
-    """The order of the columns that puts each group together, unless they have it."""
-    ordered, permutation = groups.long().sort(stable=True)
-    if not torch.equal(ordered, torch.arange(len(groups)) // size):
-        stored.refuse(f"its g_idx does not divide the columns into groups of {size}")
-    return None if torch.equal(ordered, groups.long()) else permutation
+class _Summary(NamedTuple):
+    layout: Layout
+    order: Hashable
+    global_scale: float
+
+
+class Layer(_Stored[ParsedLayer]):
+    """A 4-bit layer. `layout`, `order` and `global_scale` read its small tensors, and the rest only its headers."""
+
+    @property
+    def format(self) -> str:
+        return self._parsed.layout.format
+
+    @property
+    def planned_layout(self) -> Layout:
+        """Of one matrix, by the headers alone. It may have zero points that `layout` finds to be all 8."""
+        return replace(self._parsed.layout, n=self.shape[-2])
+
+    @cached_property
+    @cpu_by_default()
+    def _summary(self) -> _Summary:
+        if self.experts:
+            each = [matrix._summary for matrix in self.matrices()]
+            zero_points = any(summary.layout.zero_points for summary in each)
+            return each[0]._replace(layout=replace(each[0].layout, zero_points=zero_points))
+        found = self._parsed.read()
+        order = None if found.permutation is None else found.permutation.numpy().tobytes()
+        factor = 1.0 if found.global_scale is None else float(found.global_scale)
+        return _Summary(replace(found.layout, n=self.shape[-2]), order, factor)
+
+    @property
+    def layout(self) -> Layout:
+        """Of one matrix, as it will be loaded. Only loading shows whether the `scale_range` of MXFP4 is wide."""
+        return self._summary.layout
+
+    @property
+    def order(self) -> Hashable:
+        """Equal for layers whose columns are permuted alike, and None if they are not permuted."""
+        return self._summary.order
+
+    @property
+    def global_scale(self) -> float:
+        """Of a stack, the first expert's."""
+        return self._summary.global_scale
+
+    @cpu_by_default()
+    def load(self, device: Device = "cpu", *, expert: int | None = None) -> QuantizedWeight:
+        """The packed weight or stack, or one `expert` of a stack."""
+        if expert is not None:
+            return self.expert(expert).load(device)
+        return load_stack(self.matrices(), device) if self.experts else self._pack(self.state(device))
+
+    @cpu_by_default()
+    def state(self, device: Device = "cpu", *, zero_points: bool = False) -> dict[str, Any]:
+        """One matrix's plain tensors, for `from_state_dict`. With `zero_points`, INT4 has them even if all are 8."""
+        found, (n, k) = self._parsed.read(), self._whole
+        if zero_points and found.zero_points is None:
+            found = replace(found, zero_points=torch.full((n, found.layout.groups), 8, dtype=torch.uint8))
+        codes = torch.empty(n, k // 2, dtype=torch.uint8, device=device)
+        for chunk in _chunks(n, k):
+            codes[chunk] = found.codes(chunk, codes.device)
+        return _state(found, codes[self._rows], found.scales(), self._rows)
+
+    def _pack(self, state: dict[str, Any]) -> QuantizedWeight:
+        try:
+            return QuantizedWeight.from_state_dict(state)
+        except ValueError as error:
+            self.refuse(str(error))
+
+    def _values(self) -> Callable[[slice, torch.device], Tensor]:
+        found = self._parsed.read()
+        scales = found.scales()
+        return lambda rows, device: self._pack(_state(found, found.codes(rows, device), scales, rows)).dequantize()
+
+
+def _state(found: Contents, codes: Tensor, scales: Tensor, rows: slice) -> dict[str, Any]:
+    state = {
+        "codes": codes,
+        "scales": scales[rows],
+        "zero_points": None if found.zero_points is None else found.zero_points[rows],
+        "global_scale": found.global_scale,
+        "permutation": found.permutation,
+        "group_size": (found.layout.group_size or -1) if found.layout.format == "int4" else None,
+    }
+    return {name: value for name, value in state.items() if value is not None}
+
+
+def stack_layout(experts: Sequence[Layer]) -> Layout:
+    """The layout of the stack of these matrices. It has zero points if any of them has."""
+    first = replace(experts[0].layout, zero_points=False)
+    for layer in experts:
+        if (own := replace(layer.layout, zero_points=False)) != first:
+            layer.refuse(f"it is {own}, but {experts[0].name} is {first}, so they cannot be one stack of experts")
+        if layer.order is not None:
+            layer.refuse("it has act-order groups (g_idx), which a stack of experts cannot have")
+    return replace(first, experts=len(experts), zero_points=any(layer.layout.zero_points for layer in experts))
+
+
+@cpu_by_default()
+def load_stack(experts: Sequence[Layer], device: Device = "cpu", *, zero_points: bool = False) -> QuantizedWeight:
+    """Pack matrices into a stack, one at a time, each with its own global scale. `zero_points` is as in `state`."""
+    zero_points |= stack_layout(experts).zero_points
+    try:
+        states = (layer.state(device, zero_points=zero_points) for layer in experts)
+        return QuantizedWeight._from_experts(states, len(experts))
+    except ValueError as error:
+        if not (named := re.fullmatch(r"expert (\d+): (.*)", str(error))):
+            raise
+        experts[int(named[1])].refuse(str(error))

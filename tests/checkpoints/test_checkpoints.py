@@ -8,12 +8,12 @@ from golden import DATA, LAYER, edited_layer, edited_model, expected, golden, re
 from safetensors.torch import save_file
 
 import fp4tune
-from fp4tune.checkpoints import reading
+from fp4tune.checkpoints import layer, reading
 
 READABLE = (
     *("modelopt_nvfp4", "modelopt_nvfp4_w4a16", "ct_nvfp4", "ct_nvfp4a16", "torchao_nvfp4_plain"),
     *("torchao_nvfp4_swizzled", "ct_int4_sym", "ct_int4_asym", "ct_int4_gidx", "awq_gemm", "gptq_v2_asym"),
-    *("gptq_v1_sym", "gptq_v1_ragged", "gptq_v1_asym_actorder", "gptq_v1_zero_wrap"),
+    *("gptq_v1_sym", "gptq_v1_ragged", "gptq_v1_asym_actorder", "gptq_v1_zero_wrap", "ct_mxfp4"),
 )
 
 
@@ -28,15 +28,15 @@ def assert_same(found, wanted):
 @pytest.mark.parametrize("chunk", [1 << 24, 24 * 256])
 @pytest.mark.parametrize("name", READABLE)
 def test_a_golden_layer_reads_as_its_library_decodes_it(name, chunk, monkeypatch):
-    monkeypatch.setattr(reading, "_CHUNK_ELEMENTS", chunk)
+    monkeypatch.setattr(layer, "_CHUNK_ELEMENTS", chunk)
     assert_same(values(golden(name)), {LAYER: expected(name)})
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", READABLE)
 def test_a_golden_layer_converts_on_the_gpu(name):
-    layer = reading.find_layers(reading.Checkpoint(golden(name)))[LAYER]
-    assert_same(layer.load(torch.device("cuda")).dequantize().cpu(), expected(name))
+    found = reading.find_layers(reading.Checkpoint(golden(name)))[LAYER]
+    assert_same(found.load(torch.device("cuda")).dequantize().cpu(), expected(name))
 
 
 @pytest.mark.parametrize("name", READABLE)
@@ -105,8 +105,6 @@ ONES = torch.ones(256)
 @pytest.mark.parametrize(
     ("name", "edits", "reason"),
     [
-        ("ct_mxfp4", {}, "MXFP4"),
-        ("gptoss_mxfp4", {}, "MXFP4"),
         ("torchao_int4_unpacked", {}, "IntxUnpackedToInt8Tensor"),
         ("ct_int4_sym", {"weights": {"num_bits": 8}}, "8-bit"),
         ("gptq_v1_sym", {"bits": 3}, "3-bit"),
@@ -116,7 +114,7 @@ ONES = torch.ones(256)
         ("gptq_v1_sym", {"parts": {"qweight": None, "B": torch.ones(16, 128).int()}}, "marlin"),
         ("ct_int4_sym", {"config_groups": {"a": {"targets": ["Linear"], "weights": {"type": "float"}}}}, "of float"),
         ("awq_gemm", {"version": "gemv"}, "gemv"),
-        ("gptq_v1_sym", {"checkpoint_format": "gptq_v2"}, "zero points are not 8"),
+        ("gptq_v2_asym", {"sym": True}, "zero points are not 8"),
         ("gptq_v2_asym", {"format": "gptq"}, "both"),
         ("gptq_v1_sym", {"quant_method": "awq"}, "shapes disagree"),
         ("awq_gemm", {"quant_method": "gptq"}, "shapes disagree"),

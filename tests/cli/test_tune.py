@@ -81,7 +81,7 @@ def test_gate_and_up_are_apart_without_silu(tune, tmp_path):
         (NVFP4, "--tp 0", "--tp"),
         (NVFP4, "--tp 8", "4 heads"),
         (INT4, "--tp 2", "o_proj (128x128) among 2 ranks"),
-        (DATA / "ct_mxfp4_a.safetensors", "", "MXFP4"),
+        (DATA / "torchao_int4_unpacked_a.safetensors", "", "IntxUnpackedToInt8Tensor"),
     ],
 )
 def test_a_mistake_gets_one_line(tune, model, line, cause):

@@ -1,0 +1,92 @@
+"""What a reader makes of a layer's headers, and the 4-bit float formats that several readers share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4tune.checkpoints.tensors import E8M0, Codes, LayerTensors, as_bytes
+from fp4tune.formats.layout import Layout
+from fp4tune.formats.swizzle import unswizzle_scales
+from fp4tune.integers import ceil_div
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A 4-bit matrix whose small tensors have been read. Codes and scales, nearly all of its bytes, have not."""
+
+    layout: Layout
+    codes: Codes
+    scales: Callable[[], Tensor]
+    global_scale: Tensor | None = None
+    zero_points: Tensor | None = None
+    permutation: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ParsedLayer:
+    """A matrix that the kernels take. Reading it may yet show that its zero points are all 8, and drop them."""
+
+    layout: Layout
+    read: Callable[[], Contents]
+
+
+@dataclass(frozen=True)
+class ParsedDense:
+    """A quantized matrix that no kernel takes, but whose values can be computed."""
+
+    format: str
+    shape: tuple[int, int]
+    reason: str  # why it cannot stay packed
+    read: Callable[[], Callable[[slice, torch.device], Tensor]]  # its result gives some rows, in float32
+
+
+Parsed = ParsedLayer | ParsedDense
+
+
+def _block_scales(
+    stored: LayerTensors, part: str, dtypes: tuple[str, ...], layout: Layout, swizzled: bool
+) -> Callable[[], Tensor]:
+    n, blocks = layout.n, layout.groups
+    stored.require(part, dtypes, *((32 * ceil_div(n, 128), 16 * ceil_div(blocks, 4)) if swizzled else (n, blocks)))
+    return lambda: stored.finite(part, unswizzle_scales(stored.tensor(part), n, blocks) if swizzled else None)
+
+
+def _fp4_layout(stored: LayerTensors, format: str, n: int, k: int) -> Layout:
+    block, scale_dtype = {"nvfp4": (16, "float8_e4m3fn"), "mxfp4": (32, "float8_e8m0fnu")}[format]
+    if k % block:
+        stored.refuse(f"k is {k}, and {format.upper()} needs a multiple of {block}")
+    return Layout(format, n, k, block, False, scale_dtype)
+
+
+def nvfp4(
+    stored: LayerTensors, codes: str, scales: str, factor: Callable[[], Tensor | None], *, swizzled: bool = False
+) -> ParsedLayer:
+    """Codes `[n, k/2]` and E4M3 scales `[n, k/16]`."""
+    n, width = stored.require(codes, ["U8"], None, None)
+    layout = _fp4_layout(stored, "nvfp4", n, 2 * width)
+    read_scales = _block_scales(stored, scales, ("F8_E4M3",), layout, swizzled)
+    return ParsedLayer(layout, lambda: Contents(layout, stored.rows_of(codes), read_scales, factor()))
+
+
+def transposed_nvfp4(stored: LayerTensors, codes: str, scales: str, factor: Callable[[], Tensor]) -> ParsedLayer:
+    """Codes `[k/2, n]` and E4M3 scales `[k/16, n]`."""
+    width, n = stored.require(codes, ["U8"], None, None)
+    layout = _fp4_layout(stored, "nvfp4", n, 2 * width)
+    stored.require(scales, ["F8_E4M3"], layout.groups, n)
+
+    def read_codes(rows: slice, device: torch.device) -> Tensor:
+        return as_bytes(stored.tensor(codes)[:, rows].to(device).T)
+
+    return ParsedLayer(layout, lambda: Contents(layout, read_codes, lambda: stored.finite(scales).T, factor()))
+
+
+def mxfp4(
+    stored: LayerTensors, codes: str, scales: str, *, swizzled: bool = False, blocked: bool = False
+) -> ParsedLayer:
+    """Codes `[n, k/2]`, or `[n, k/32, 16]` if `blocked`, and E8M0 scales `[n, k/32]`."""
+    n, width, *_ = stored.require(codes, ["U8"], None, None, *[16] * blocked)
+    layout = _fp4_layout(stored, "mxfp4", n, (32 if blocked else 2) * width)
+    read_scales = _block_scales(stored, scales, E8M0, layout, swizzled)
+    return ParsedLayer(layout, lambda: Contents(layout, stored.rows_of(codes), read_scales))

@@ -1,0 +1,16 @@
+"""The registry of readers, one for each library that writes checkpoints. docs/checkpoints.md lists them."""
+
+from fp4tune.checkpoints.readers import auto_round, awq, compressed, gpt_oss, gptq, modelopt, own, quark, torchao
+from fp4tune.checkpoints.readers.reader import Reader
+
+READERS: tuple[Reader, ...] = (
+    compressed.READER,
+    gptq.READER,
+    awq.READER,
+    auto_round.READER,
+    modelopt.READER,
+    quark.READER,
+    torchao.READER,
+    gpt_oss.READER,
+    own.READER,
+)

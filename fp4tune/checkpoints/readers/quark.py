@@ -1,0 +1,77 @@
+"""AMD's Quark, under its own quant_method: MXFP4 and INT4, with FP8 and INT8 beside them."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fp4tune.checkpoints.parsed import Parsed, mxfp4
+from fp4tune.checkpoints.readers.awq import parse_awq
+from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.scaled import scaled
+from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
+from fp4tune.checkpoints.tensors import LayerTensors
+
+_TENSOR = known(
+    "dtype is_dynamic qscheme ch_axis group_size block_size symmetric round_method scale_type zero_point_type "
+    "scale_format scale_calculation_mode mx_element_dtype observer_cls is_scale_quant enable_buffer_reuse "
+    "max_input_numel"
+)
+_LAYER: Keys = {
+    **dict.fromkeys(("weight", "input_tensors", "output_tensors"), _TENSOR),
+    **known("target_device"),
+    "bias": refused("quantizes the bias, which is not supported"),
+}
+
+
+def _algorithms(listed: Any) -> str | None:
+    """Smoothing and error correction end up inside the weights. Rotations may not."""
+    for algorithm in listed if isinstance(listed, list) else [listed]:
+        if algorithm.get("name") in ("rotation", "quarot") and any(
+            value for key, value in algorithm.items() if key in ("r3", "r4") or key.startswith("online")
+        ):
+            return ROTATES
+    return None
+
+
+_SETTINGS: Keys = {
+    **known("exclude version quant_mode softmax_quant_spec kv_cache_post_rope"),
+    "global_quant_config": _LAYER,
+    **dict.fromkeys(("layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config"), {"*": _LAYER}),  # noqa: RUF024
+    "algo_config": _algorithms,
+    "export": {
+        **known("kv_cache_group min_kv_scale pack_method weight_merge_groups"),
+        "weight_format": one_of("real_quantized"),
+    },
+}
+
+
+def _weight_settings(stored: LayerTensors) -> dict[str, Any]:
+    config = stored.config
+    named = (
+        each for pattern, each in config.get("layer_quant_config", {}).items() if fnmatchcase(stored.name, pattern)
+    )
+    layer = next(named, None) or config.get("layer_type_quant_config", {}).get("Linear")
+    weight = (layer or config.get("global_quant_config", {})).get("weight")
+    if not isinstance(weight, dict):
+        stored.refuse("its config quantizes it in several stages or not at all, and only one stage is supported")
+    return weight
+
+
+def _parse(stored: LayerTensors) -> Parsed:
+    weight = _weight_settings(stored)
+    dtype, scheme, size = weight.get("dtype"), weight.get("qscheme"), weight.get("group_size")
+    along_k = scheme == "per_group" and weight.get("ch_axis") in (-1, 1, None)
+    if dtype == "fp4" and along_k and size == 32 and weight.get("scale_format") == "e8m0":
+        return mxfp4(stored, "weight", "weight_scale")
+    if dtype in ("int4", "uint4") and along_k:
+        settings = {"group_size": size, "pack_method": stored.config.get("export", {}).get("pack_method", "reorder")}
+        parts = ("weight", "weight_scale", "weight_zero_point")
+        if not weight.get("symmetric", True):
+            stored.header("weight_zero_point")
+        return parse_awq(stored, settings, signed=dtype == "int4", parts=parts)
+    of_rows = scheme == "per_channel" and weight.get("ch_axis") == 0
+    if dtype in ("fp8_e4m3", "fp8_e5m2", "int8") and (scheme == "per_tensor" or of_rows):
+        return scaled(stored)
+    stored.refuse(f"it is Quark's {dtype} {scheme}, and of its 4-bit formats only MXFP4 and INT4 per_group are read")
+
+
+READER = Reader(("quark",), ("weight",), _SETTINGS, _parse)
