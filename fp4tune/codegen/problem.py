@@ -46,21 +46,22 @@ class Problem:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.dims + self.variant)])
 
 
+def distance(one: Sequence[int], other: Sequence[int], within: float = math.inf) -> float:
+    """How far apart two shapes are: the product of the ratios between their sizes, so 1 if they are the same.
+
+    It is infinite if any one ratio is more than `within`.
+    """
+    ratios = [a / b if a > b else b / a for a, b in zip(one, other, strict=False)]
+    return math.prod(ratios) if len(one) == len(other) and max(ratios, default=1) <= within else math.inf
+
+
 def by_distance(
     problem: Problem, items: Iterable[T], sizes_of: Callable[[T], Sequence[int]], within: float = math.inf
 ) -> list[T]:
-    """The items whose shape is near the problem's but not the same, nearest first. Ties keep their order.
-
-    The distance is the product of the ratios between the sizes of each dimension. A shape in which any one ratio is
-    more than `within` is left out.
-    """
-    own, near = problem.sizes, []
-    for item in items:
-        if len(sizes := sizes_of(item)) == len(own):
-            ratios = [a / b if a > b else b / a for a, b in zip(own, sizes, strict=True)]
-            if 1 < max(ratios, default=1) <= within:
-                near.append((math.prod(ratios), item))
-    return [item for _, item in sorted(near, key=lambda pair: pair[0])]
+    """The items of other shapes with no size more than `within` times off, nearest first. Ties keep their order."""
+    own = problem.sizes
+    measured = sorted(((distance(own, sizes_of(item), within), item) for item in items), key=lambda pair: pair[0])
+    return [item for far, item in measured if 1 < far < math.inf]
 
 
 def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str, int]:

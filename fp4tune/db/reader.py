@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from fp4tune.codegen.compatibility import stored_variants
-from fp4tune.codegen.problem import Problem, by_distance
+from fp4tune.codegen.problem import Problem, by_distance, distance
 from fp4tune.codegen.target import Target
 from fp4tune.db import rows, schema, shipped
 from fp4tune.db.records import History, Key, Origin, Search, Trial, Winner
@@ -16,6 +16,7 @@ from fp4tune.paths import user_path
 
 T = TypeVar("T")
 PATIENCE = 30.0  # seconds to wait for another process's lock
+_REACHES = (1.1, 1.4, 2.0, 4.0)  # the steps in which the look for neighbours widens
 _STARTING_POINTS = 8  # winners of other shapes that a search is offered
 _SAME_VARIANT = "family = :family AND variant IN (SELECT value FROM json_each(:variants))"
 _SIMILAR = f"{_SAME_VARIANT} AND gpu = :gpu AND arch = :arch AND sms = :sms AND origin = :origin"
@@ -75,15 +76,23 @@ class Reader:
 
     def neighbours(self, key: Key, most: int, within: float = 2.0**40) -> list[Winner]:
         """Winners of other shapes, nearest first, none with a dimension more than `within` times off."""
-        # The index only narrows the candidates by their leading dimensions. `by_distance` judges all of them.
+        # No size of a shape is further off than its whole distance. So once enough shapes are within some distance,
+        # none outside that reach can be nearer, and a large store need not be read whole.
+        for reach in (*(each for each in _REACHES if each < within), within):
+            sizes = self._shapes_near(key, reach)
+            shapes = by_distance(key.problem, sizes, sizes.__getitem__, within)[:most]
+            if len(shapes) == most and all(distance(key.problem.sizes, sizes[each]) <= reach for each in shapes):
+                break
+        found = (winner for shape in shapes for winner in self._winners(_SAME_KEY, _lookup(key) | {"shape": shape}))
+        return [winner for winner in found if winner.state != "failed"]
+
+    def _shapes_near(self, key: Key, reach: float) -> dict[str, list[int]]:
+        """The shapes with a winner whose indexed dimensions are at most `reach` times off, and their sizes."""
         near = " AND ".join(f"{log} BETWEEN :{log} - :reach AND :{log} + :reach" for log in rows.LOGS)
         query = f"""SELECT shape FROM problems INDEXED BY problems_by_size JOIN winners ON problem_id = id
             WHERE {_SIMILAR} AND {near} AND state != 'failed' ORDER BY id"""
-        values = _lookup(key) | {"reach": math.log2(within) + 1e-9}
-        sizes = dict(self._select(lambda row: (row[0], rows.sizes(row[0])), query, values))
-        shapes = by_distance(key.problem, sizes, sizes.__getitem__, within)[:most]
-        found = (winner for shape in shapes for winner in self._winners(_SAME_KEY, values | {"shape": shape}))
-        return [winner for winner in found if winner.state != "failed"]
+        values = _lookup(key) | {"reach": math.log2(reach) + 1e-9}
+        return dict(self._select(lambda row: (row[0], rows.sizes(row[0])), query, values))
 
     def targets(self, problem: Problem | None = None, origin: Origin | None = None) -> list[Target]:
         """The GPUs that anything is stored for, or anything of this problem's family and variant."""

@@ -1,5 +1,7 @@
 """Which config the dispatcher takes."""
 
+import math
+import random
 import sqlite3
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from fakes import GPU
 
 import fp4tune
 from fp4tune.cli.shape_file import read_shapes
+from fp4tune.db.records import Key
 from fp4tune.db.store import Store
 from fp4tune.errors import NoGpuError
 from fp4tune.families import get_family
@@ -66,6 +69,19 @@ def test_every_dimension_counts_though_the_store_indexes_only_four(family, monke
         [(1100, 2), (1000, 4), (1000, 21)],
         [(1100, 2), (1000, 4)],
     ]
+
+
+def test_the_neighbours_are_those_that_comparing_every_shape_finds():
+    family, chance = get_family("nvfp4-gemv"), random.Random(0)
+    shapes = {(chance.randint(500, 4000), 16 * chance.randint(40, 200), chance.randint(1, 3)) for _ in range(200)}
+    winners = [replace(fakes.winner(family.problem("8x64")), key=Key(family.problem(each), GPU)) for each in shapes]
+    with Store(store_path()) as store, store.writing():
+        for winner in winners:
+            store.put_winner(winner)
+        for winner in winners[:20]:
+            own = winner.key.problem.sizes
+            ranked = sorted(shapes, key=lambda each: sum(abs(math.log(a / b)) for a, b in zip(own, each, strict=True)))
+            assert [each.key.problem.sizes for each in store.neighbours(winner.key, 4)] == ranked[1:5]
 
 
 def test_the_candidates_are_each_config_once_in_order_of_preference(family):
