@@ -119,7 +119,8 @@ def _name(problem: Problem, target: Target, config: Any) -> str:
 def _launch(values: list[Any]) -> Launch:
     launch = Launch(*values)
     boxes: Any = launch.boxes
-    return replace(launch, grid=tuple(launch.grid), boxes=boxes and TmaDescriptor(*boxes))
+    x, y, z = launch.grid
+    return replace(launch, grid=(x, y, z), boxes=boxes and TmaDescriptor(*boxes))
 
 
 def cases_of(other: str) -> list[Case]:

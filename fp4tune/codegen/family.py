@@ -172,11 +172,11 @@ class Family(ABC):
 
 
 def _meant(text: str, values: tuple[str, ...]) -> str | None:
-    """The value that `text` names: exactly if it can, or else ignoring case and taking aliases such as bf16."""
+    """The value that `text` names: exactly if it can, or else in any case, with - for _ and aliases such as bf16."""
 
     def plain(word: str) -> str:
         word = word.strip().lower().removeprefix("torch.")
-        return _SPELLINGS.get(word, word)
+        return _SPELLINGS.get(word, word).replace("-", "_")
 
     return text if text in values else next((value for value in values if plain(value) == plain(text)), None)
 

@@ -73,7 +73,7 @@ def parse_shape(shape: Shape, dimensions: Mapping[str, int | None]) -> dict[str,
         if missing := [name for name in required if name not in given]:
             raise ValueError(f"{' and '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
     except ValueError as error:
-        form = "x".join(required).upper() + "".join(f"[x{name.upper()}]" for name in names if name not in required)
+        form = "x".join(map(str.upper, required)) + "".join(f"[x{n.upper()}]" for n in names if n not in required)
         raise ValueError(f"bad shape {shape!r}: {error}. Write {form} or {'=..,'.join(names)}=..") from None
     return {name: given.get(name) or default or 1 for name, default in dimensions.items()}
 

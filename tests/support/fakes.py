@@ -102,9 +102,12 @@ class ScriptedMeasurer(WorkerMeasurer):
     def _utilization(self):
         return next(self._loads, 0)
 
-    def _compile(self, source):
+    def _compile(self, source, launches):
         self.sources.append(source)
-        return super()._compile(source) if self.really_compile else re.sub(".*SPARE =.*", "", source).encode()
+        if self.really_compile:
+            return super()._compile(source, launches)
+        # The toy's spare knob changes no instruction, so NVRTC gives both of its values the same machine code.
+        return b"cubin", hashlib.sha256((re.sub(".*SPARE =.*", "", source) + launches).encode()).hexdigest()[:16]
 
 
 def winner(problem, config=None, us=10.0, target=GPU, origin="measured", **fields):

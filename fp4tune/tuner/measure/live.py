@@ -104,18 +104,20 @@ class WorkerMeasurer(Measurer):
     def build(self, config: Config) -> Future[Candidate]:
         return self._pool.submit(self._build, self._problem, config)
 
-    def _compile(self, source: str) -> bytes:
-        return cubin_for(source, self.target.arch)
+    def _compile(self, source: str, launches: str) -> tuple[bytes, str]:
+        """The cubin, and its fingerprint."""
+        cubin = cubin_for(source, self.target.arch)
+        return cubin, fingerprint(cubin, launches)
 
     def _build(self, problem: Problem, config: Config) -> Candidate:
         kernel = get_family(problem.family).kernel(config)
         if not isinstance(kernel, TemplateKernel):
             return Candidate(config)
+        source, schedule = render(problem, self.target, config).text, kernel.schedule(problem, self.target, config)
         try:
-            cubin = self._compile(render(problem, self.target, config).text)
+            return Candidate(config, *self._compile(source, describe(schedule)))
         except CompileError as error:
             raise Rejected("compile_failed", str(error)[:2000], config) from None
-        return Candidate(config, cubin, fingerprint(cubin, describe(kernel.schedule(problem, self.target, config))))
 
     def _ask(self, deadline: float, method: str, *arguments: object) -> Any:
         self.floor()

@@ -13,9 +13,6 @@ _SECTION = struct.Struct("<I20xQQ24x")  # the name, offset and size in an ELF64 
 def fingerprint(cubin: bytes, launches: str) -> str:
     """A hash of the instructions, the static shared memory and how they are launched."""
     digest = hashlib.sha256(launches.encode())
-    if not cubin.startswith(b"\x7fELF\x02"):
-        digest.update(cubin)
-        return digest.hexdigest()[:16]
     for name, offset, size in _sections(cubin):
         if name.startswith((b".text.", b".nv.constant2", b".nv.constant3")):  # code, and constants that it reads
             digest.update(name + cubin[offset : offset + size])

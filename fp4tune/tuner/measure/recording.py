@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fp4tune.codegen.code_hash import source_hash
-from fp4tune.codegen.compatibility import current_config, current_problem, stored_problem
+from fp4tune.codegen.compatibility import current_config, current_problem, encode_config, stored_problem
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -140,7 +140,8 @@ class ReplayMeasurer(Measurer):
     def __init__(self, recording: Recording) -> None:
         self.target, self.driver, self._sweeps = recording.target, recording.driver, recording.sweeps
         # Trials resume only under the same compiler. The digest keeps those of another recording out.
-        times = [(trial.config, trial.us) for sweep in self._sweeps.values() for trial in sweep.trials]
+        trials = ((problem, trial) for problem, sweep in self._sweeps.items() for trial in sweep.trials)
+        times = [(encode_config(problem, trial.config)["config"], trial.us) for problem, trial in trials]
         self.compiler = f"{recording.compiler}, recording {hashlib.sha256(repr(times).encode()).hexdigest()[:8]}"
 
     def require(self, problem: Problem) -> None:
