@@ -69,7 +69,8 @@ def new_knob_value(edit, monkeypatch):
 
 def new_option(edit, monkeypatch):
     for family in all_families():
-        monkeypatch.setattr(family, "options", (Option("novel", ("yes", "no"), "is new", older="no"), *family.options))
+        options = (Option("novel", ("yes", "no"), "is new", older="no"), *family.options)
+        monkeypatch.setattr(type(family), "options", options)
 
 
 def comments_and_layout(edit, monkeypatch):
