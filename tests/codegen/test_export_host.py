@@ -20,6 +20,7 @@ from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
 from fp4tune.families import get_family
+from fp4tune.families.packed import format_of
 from fp4tune.formats.layout import FEW_TOKENS
 from fp4tune.tuner.measure import timing
 
@@ -42,7 +43,8 @@ def features(case):
     found |= {(problem.family, name) for name, size in problem.dims if size > 1}
     found |= {("cluster", each.cluster > 1, bool(each.boxes)) for each in launches}
     found |= {("boxes shared", each.boxes.box_rows < case.config["tokens"]) for each in launches if each.boxes}
-    if ("weights", "int4") in problem.variant:  # on each side of where the bound changes
+    if "weights" in dict(problem.variant) and format_of(problem).rounds_scaled_weights:
+        # On each side of where the bound changes.
         found.add(("rounded", (problem["m"] > FEW_TOKENS) - (problem["m"] < FEW_TOKENS)))
     return found
 

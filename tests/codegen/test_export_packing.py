@@ -1,5 +1,6 @@
 """An export's function that packs weights gives the bytes that fp4tune's own packing does."""
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -13,25 +14,28 @@ from exports import default_of
 from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
-from fp4tune.families.linear.kernels import layout_of
+from fp4tune.families.packed import format_of, layout_of
+from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import random_bytes, random_normal
 from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.integers import round_up
 
 ARCH, GUARD = "sm_80", 0xAB
-SIZES = {"nvfp4": [(1, 16), (29, 3696), (16, 256)], "int4": [(1, 8), (29, 3696), (130, 200), (16, 256), (9, 1160)]}
+SIZES = [(1, 1), (29, 3696), (130, 200), (16, 256), (9, 1160)]  # k is rounded up to what the format needs
 
 
 def problems():
-    """Every layout. The INT4 ones take the sizes in turn."""
-    family, layouts = get_family("linear"), {}
-    options = {option.name: option.values for option in family.options if option.name != "dtype"}
+    """Every layout of every format, for float16. A format's layouts and the sizes go round until all have been used."""
+    family, variants = get_family("linear"), collections.defaultdict(dict)
+    options = {option.name: option.values for option in family.options} | {"dtype": ["float16"]}
     for values in itertools.product(*options.values()):
         with contextlib.suppress(ValueError):
-            layouts[family.problem("1x8x16", **dict(zip(options, values, strict=True))).variant] = None
-    turns = itertools.cycle(SIZES["int4"])
-    for variant in map(dict, layouts):
-        for size in [next(turns)] if variant["weights"] == "int4" else SIZES[variant["weights"]]:
-            yield family.problem((1, *size), **variant)
+            problem = family.problem("1x8x128", **dict(zip(options, values, strict=True)))
+            variants[format_of(problem)][problem.variant] = None
+    for format, own in variants.items():
+        pairs = zip(itertools.cycle(own), itertools.cycle(SIZES))
+        for variant, (n, k) in itertools.islice(pairs, max(len(own), 3)):
+            yield family.problem((1, n, round_up(k, format.k_multiple)), **dict(variant))
     yield get_family("swiglu").problem("1x33x328", weights="int4", zero_points="yes", dtype="fp16")
 
 
@@ -44,27 +48,27 @@ def library():
 
 
 def states(layout):
-    """Plain weights, with scales of any bits, and of every size from zero to beyond their type's range."""
-    generator, dtype = torch.Generator().manual_seed(0), getattr(torch, layout.scale_dtype)
-    normal = random_normal(generator, layout.n, layout.groups)
+    """A random weight. Then, unless its scales' range is limited, scales of any bits and of every size."""
+    format, generator = get_format(layout.format), torch.Generator().manual_seed(0)
+    yield (state := format.random_state(layout, generator))
+    if format.has_wide_scales:
+        return
+    normal, dtype = random_normal(generator, layout.n, layout.groups), state["scales"].dtype
     sized = [(normal * size).to(dtype) for size in (1, 0, 1e-40, 1e-30, 1e-7, 5e4, 1e37)]
     holed = normal.clone()
     holed[0, 0], holed[-1, -1] = -torch.inf, torch.nan
     for scales in (*sized, holed.to(dtype), random_bytes(generator, *sized[0].view(torch.uint8).shape).view(dtype)):
-        state = {"codes": random_bytes(generator, layout.n, layout.k // 2), "scales": scales}
-        if layout.zero_points:
-            state["zero_points"] = random_bytes(generator, *scales.shape) & 15
-        yield state | ({"global_scale": -0.3} if layout.format == "nvfp4" else {"group_size": layout.group_size or -1})
+        yield state | {"scales": scales} | dict.fromkeys(format.numbers, -0.3)
 
 
 def pack(library, problem, state):
     """The status, and the bytes. They start at an odd address, between guards. A tensor that is None is null."""
-    name = launcher_name(problem, target_for(ARCH))
+    name, numbers = launcher_name(problem, target_for(ARCH)), format_of(problem).numbers
     size = library[f"{name}_packed_bytes"]
     size.restype = ctypes.c_size_t
     memory = torch.full((size() + 66,), GUARD, dtype=torch.uint8)
     arguments = [
-        ctypes.c_float(value) if key == "global_scale" else ctypes.c_void_p(0 if value is None else value.data_ptr())
+        ctypes.c_float(value) if key in numbers else ctypes.c_void_p(0 if value is None else value.data_ptr())
         for key, value in (state | {"packed": state.get("packed", memory[33:])}).items()
         if key != "group_size"
     ]
@@ -88,6 +92,19 @@ def test_a_null_pointer_or_a_large_zero_point_is_refused_with_nothing_written(li
     for change in ({"codes": None}, {"scales": None}, {"zero_points": None}, {"packed": None}, {"zero_points": large}):
         status, packed = pack(library, problem, state | change)
         assert status == 1 and (packed == GUARD).all()
+
+
+@pytest.mark.parametrize("problem", [each for each in PROBLEMS if each.option("weights") == "mxfp4"][1:], ids=str)
+def test_mxfp4_scales_are_packed_within_the_kernels_range_and_refused_beyond_it(problem, library):
+    layout = layout_of(problem)
+    state, span = next(states(layout)), 80 if layout.scale_range == "wide" else 24
+    state["codes"][0, :16], state["codes"][-1, -16:] = 0x88, 0x01  # a block of zeros, and one that is not
+    for largest, last, good in [(0, 0, True), (252, 252 - span, True), (200, 199 - span, False), (253, 253, False)]:
+        state["scales"].fill_(largest)
+        state["scales"][0, 0], state["scales"][-1, -1] = 0, last
+        status, packed = pack(library, problem, state)
+        assert status == (0 if good else 1)
+        assert torch.equal(packed, QuantizedWeight.from_state_dict(state)._data) if good else (packed == GUARD).all()
 
 
 @pytest.mark.parametrize("family", ["linear", "swiglu"])

@@ -9,6 +9,7 @@ from backends import target_for
 
 from fp4tune.codegen.kernel import TemplateKernel, config_text
 from fp4tune.families import get_family
+from fp4tune.formats import FORMATS
 
 # family: (shape, options, architecture)
 PROBLEMS = {
@@ -58,6 +59,14 @@ PROBLEMS = {
         ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
     ],
 }
+# Every format in the registry has problems: these, unless it is listed above.
+for _format in FORMATS.values():
+    _name = {"weights": _format.name}
+    if not any(options.get("weights", "nvfp4") == _format.name for _, options, _ in PROBLEMS["linear"]):
+        PROBLEMS["linear"].append(("16x130x1056", _name | {"dtype": "fp16"}, "sm_90a"))
+        PROBLEMS["swiglu"].append(("128x33x352", _name, "sm_90a"))
+    if _format.has_wide_scales:
+        PROBLEMS["linear"].append(("32x29x608", _name | {"dtype": "fp16", "scale_range": "wide"}, "sm_90a"))
 # Matrices with few rows or very short ones for the SMs of `target_for`, which have defaults of their own.
 EXTREMES = {
     "linear": [

@@ -7,6 +7,7 @@ from backends import target_for
 import fp4tune
 from fp4tune.codegen.operands import Arguments
 from fp4tune.families import get_family
+from fp4tune.formats import FORMATS
 from fp4tune.formats.nibbles import E2M1
 from fp4tune.formats.weight import QuantizedWeight
 
@@ -113,8 +114,45 @@ def test_linear_decodes_every_code_at_every_scale_in_every_slot(backend, kernel,
     torch.testing.assert_close(result.float(), values.expand(4, -1), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "span"),
+    [
+        *((kernel, *variant) for kernel in ("mma", "wgmma") for variant in ((torch.float16, 24), (torch.bfloat16, 80))),
+        ("mma", torch.float16, 80),
+        ("ring", torch.float16, 80),
+    ],
+    ids=str,
+)
+def test_linear_decodes_every_code_at_every_e8m0_exponent(backend, kernel, dtype, span):
+    """Each matrix has a row for each exponent from its largest down to `span` below. Over 24, float16 is wide.
+
+    Each token picks one column, so a result is one weight, rounded once. The matrices that end at 135, 170 and 200
+    bring every depth below the largest exponent into float16's range.
+    """
+    codes = (torch.arange(8) * 0x22 + 0x10).to(torch.uint8).repeat(span + 1, 2)
+    x = torch.eye(32, dtype=dtype)[[*range(8), *range(24, 32)]]
+    for largest in (0, 252, *((80, 135, 170, 200) if span == 80 else range(25, 252, 25))):
+        scales = (largest - torch.arange(span + 1)).clamp(min=0)
+        weight = QuantizedWeight.from_state_dict({"codes": codes, "scales": scales.to(torch.uint8)[:, None]})
+        arguments = Arguments((x, weight._data, None), (), weight._layout_text)
+        problem = get_family("linear").bind(arguments, None).problem
+        assert (problem.option("scale_range") == "wide") == (dtype == torch.float16 and span == 80 and largest > 0)
+        result = backend.result("sm_90a", config_of("linear", kernel, problem, "sm_90a"), arguments, "linear")
+        exact = torch.tensor(E2M1, dtype=torch.float64)[:, None] * 2.0 ** (scales.double() - 127)
+        torch.testing.assert_close(result, exact.to(dtype), rtol=0, atol=0, msg=f"with {largest} the largest exponent")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_mxfp4_block_of_zeros_may_have_any_scale(backend, dtype):
+    span = 24 if dtype == torch.float16 else 80
+    codes, scales = torch.full((span + 1, 16), 0x80, dtype=torch.uint8), torch.linspace(0, 130, span + 1).byte()
+    codes[-1] = 0x22
+    result = linear_result(backend, "mma", {"codes": codes, "scales": scales[:, None]}, torch.ones(16, 32, dtype=dtype))
+    assert result.tolist() == [[0] * span + [32 * 8]] * 16
+
+
 @pytest.mark.parametrize(("kernel", "tokens"), [("mma", 2), ("wgmma", 2), ("wgmma", 128)])
-@pytest.mark.parametrize("weights", ["nvfp4", "int4"])
+@pytest.mark.parametrize("weights", FORMATS)
 def test_linear_keeps_the_range_of_bf16(backend, kernel, tokens, weights):
     generator = torch.Generator().manual_seed(0)
     state = fp4tune.quantize(torch.randn(24, 256, generator=generator) / 50, weights).state_dict()
