@@ -54,13 +54,15 @@ class DenseFamily(PackedFamily):
     def default(self, problem: Problem, target: Target) -> Config:
         if target.has("wgmma") and (config := linear_extremes.default(self._mma, self._ring, problem, target)):
             return config
-        tokens, steps, share = problem["m"], layout_of(problem).k_tiles, self._mma.share(problem, target)
-        # wgmma does badly on a few long rows, which give each SM one group of warps, and well on many short ones.
-        long = share.split > 8 or (self._mma.tiles(problem) <= 2 * target.sms and steps >= 28 * share.split)
-        short = steps <= 8 and share.tiles > 16
-        if target.has("wgmma") and tokens > (32 if long else 8 if short else 16):
+        tokens, layout, share = problem["m"], layout_of(problem), self._mma.share(problem, target)
+        # wgmma does badly on a few long rows, which give each SM one warpgroup, and well on many short ones.
+        long = share.split > 8 or (self._mma.tiles(problem) <= 2 * target.sms and layout.k_tiles >= 28 * share.split)
+        short = layout.k_tiles <= 8 and share.tiles > 16
+        can_wgmma = target.has("wgmma") and layout.scale_range == "narrow"
+        if can_wgmma and tokens > (32 if long else 8 if short else 16):
             return self._wgmma.default(problem, target, overlap=1)
-        return (self._ring if tokens > 4 and share.tiles > 1 and steps > 4 else self._mma).default(problem, target)
+        staged = tokens > 4 and share.tiles > 1 and layout.k_tiles > 4
+        return (self._ring if staged else self._mma).default(problem, target)
 
     def flops(self, problem: Problem) -> int:
         return 2 * len(self.matrices) * problem["m"] * problem["n"] * problem["k"]
