@@ -41,9 +41,9 @@ def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
 @pytest.mark.parametrize(
     ("sound", "broken", "symptom"),
     [
-        ("vector < VECTORS", "vector <= VECTORS", "heap-buffer-overflow"),
+        ("vector < ROW_VECTORS", "vector <= ROW_VECTORS", "heap-buffer-overflow"),
         ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
-        ("partial[group][lane][warp]", "(&partial[group][lane][warp])[ROWS * USED_K_WARPS]", "global-buffer-overflow"),
+        ("partial[row_warp][lane][k_warp]", "(&partial[row_warp][lane][k_warp])[ROWS * USED_K_WARPS]", "global-buffer-overflow"),
         ("__syncthreads();", "", "elements are wrong"),
     ],
 )
