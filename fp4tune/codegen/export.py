@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from fp4tune.codegen.build_guard import build_guard
 from fp4tune.codegen.compatibility import stored_problem
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
@@ -65,12 +66,15 @@ def export(
     name = launcher_name(problem, target)
     file = PurePath(filename or f"{name}.cu")
     language = "" if file.suffix == ".cu" else " -x cu"
+    gencode = f"-gencode=arch={target.arch.replace('sm_', 'compute_')},code={target.arch}"
     return template.render(
         {**family.template_values(problem), **context, **vars(kernels[0])},
         variant=dict(problem.variant),
         name=name,
         tag=hashlib.sha256(f"{name} {kernels[0].source.hash} {kernels[0].schedule}".encode()).hexdigest()[:8],
-        nvcc=f"nvcc -std=c++17 -O3 -gencode=arch={target.arch.replace('sm_', 'compute_')},code={target.arch}{language}",
+        guard=build_guard(kernels[0].source, kernels[0].schedule),
+        gencode=gencode,
+        nvcc=f"nvcc -std=c++17 -O3 {gencode}{language}",
         source_file=_shell_word(file.name),
         program_file=_shell_word(f"{file.stem}_check"),
         WORKSPACE_ALIGNMENT=_WORKSPACE_ALIGNMENT,

@@ -2,26 +2,17 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jinja2
-
+from fp4tune.codegen import library
+from fp4tune.codegen.jinja import TEMPLATES, environment
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
 
-TEMPLATES = Path(__file__).parent.parent / "templates"
-# In the order that they are pasted. A definition may use those before it.
-_TYPES = ("types.cuh",)
-_PTX = ("ptx.cuh", "ptx_hopper.cuh", "ptx_wgmma.cuh.j2")
-_HELPERS = ("numbers.cuh", "pipeline.cuh", "cluster.cuh", "aliases.cuh")
-_DEFINED = re.compile(
-    r"^(?:template <.*> )?(?:(?:INLINE|CONSTANT) [^(]*?(\w+)\(|(?:struct(?: alignas\(.*?\))?|using|#define) (\w+))",
-    re.M,
-)
+__all__ = ["TEMPLATES", "Source", "environment", "link", "render"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +23,7 @@ class Source:
     types: str
     ptx: str
     code: str
+    description: str = ""  # how the kernel works, as lines for an export's banner; it is not part of `text`
 
     @property
     def text(self) -> str:
@@ -42,58 +34,18 @@ class Source:
         return hashlib.sha256(self.text.encode()).hexdigest()[:16]
 
 
-def _load(name: str) -> str:
-    return (TEMPLATES / name).read_text(encoding="utf-8")  # an absolute name stands for itself
-
-
-@cache
-def environment() -> jinja2.Environment:
-    """`${ value }` and lines that start with `%%`: Jinja's own delimiters occur in C++ and PTX."""
-    return jinja2.Environment(
-        loader=jinja2.FunctionLoader(_load),
-        variable_start_string="${",
-        variable_end_string="}",
-        block_start_string="<%",
-        block_end_string="%>",
-        comment_start_string="<#",
-        comment_end_string="#>",
-        line_statement_prefix="%%",
-        keep_trailing_newline=True,
-        undefined=jinja2.StrictUndefined,
-    )
-
-
-def _identifiers(code: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[A-Za-z_]\w*", re.sub(r'//.*|"(?:[^"\\\n]|\\.)*"', "", code)))
-
-
-@cache
-def _definitions(text: str) -> list[tuple[str, frozenset[str], frozenset[str]]]:
-    """A library file's paragraphs, each with the names that it defines and those that it mentions."""
-    paragraphs = re.split(r"\n\n(?=\S)", text.strip())
-    return [(p, frozenset(a or b for a, b in _DEFINED.findall(p)), _identifiers(p)) for p in paragraphs]
-
-
-@cache
-def _library(name: str) -> str:
-    return environment().get_template(f"lib/{name}").render() if name.endswith(".j2") else _load(f"lib/{name}")
-
-
-def link(constants: str, code: str) -> Source:
-    """Join rendered code with the library definitions that it needs, and no others."""
-    needed = set(_identifiers(code))
-
-    def used(files: tuple[str, ...]) -> list[str]:
-        kept: list[str] = []
-        for name in reversed(files):
-            for paragraph, defines, mentions in reversed(_definitions(_library(name))):
-                if defines & needed:
-                    kept.insert(0, paragraph)
-                    needed.update(mentions)
-        return kept
-
-    helpers, ptx, types = used(_HELPERS), used(_PTX), used(_TYPES)
+def link(constants: str, code: str, *, outside: bool = False) -> Source:
+    """Join rendered code with the library definitions that it needs. Code from `outside` keeps its own names."""
+    renamed = library.names_to_avoid(f"{constants}\n{code}") if outside else {}
+    types, ptx, helpers = library.needed_by(code, renamed)
     return Source(constants.strip(), "\n".join(types), "\n\n".join(ptx), "\n\n".join([*helpers, code.strip()]))
+
+
+def _split_description(body: str) -> tuple[str, str]:
+    """A built-in template's leading comment, without its slashes, and the rest of the template."""
+    body = body.lstrip("\n")
+    end = next(re.finditer(r"^(?!//)", body, re.M)).start()
+    return re.sub(r"(?m)^// ?", "", body[:end]).rstrip(), body[end:].lstrip("\n")
 
 
 def render(problem: Problem, target: Target, config: Config) -> Source:
@@ -119,4 +71,7 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
         environment().get_template(name).render(context)
         for name in ("constants.cu.j2", "operands.cu.j2", kernel.template)
     )
-    return link(constants, f"{operands}\n{body}")
+    if Path(kernel.template).is_absolute():
+        return link(constants, f"{operands}\n{body}", outside=True)
+    description, body = _split_description(body)
+    return replace(link(constants, f"{operands}\n{body}"), description=description)

@@ -68,11 +68,17 @@ def _on_host(problem, arch, config):
     return export(problem, target, config, provenance="a test").replace(source.text, kernel)
 
 
+def _macros(target):
+    """What nvcc defines in its pass for a target."""
+    specific = [f"-D__CUDA_ARCH_FEAT_SM{target.capability}_ALL"] if target.arch.endswith("a") else []
+    return [f"-D__CUDA_ARCH__={target.capability}0", *specific]
+
+
 def _build(text, case, *flags):
     problem, arch, config = case
     clusters = ", ".join(str(launch.cluster) for launch in schedule_of(problem, target_for(arch), config).launches)
     text += f"const unsigned mock::CLUSTERS[] = {{{clusters}, 0}};\n"
-    return _built(text, f"-D__CUDA_ARCH__={target_for(arch).capability}0", *flags)
+    return _built(text, *_macros(target_for(arch)), *flags)
 
 
 def library(*cases):
