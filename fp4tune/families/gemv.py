@@ -1,4 +1,4 @@
-"""What the kernels for one or a few vectors share: how warps and blocks divide a row."""
+"""What the kernels for one or a few vectors share: how warps and blocks divide the k-tiles of a row."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,31 +7,33 @@ from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
 from fp4tune.codegen.target import Target
 from fp4tune.integers import ceil_div, round_up
 
-K_WARPS = Knob("k_warps", (1, 2, 4, 8, 16), "most warps along k; fewer are used if they need no more turns")
-UNROLL = Knob("unroll", (1, 2, 4), "pieces of a row that a warp loads in one turn")
-VECTOR = Knob("vector", (4, 8, 16), "bytes of codes in one load")
+K_WARPS = Knob("k_warps", (1, 2, 4, 8, 16), "the most warps along k; fewer are used if they need no more iterations")
+UNROLL = Knob("unroll", (1, 2, 4), "k-tiles that a warp loads in one iteration")
+VECTOR = Knob("vector", (4, 8, 16), "bytes of codes in one vector load")
 CACHE = Knob(
     "cache",
     ("bypass", "wide", "plain"),
-    "bypass: codes skip L1, and L2 fetches 256 bytes of them at a time; wide: and of scales; plain: no hints",
+    "cache hints. bypass: codes skip L1, and L2 prefetches 256 bytes of them; wide: of scales too; plain: none",
 )
-PREFETCH = Knob("prefetch", (0, 1), "load the next turn before working on this one")
-SPLIT = Knob("split", (1, 2, 4, 8, 16, 32, 64), "blocks along k; a cluster or a second kernel adds their sums in order")
-LARGEST_CLUSTER = 8  # that every card with clusters allows
-_MOST_SENT = 32 << 10  # bytes, to the first block of a cluster
+PREFETCH = Knob("prefetch", (0, 1), "double buffering: load the next iteration's k-tiles before multiplying these")
+SPLIT = Knob(
+    "split", (1, 2, 4, 8, 16, 32, 64), "split-K: blocks along k, whose sums a cluster or a second kernel adds in order"
+)
+LARGEST_CLUSTER = 8  # the portable limit, which every card with clusters allows
+_MOST_SENT = 32 << 10  # bytes of partial sums that the first block of a cluster may receive
 
 
 class Division(NamedTuple):
-    """How a row of pieces is shared out. gemv/division.cu.j2 derives the same."""
+    """How a block's warps share the k-tiles of a row. templates/gemv/division.cu.j2 derives the same."""
 
-    turns: int
+    k_iters: int
     warps: int
 
 
-def divide(pieces: int, config: Config) -> Division:
-    loads = ceil_div(pieces, config["split"] * config.get("unroll", 1))
-    turns = ceil_div(loads, config["k_warps"])
-    return Division(turns, ceil_div(loads, turns))
+def divide(k_tiles: int, config: Config) -> Division:
+    loads = ceil_div(k_tiles, config["split"] * config.get("unroll", 1))
+    k_iters = ceil_div(loads, config["k_warps"])
+    return Division(k_iters, ceil_div(loads, k_iters))
 
 
 def is_large(elements: int, target: Target) -> bool:
@@ -39,14 +41,14 @@ def is_large(elements: int, target: Target) -> bool:
     return elements > target.sms << 15
 
 
-def wasteful(pieces: int, row_blocks: int, target: Target, config: Config) -> str | None:
-    division = divide(pieces, config)
+def wasteful(k_tiles: int, row_blocks: int, target: Target, config: Config) -> str | None:
+    division = divide(k_tiles, config)
     if division.warps <= config["k_warps"] // 2:
         return "a smaller k_warps gives the same kernel"
-    if config.get("unroll", 1) * config["split"] > pieces:
+    if config.get("unroll", 1) * config["split"] > k_tiles:
         return "the row is too short for this unroll and split"
-    if config.get("prefetch") and division.turns == 1:
-        return "there is no next turn to prefetch"
+    if config.get("prefetch") and division.k_iters == 1:
+        return "there is no next iteration to prefetch"
     if config["split"] > 1 and row_blocks * config["split"] > 4 * target.sms:
         return "fewer blocks along k fill the GPU"
     return None
@@ -57,7 +59,10 @@ def can_cluster(target: Target, split: int) -> bool:
 
 
 def schedule(whole: Launch, block_sums: int, outputs: int, target: Target, config: Config, terms: int = 1) -> Schedule:
-    """Split the launch of a kernel whose blocks each have `block_sums` sums. An output is made of `terms` sums."""
+    """Apply split-K to a launch: in clusters where that is possible, and else with a second kernel that reduces.
+
+    Each block has `block_sums` partial sums, and each of the `outputs` is made of `terms` sums.
+    """
     split, blocks = config["split"], whole.grid[0]
     if split == 1:
         return Schedule((whole,))

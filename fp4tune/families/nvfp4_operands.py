@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+_SIGNS_OF_A_BLOCK = 0x8888_8888_8888_8888 - (1 << 64)  # the sign bits of 16 E2M1 codes, as an int64
+
 
 def _blocks_per_load(k: int) -> int:
     """The widest loads take two blocks, if every row starts at an even one."""
@@ -40,7 +42,7 @@ class Matrix:
     k: int
     l: int
     batched: bool  # the tensors have the l axis
-    code_stride: int  # bytes from one of the l matrices to the next
+    code_stride: int  # in bytes, from one of the l matrices to the next
     scale_stride: int
 
     def require_like(self, other: Matrix, *dimensions: str) -> None:
@@ -102,8 +104,22 @@ def values(codes: Tensor, scales: Tensor, rows: slice = slice(None)) -> Tensor:
     return nvfp4_values(codes.movedim(2, 0), scales.movedim(2, 0)) if codes.dim() == 3 else nvfp4_values(codes, scales)
 
 
+def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The same values of a matrix [rows, k], with the sign of each negative scale moved into its 16 codes.
+
+    Blackwell's block-scaled mma, and so cuBLAS, takes unsigned scales. This copies the codes, but it does not wait
+    for the GPU, so a CUDA graph can capture it.
+    """
+    import torch
+
+    bits = scales.view(torch.int8)
+    blocks = codes.view(torch.uint8).reshape(-1).view(torch.int64).view(bits.shape)  # 16 codes in each
+    flipped = ((bits < 0) * _SIGNS_OF_A_BLOCK).bitwise_xor_(blocks)
+    return flipped.reshape(-1).view(torch.uint8).view(codes.shape), (bits & 0x7F).view(torch.float8_e4m3fn)
+
+
 def random(generator: torch.Generator, rows: int, k: int, l: int) -> tuple[Tensor, Tensor]:
-    """All codes, with scales of both signs from the subnormals up to 1. A product has deviation about 3 * sqrt(k)."""
+    """All codes, with scales of both signs from the subnormals up to 1. A dot product is about 3 * sqrt(k)."""
     import torch
 
     from fp4tune.formats.nibbles import random_bytes, random_uniform

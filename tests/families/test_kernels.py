@@ -43,7 +43,11 @@ def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
     [
         ("vector < ROW_VECTORS", "vector <= ROW_VECTORS", "heap-buffer-overflow"),
         ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
-        ("partial[row_warp][lane][k_warp]", "(&partial[row_warp][lane][k_warp])[ROWS * USED_K_WARPS]", "global-buffer-overflow"),
+        (
+            "partial[row_warp][lane][k_warp]",
+            "(&partial[row_warp][lane][k_warp])[ROWS * USED_K_WARPS]",
+            "global-buffer-overflow",
+        ),
         ("__syncthreads();", "", "elements are wrong"),
     ],
 )

@@ -1,4 +1,4 @@
-"""`nvfp4_dual_gemm`, its library candidate and the 128x4 scale layout."""
+"""`nvfp4_dual_gemm` and the 128x4 scale layout."""
 
 from pathlib import Path
 
@@ -8,7 +8,6 @@ from calls import Call
 from safetensors.torch import load_file
 
 import fp4tune
-from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
 from fp4tune.formats.nibbles import nvfp4_values
 
@@ -61,29 +60,6 @@ def test_operands_that_disagree_are_refused_by_name(index, other, message):
         call()
     with pytest.raises(ValueError, match=message):
         call.replacing(3 + index, lambda _: odd[3 + index])()
-
-
-def test_the_library_is_a_candidate_only_on_blackwell():
-    problem = FAMILY.problem("128x128x256")
-    offered = [
-        a for a in ("89", "90", "100", "120") if {"kernel": "scaled_mm"} in FAMILY.space(problem, Target.for_arch(a))
-    ]
-    assert offered == ["100", "120"]
-
-
-def test_the_library_candidate_passes_what_scaled_mm_documents(monkeypatch):
-    def scaled_mm(a, b, scale_a, scale_b, out_dtype):
-        assert a.dtype == b.dtype == torch.float4_e2m1fn_x2 and a.is_contiguous() and b.T.is_contiguous()
-        left, right = (
-            nvfp4_values(codes, fp4tune.unswizzle_scales(scales, len(codes), codes.shape[1] // 8))
-            for codes, scales in ((a, scale_a), (b.T, scale_b))
-        )
-        return (left @ right.T).to(out_dtype)
-
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    call, out = Call.of(FAMILY.name, "130x48x96x2", "cpu"), torch.zeros(130, 48, 2).half()
-    FAMILY.kernel({"kernel": "scaled_mm"}).run(FAMILY.problem("130x48x96x2"), call.arguments, out)
-    call.check(out)
 
 
 def test_swizzle_matches_torchao():

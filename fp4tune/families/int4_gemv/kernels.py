@@ -1,0 +1,81 @@
+"""The kernel of the INT4 GEMV: its knobs, limits, launches and defaults."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.families import gemv
+from fp4tune.families.int4_gemv.reference import GROUP
+from fp4tune.integers import ceil_div
+
+if TYPE_CHECKING:
+    pass
+
+
+def _k_tiles(problem: Problem) -> int:
+    """The most k-tiles that one row touches. A k-tile is two groups."""
+    return ceil_div(problem["k"] + GROUP - math.gcd(problem["k"], GROUP), 2 * GROUP)
+
+
+def _row_blocks(problem: Problem, config: Config) -> int:
+    """The blocks along m. Each takes rows that start equally far into a group."""
+    period = GROUP // math.gcd(problem["k"], GROUP)
+    return min(period, problem["m"]) * ceil_div(problem["m"], period * config["rows"])
+
+
+class MmaKernel(TemplateKernel):
+    name = "mma"
+    template = "int4_gemv/mma.cu.j2"
+    knobs = (
+        Knob("rows", (8, 16, 32, 64), "rows in a block"),
+        gemv.K_WARPS,
+        gemv.UNROLL,
+        gemv.VECTOR,
+        gemv.CACHE,
+        gemv.PREFETCH,
+        gemv.SPLIT,
+    )
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["rows"] * config["unroll"] * (1 + config["prefetch"]) > 64:
+            return "the loads would take too many registers"
+        if config["vector"] < 16 and gemv.is_large(problem["m"] * problem["k"], target):
+            return "a matrix this large needs loads of whole cache lines"
+        if config["rows"] >= 2 * max(problem["m"], 8):
+            return "a smaller block holds all the rows"
+        return gemv.wasteful(_k_tiles(problem), _row_blocks(problem, config), target, config)
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        threads = 32 * gemv.divide(_k_tiles(problem), config).warps
+        whole = Launch("int4_gemv", (_row_blocks(problem, config), 1, 1), threads)
+        return gemv.schedule(whole, config["rows"], problem["m"], target, config)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        """A small matrix gets many warps with few loads each. A large one gets a single wave of looping blocks."""
+        k_tiles, rows_per_sm = _k_tiles(problem), problem["m"] / target.sms
+        small = rows_per_sm < 16 or (rows_per_sm < 40 and rows_per_sm * k_tiles < 512)
+        # Long rows that start inside a group are read faster by blocks of few rows, with no prefetch.
+        unaligned_k = problem["k"] % GROUP > 0 and k_tiles > 28 and rows_per_sm < 64
+        rows = 32 if k_tiles <= 2 and rows_per_sm > 400 else 8 if small or unaligned_k else 16
+        waves = _row_blocks(problem, {"rows": rows}) / target.sms
+        k_warps = gemv.at_least(k_tiles, gemv.K_WARPS)
+        if k_tiles > 6:
+            warps = (24 if small else 32) if unaligned_k else 48 if small else 16  # on each SM
+            k_warps = min(k_warps, gemv.at_most(max(2, warps / waves), gemv.K_WARPS))
+        split = gemv.at_most(min(1.5 / waves, k_tiles / 6, max(gemv.LARGEST_CLUSTER, k_tiles / 32)), gemv.SPLIT)
+        k_iters = k_tiles / (k_warps * split)
+        prefetch = k_iters > (3 if waves * split > 0.1 else 1) if small else k_iters > 1 and not unaligned_k
+        return {
+            "kernel": "mma",
+            "rows": rows,
+            "k_warps": k_warps,
+            "unroll": 1,
+            "vector": 16,
+            "cache": "wide",
+            "prefetch": int(prefetch),
+            "split": split,
+        }
