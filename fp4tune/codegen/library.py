@@ -79,8 +79,9 @@ def needed_by(code: str, renamed: Mapping[str, str]) -> Pasted:
         kept: list[str] = []
         for paragraph in reversed(paragraphs(files)):
             if paragraph.defines & needed:
-                kept.insert(0, _rename(paragraph.text, renamed) if renamed else paragraph.text)
                 needed.update(paragraph.mentions)
+                if paragraph.defines.isdisjoint(renamed.values()):  # a helper under its older name needs no alias
+                    kept.insert(0, _rename(paragraph.text, renamed) if renamed else paragraph.text)
         return kept
 
     helpers, ptx, types = used(HELPERS), used(PTX), used(TYPES)

@@ -4,6 +4,7 @@ import ast
 import itertools
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -58,6 +59,32 @@ def test_the_banner_describes_the_kernel_that_follows_unchanged(family):
     layouts = [operand.doc for operand in (*signature.inputs, signature.output) if operand.name != "bias"]
     for fact in (get_family(family).summary, "K = 16384", HOPPER.name, "tuned, 12.3 us", "code=sm_90a", *layouts):
         assert fact in words
+
+
+def exports_of(family):
+    """Of each of a family's templates, in its most elaborate config, and of the default."""
+    problem = problem_of(family, **SIZES)
+    for config in (default_of(problem, HOPPER), *elaborate_configs(problem, HOPPER)):
+        yield export(problem, HOPPER, config, provenance="")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_banner_says_how_the_kernel_works(family):
+    for text in exports_of(family):
+        lines = re.search(r"^// How it works:\n((?://   .*\n|//\n(?=//   ))+)", text, re.M)[1].splitlines()
+        assert 5 <= len(lines) <= 20 and text.count(lines[0].removeprefix("//   ")) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_line_but_the_nvcc_command_is_over_120_columns(family):
+    lines = {line for text in exports_of(family) for line in text.splitlines()}
+    assert not [line for line in lines if len(line) > 120 and not line.startswith("//   nvcc ")]
+
+
+@pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv", "linear"])
+def test_an_export_without_a_gate_has_no_gating(family):
+    for text in exports_of(family):
+        assert not re.findall(r"(?i)\b(?:silu|gated?)\b", text)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -156,6 +183,39 @@ def test_the_command_names_its_output_in_the_nvcc_line_and_takes_several_shapes(
     assert re.findall(r"^KERNELS\[(.*)\] =", text, re.M) == ["8, 64, 1", "16, 32, 2"]
 
 
+def guarded(family, shape, arch, **knobs):
+    family, target = get_family(family), Target.for_arch(arch)
+    problem = family.problem(shape)
+    config = {knob.name: knob.values[0] for knob in family.kernel(knobs).knobs} | knobs
+    return export(problem, target, config, provenance="")
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("case", "knobs", "flag", "needs"),
+    [
+        (("linear", "16x64x256", "90"), {"kernel": "wgmma"}, "-arch=sm_90", "wgmma"),
+        (("linear", "16x64x256", "90"), {"kernel": "wgmma"}, "-arch=sm_100a", "wgmma"),
+        (("linear", "1x64x256", "90"), {"kernel": "mma", "overlap": 1}, "-arch=sm_89", "programmatic dependent launch"),
+        (("nvfp4-gemv", "8x4096", "90"), {"kernel": "dot", "split": 2}, "-arch=sm_80", "clusters"),
+        (("nvfp4-gemv", "8x64", "120"), {"kernel": "dot", "decode": "hardware"}, "-arch=sm_120", "the E2M1 conversion"),
+        (("int4-gemv", "8x64", "80"), {"kernel": "mma"}, "-arch=sm_75", "sm_80 or later"),
+    ],
+)
+def test_a_build_for_the_wrong_architecture_gives_one_error_with_the_right_flag(case, knobs, flag, needs, tmp_path):
+    (tmp_path / "k.cu").write_text(text := guarded(*case, **knobs))
+    done = subprocess.run(["nvcc", "-std=c++17", flag, "-cubin", "k.cu"], cwd=tmp_path, capture_output=True, text=True)
+    (error,) = re.findall(r"error:.*", done.stdout + done.stderr)
+    right = re.search(r"nvcc .* (-gencode\S+)", text)[1]
+    assert done.returncode and f"needs {needs}: build it with {right}" in error
+
+
+@needs_nvcc
+def test_a_build_for_another_architecture_that_has_what_the_kernel_needs_works(tmp_path):
+    (tmp_path / "k.cu").write_text(guarded("nvfp4-gemv", "8x4096", "120", kernel="dot", decode="hardware", split=2))
+    run(["nvcc", "-std=c++17", "-gencode=arch=compute_100a,code=sm_100a", "-cubin", "k.cu"], cwd=tmp_path)
+
+
 def test_exporting_does_not_import_torch():
     run([sys.executable, "-c", "import sys, fp4tune.codegen.export; sys.exit('torch' in sys.modules)"])
 
@@ -164,7 +224,8 @@ def test_exporting_does_not_import_torch():
 def test_exports_of_every_family_and_architecture_build_and_link_into_one_c_program(tmp_path):
     """Each takes another family, and the next test has Hopper. test_compiles.py has the kernels of all pairs."""
     objects, names = [], []
-    targets = [Target.for_arch(arch) for arch in ARCHITECTURES if arch != HOPPER.arch]
+    archs = ("sm_80", "sm_89", "sm_100a", "sm_120a", "sm_87", "sm_103a", "sm_121a", "sm_110a", "sm_86")
+    targets = [Target.for_arch(arch) for arch in archs[: len(FAMILIES)]]
     assert len(targets) >= len(FAMILIES)
     for i, (target, family) in enumerate(zip(targets, itertools.cycle(FAMILIES))):
         problem = problem_of(family, **SIZES)
