@@ -13,6 +13,7 @@ from fp4tune.checks import dtype_name
 from fp4tune.codegen.rivals import Matmul, require_close
 from fp4tune.codegen.target import Target
 from fp4tune.families.humming import WEIGHT_CONFIGS
+from fp4tune.families.nvfp4_operands import with_unsigned_scales
 from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import unpack_nibbles
 from fp4tune.formats.swizzle import swizzle_scales
@@ -176,17 +177,10 @@ class ScaledMm(Baseline):
             return f"{target.arch} has no FP4 tensor cores"
         return "it needs k to be a multiple of 32, and a multiple of 16 rows" if k % 32 or n % 16 else None
 
-    @staticmethod
-    def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The same values, with each scale's sign moved into its block's codes. cuBLAS's scales have no sign."""
-        bits = scales.view(torch.uint8)
-        flips = ((bits >> 7) * 0x88).repeat_interleave(8, -1)
-        return (codes.view(torch.uint8) ^ flips).contiguous(), (bits & 0x7F).view(scales.dtype)
-
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
         assert matmul.x_quantized
-        a, sfa = self.with_unsigned_scales(*matmul.x_quantized)
-        b, sfb = self.with_unsigned_scales(state["codes"], state["scales"])
+        a, sfa = with_unsigned_scales(*matmul.x_quantized)
+        b, sfb = with_unsigned_scales(state["codes"], state["scales"])
         a, sfa, sfb = a.view(torch.float4_e2m1fn_x2), swizzle_scales(sfa), swizzle_scales(sfb)
         weights = [(b.clone().view(a.dtype).T, sfb.clone()) for _ in range(copies)]
         return lambda i: torch._scaled_mm(a, weights[i][0], sfa, weights[i][1], out_dtype=x.dtype)

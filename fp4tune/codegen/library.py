@@ -14,12 +14,12 @@ from fp4tune.codegen.jinja import environment, read_template
 TYPES = ("types.cuh",)
 PTX = ("ptx.cuh", "ptx_hopper.cuh", "ptx_wgmma.cuh.j2")
 HELPERS = ("numbers.cuh", "pipeline.cuh", "cluster.cuh", "aliases.cuh")
-# The names that the library has had since fp4tune 0.1.0, the wgmma wrappers aside. A template may overload these.
+# The names that the library has had since fp4tune 0.1.0. A template may overload these.
 _ORIGINAL = re.compile(
     r"INLINE|CONSTANT|LOAD_WITH|COPY_WITH|u8|u16|u32|u64|i64|f16|bf16|Bytes|Same|ceil_div|gcd|load|prefetch_to_l2|prmt"
     r"|and_xor|dp4a|high_half|both_halves|fma2|f16_to_float|round2|cvt_e4m3x2|cvt_e2m1x2|mma|shared_address|opaque"
-    r"|dynamic_shared|ldmatrix|TensorMap|stmatrix_transposed|wgmma_(fence|commit|wait|b?f16_n\d+)|load_weights|silu"
-    r"|load_scales|half_of|to_float|round_to|e4m3x2_to_f16x2|load_factor|mul2|scales_x128|ClusterSums"
+    r"|dynamic_shared|ldmatrix|TensorMap|stmatrix_transposed|wgmma_(fence|commit|wait|b?f16_n(16|32|64|128|192|256))"
+    r"|load_weights|silu|load_scales|half_of|to_float|round_to|e4m3x2_to_f16x2|load_factor|mul2|scales_x128|ClusterSums"
 )
 _DEFINED = re.compile(
     r"^(?:template <.*> )?(?:(?:INLINE|CONSTANT) [^(]*?(\w+)\(|(?:struct(?: alignas\(.*?\))?|using|#define) (\w+))",

@@ -113,7 +113,7 @@ def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]
     import torch
 
     bits = scales.view(torch.int8)
-    blocks = codes.view(torch.uint8).reshape(-1).view(torch.int64).view(bits.shape)  # 16 codes in each
+    blocks = codes.view(torch.uint8).contiguous().view(-1).view(torch.int64).view(bits.shape)  # 16 codes in each
     flipped = ((bits < 0) * _SIGNS_OF_A_BLOCK).bitwise_xor_(blocks)
     return flipped.reshape(-1).view(torch.uint8).view(codes.shape), (bits & 0x7F).view(torch.float8_e4m3fn)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import toy
 from fakes import GPU
+from scaled_mm import scaled_mm
 
 from fp4tune import cli
 from fp4tune.bench import comparison, peers
@@ -115,11 +116,12 @@ def test_torchs_int4_kernel_for_the_cpu_agrees_with_the_scales_and_offsets(zero_
     require_close("torch", result, peers.exact_product(matmul.x, matmul.values))
 
 
-def test_scaled_mm_gets_the_same_values_without_negative_scales():
+def test_scaled_mm_gets_the_same_values_without_negative_scales(monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     (matmul,) = batch_of("nvfp4-gemv 32x256")
-    codes, scales = ScaledMm.with_unsigned_scales(matmul.state["codes"], matmul.state["scales"])
-    assert matmul.state["scales"].float().min() < 0 and not scales.float().signbit().any()
-    assert torch.equal(nvfp4_values(codes, scales).float(), matmul.values)
+    assert matmul.state["scales"].float().min() < 0
+    x = nvfp4_values(*matmul.x_quantized).float()
+    torch.testing.assert_close(ScaledMm()._call(matmul, x, matmul.state, 1)(0), x @ matmul.values.T)
 
 
 def field(line):

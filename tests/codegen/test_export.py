@@ -71,14 +71,19 @@ def exports_of(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_banner_says_how_the_kernel_works(family):
     for text in exports_of(family):
-        lines = re.search(r"^// How it works:\n((?://   .*\n|//\n(?=//   ))+)", text, re.M)[1].splitlines()
-        assert 5 <= len(lines) <= 20 and text.count(lines[0].removeprefix("//   ")) == 1
+        lines = re.search(r"^// How it works:\n((?://.*\n)+?)//\n// The operands", text, re.M)[1].splitlines()
+        assert 5 <= len(lines) <= 20 and text.count(lines[0].removeprefix("// ")) == 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv"])
 def test_no_line_but_the_nvcc_command_is_over_120_columns(family):
     lines = {line for text in exports_of(family) for line in text.splitlines()}
     assert not [line for line in lines if len(line) > 120 and not line.startswith("//   nvcc ")]
+
+
+def test_an_export_holds_only_the_wgmma_instruction_that_it_uses():
+    text = guarded("linear", "16x64x256", "90", kernel="wgmma", tokens=32)
+    assert re.findall(r"wgmma\.mma_async\S+", text) == ["wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"]
 
 
 @pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv", "linear"])

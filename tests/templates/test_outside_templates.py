@@ -10,7 +10,7 @@ from fp4tune.codegen import library, registry
 from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.export import export
 from fp4tune.codegen.kernel import Knob
-from fp4tune.codegen.render import link, render
+from fp4tune.codegen.render import environment, link, render
 from fp4tune.codegen.target import Target
 
 HOPPER = Target.for_arch("sm_90a")
@@ -21,9 +21,7 @@ NAMES = {
     for name in paragraph.defines
 }
 # A template for 0.1.0 was free to use these for things of its own.
-NEWER = sorted(
-    NAMES - library.identifiers(FIRST_RELEASE) - {name for name in NAMES if re.match(r"wgmma_\w+_n\d", name)}
-)
+NEWER = sorted(NAMES - library.identifiers(environment().from_string(FIRST_RELEASE).render()))
 
 
 @pytest.fixture

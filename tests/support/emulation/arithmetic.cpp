@@ -23,6 +23,16 @@ unsigned to_16_bits(double value, bool bf16) {
   return sign | std::min(infinity, ((exponent - least) << mantissa) + steps);
 }
 
+// The product is exact in a double, but the sum may not be. Rounding it to odd keeps it from becoming a false tie.
+unsigned fma_16_bits(unsigned short a, unsigned short b, unsigned short c, bool bf16) {
+  const double product = double(from_16_bits(a, bf16)) * from_16_bits(b, bf16), addend = from_16_bits(c, bf16);
+  double sum = product + addend;
+  const double part = sum - product, error = (product - (sum - part)) + (addend - part);
+  if (std::isfinite(sum) && error && bits_as<unsigned long long>(sum) % 2 == 0)
+    sum = std::nextafter(sum, error * INFINITY);
+  return to_16_bits(sum, bf16);
+}
+
 namespace {
 // Element k of a row of a, or a column of b, from the four lanes that hold it in registers `low` and `high`.
 void gather(const Slots& slots, int quad, int low, int high, bool bf16, float (&values)[16]) {

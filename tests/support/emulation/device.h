@@ -42,6 +42,7 @@ int cluster_rank();
 // Number formats. `bf16` chooses between bfloat16 and half.
 float from_16_bits(unsigned bits, bool bf16);
 unsigned to_16_bits(double value, bool bf16);
+unsigned fma_16_bits(unsigned short a, unsigned short b, unsigned short c, bool bf16);
 void mma(float* d, const unsigned (&ab)[6], bool bf16);
 void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16);
 void commit_wgmma();

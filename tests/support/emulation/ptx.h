@@ -46,8 +46,8 @@ template <class T> u32 round2(double low, double high) {
 }
 
 template <class T> u32 fma2(u32 a, u32 b, u32 c) {
-  const auto value = [](u32 bits) -> double { return emulation::from_16_bits(bits & 0xffff, IS_BF16<T>); };
-  return round2<T>(value(a) * value(b) + value(c), value(a >> 16) * value(b >> 16) + value(c >> 16));
+  const auto half = [&](int shift) { return emulation::fma_16_bits(a >> shift, b >> shift, c >> shift, IS_BF16<T>); };
+  return half(0) | half(16) << 16;
 }
 
 inline float f16_to_float(u16 bits) { return emulation::from_16_bits(bits, false); }
