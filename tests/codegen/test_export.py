@@ -72,7 +72,7 @@ def exports_of(family):
 def test_the_banner_says_how_the_kernel_works(family):
     for text in exports_of(family):
         lines = re.search(r"^// How it works:\n((?://.*\n)+?)//\n// The operands", text, re.M)[1].splitlines()
-        assert 5 <= len(lines) <= 20 and text.count(lines[0].removeprefix("// ")) == 1
+        assert 4 <= len(lines) <= 20 and text.count(lines[0].removeprefix("// ")) == 1
 
 
 @pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv"])

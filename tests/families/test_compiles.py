@@ -64,7 +64,16 @@ def legal_pairs():
                 yield pytest.param(name, target, id=f"{name}-{target.arch}")
 
 
-@pytest.mark.parametrize(("name", "target"), list(legal_pairs()))
+def compiled_pairs():
+    """These four architectures get the same source as another one, so they take the kernels in turn."""
+    siblings = ("sm_87", "sm_103a", "sm_110a", "sm_121a")
+    for pair in legal_pairs():
+        name, target = pair.values
+        if target.arch not in siblings or siblings[list(KERNELS).index(name) % len(siblings)] == target.arch:
+            yield pair
+
+
+@pytest.mark.parametrize(("name", "target"), list(compiled_pairs()))
 def test_a_template_compiles_wherever_it_is_legal(name, target):
     """With as many knobs as possible off their first value, since those add code, and any that only this GPU has."""
     family, kernel = KERNELS[name]
@@ -75,7 +84,7 @@ def test_a_template_compiles_wherever_it_is_legal(name, target):
         if switches and not family.illegal(problem, target, changed := config | {knob.name: knob.values[1]}):
             config = changed
     if "decode" in config:
-        assert (config["decode"] == "hardware") == (target.capability >= 100)
+        assert (config["decode"] == "hardware") == target.has("cvt_e2m1")
     cubin = machine_code(problem, target, config)
     for launch in kernel.schedule(problem, target, config).launches:
         assert f".text.{launch.function}\0".encode() in cubin
