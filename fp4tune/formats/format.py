@@ -37,6 +37,7 @@ class WeightFormat(ABC):
     has_wide_scales = False
     k_multiple: int
 
+    code_dtypes: tuple[str, ...] = ("uint8",)  # that its plain codes may come in
     # The names in its state besides `codes` and `scales`.
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()

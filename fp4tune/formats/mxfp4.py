@@ -28,6 +28,7 @@ class Mxfp4(WeightFormat):
     scale_dtypes = ("float8_e8m0fnu",)
     has_wide_scales = True
     k_multiple = BLOCK
+    code_dtypes = ("uint8", "float4_e2m1fn_x2")
     code_order = "block"
     bit_places = E2M1_BIT_PLACES
 

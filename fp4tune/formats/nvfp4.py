@@ -25,6 +25,7 @@ class Nvfp4(WeightFormat):
     scale_dtypes = ("float8_e4m3fn",)
     k_multiple = BLOCK
     optional = ("global_scale",)
+    code_dtypes = ("uint8", "float4_e2m1fn_x2")
     code_order = "block"
     bit_places = E2M1_BIT_PLACES
 

@@ -38,7 +38,7 @@ def checked_matrix(state: State, format_name: str | None, device: torch.device) 
     if extra := set(state) - {"codes", "scales", *format.required, *format.optional}:
         raise ValueError(f"an {format.label} weight has no {', '.join(sorted(extra))}")
     codes, scales = state["codes"], state["scales"]
-    require_dtype("codes", codes, "uint8", "float4_e2m1fn_x2")
+    require_dtype("codes", codes, *format.code_dtypes)
     if codes.dim() != 2 or not codes.numel() or 2 * codes.shape[1] % format.k_multiple:
         raise ValueError(
             f"codes must have shape [n, k/2] with k a multiple of {format.k_multiple}, not {list(codes.shape)}"

@@ -180,6 +180,12 @@ class QuantizedWeight:
         _finished(self._data)
         return True
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        """Copy the packed bytes, which needs no values and so works on the meta device too."""
+        with torch.inference_mode(False):
+            permutation = None if self._permutation is None else self._permutation.clone()
+            return QuantizedWeight(_finished(self._data.clone()), self._layout, permutation, self._order)
+
     def __getstate__(self) -> dict[str, Any]:
         state = self.state_dict()
         if self._layout.scale_bytes == 1:  # torch cannot load float8 from a plain pickle

@@ -106,3 +106,16 @@ def test_quantize_refuses(arguments, options, error, message):
 def test_a_bad_state_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         QuantizedWeight.from_state_dict(int4_state(4, 64, 32) | change)
+
+
+def test_e2m1_codes_are_not_taken_for_int4_ones():
+    state = int4_state(4, 64, 32)
+    with pytest.raises(TypeError, match="codes must be uint8, not float4_e2m1fn_x2"):
+        QuantizedWeight.from_state_dict(state | {"codes": state["codes"].view(torch.float4_e2m1fn_x2)})
+
+
+def test_a_deep_copy_has_its_own_memory_and_needs_no_values():
+    weight = QuantizedWeight.from_state_dict(int4_state(4, 64, 32))
+    twin, values = copy.deepcopy(weight), weight.dequantize()
+    weight._data.zero_(), weight._permutation.zero_()
+    assert torch.equal(twin.dequantize(), values) and copy.deepcopy(twin.to("meta")).shape == (4, 64)
