@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import DisableTorchFunction, _increment_version, _is_torch_function_mode_enabled
+from torch._C import (
+    DisableTorchFunction,
+    _increment_version,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
 
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand
@@ -53,6 +58,8 @@ def dispatch(
     in_operator: bool = False,
 ) -> Tensor:
     """Run a family's operation. An input that is absent is None. `in_operator` says that torch is the caller."""
+    if _len_torch_dispatch_stack() and not in_operator:  # a dispatch mode sees only operators, and guards ignore it
+        return traced(family, inputs, out, factors, layout)
     if _is_torch_function_mode_enabled():  # as under `with torch.device(...)`: each tensor method would run Python
         with DisableTorchFunction():
             return dispatch(family, inputs, out, factors, layout, in_operator)

@@ -49,8 +49,19 @@ def _fake_launch(family: str, inputs: Sequence[Any], factors: Sequence[float], l
     from fp4tune.families import get_family
     from fp4tune.runtime.dispatch import allocator
 
-    binding = get_family(family).bind(Arguments(tuple(inputs), tuple(factors), layout), None)
-    return allocator(binding, inputs[0].device)()
+    def result(tensors: Sequence[Any]) -> Tensor:
+        binding = get_family(family).bind(Arguments(tuple(tensors), tuple(factors), layout), None)
+        return allocator(binding, inputs[0].device)()
+
+    try:
+        return result(inputs)
+    except (ValueError, TypeError):  # either the family cannot take symbolic sizes, or this raises again
+        return result([t if t is None else _specialized(t) for t in inputs])
+
+
+def _specialized(tensor: Tensor) -> Tensor:
+    """A fake tensor with plain sizes. Taking them makes the compiler guard on them, and compile each shape apart."""
+    return tensor.new_empty_strided([int(size) for size in tensor.shape], [int(stride) for stride in tensor.stride()])
 
 
 def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:

@@ -25,7 +25,7 @@ def traced(
 
 
 def is_recorded(tensors: Sequence[Tensor]) -> bool:
-    """Whether a tracer, a dispatch mode or a tensor subclass is watching torch's operators, and would miss a launch."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch."""
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return True
     return any(isinstance(t, Tensor) and torch._C._dispatch_keys(t).has(torch.DispatchKey.Python) for t in tensors)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from calls import SHAPES, Call
 
+import fp4tune
 from fp4tune.families import get_family
 from fp4tune.runtime import choice, devices, dispatch, serving
 
@@ -162,3 +163,13 @@ def test_a_wrong_out_is_refused(family, shape):
         call(good[:1].expand_as(good))
     with pytest.raises(TypeError, match="out must be a tensor"):
         call([])
+
+
+def test_a_compiled_gemv_takes_another_shape_and_another_alpha(device):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *inputs, alpha: fp4tune.nvfp4_gemv(*inputs, alpha=alpha), fullgraph=True, backend="aot_eager"
+    )
+    for shape in ("16x256", "130x576x2", "16x256x2"):
+        call = Call.of("nvfp4-gemv", shape, device)
+        call.check(compiled(*call.arguments.inputs[:4], alpha=call.arguments.factors[0]))

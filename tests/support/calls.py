@@ -1,7 +1,8 @@
 """Each public op with example tensors, for the tests that every op must pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import formulas
 import torch
 from cases import example
 
@@ -25,7 +26,14 @@ OPS = {
     "linear": lambda a, out: fp4tune.linear(a.inputs[0], weight(a, 1), a.inputs[2], out=out),
     "swiglu": lambda a, out: fp4tune.swiglu(a.inputs[0], weight(a, 1), weight(a, 2), out=out),
 }
-# Between them, these take a workspace, a second launch, a cluster and a tensor map.
+FORMULAS = {
+    "nvfp4-gemv": lambda a: formulas.nvfp4_gemv(*a.inputs[:4], *a.factors),
+    "int4-gemv": lambda a: formulas.int4_gemv(*a.inputs),
+    "nvfp4-dual-gemm": lambda a: formulas.nvfp4_dual_gemm(*a.inputs[:6], *a.factors),
+    "linear": lambda a: formulas.linear(a.inputs[0], weight(a, 1), a.inputs[2]),
+    "swiglu": lambda a: formulas.swiglu(a.inputs[0], weight(a, 1), weight(a, 2)),
+}
+# Between them, these take a workspace, a second launch, a cluster and a TMA descriptor.
 SHAPES = [
     ("nvfp4-gemv", "130x576x2"),
     ("nvfp4-gemv", "3x131072"),
@@ -37,6 +45,13 @@ SHAPES = [
     ("linear", "2x9x65536"),
     ("swiglu", "32x130x576"),
 ]
+SMALL = {
+    "nvfp4-gemv": "16x256",
+    "int4-gemv": "16x256",
+    "nvfp4-dual-gemm": "3x16x64",
+    "linear": "4x16x64",
+    "swiglu": "4x16x64",
+}
 
 
 @dataclass
@@ -56,7 +71,12 @@ class Call:
         inputs[index] = change(inputs[index])
         return Call(self.family, self.arguments._replace(inputs=tuple(inputs)))
 
+    def by_formula(self):
+        return torch.from_numpy(FORMULAS[self.family](self.arguments))
+
     def check(self, result):
+        """On the CPU the result is the family's reference, so only the tolerance may come from the family."""
         if result.is_cuda:
             torch.cuda.synchronize()
-        assert get_family(self.family).expected(self.arguments).mismatch(result) is None
+        expected = get_family(self.family).expected(self.arguments)
+        assert replace(expected, exact=self.by_formula().to(expected.exact.device)).mismatch(result) is None
