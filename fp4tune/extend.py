@@ -1,4 +1,4 @@
-"""What a family from outside the package is made of, and how it is called. Provisional. This does not import torch."""
+"""The classes for writing a family outside the package, and `call` to run it. Provisional. This imports no torch."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def call(
     layout: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Run a family's operation, on the inputs and factors of its signature. `layout` goes to the family as it is."""
+    """Run a family's operation, on the inputs and factors of its signature. `layout` goes to the family as it is.
+
+    The result has no gradient: a backward pass through it raises.
+    """
     import torch
 
     from fp4tune.runtime.dispatch import dispatch

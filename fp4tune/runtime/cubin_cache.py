@@ -18,7 +18,7 @@ def cache_directory() -> Path:
 
 
 def cubin_for(source: str, arch: str) -> bytes:
-    """The compiled source, from the cache if it is there and whole."""
+    """The compiled source, from the cache if it is there and its checksum is right."""
     key = "\0".join((source, arch, compiler.compiler_version(), *compiler.FLAGS))
     path = cache_directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError):

@@ -14,6 +14,7 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _len_torch_dispatch_stack,
 )
+from torch.autograd import forward_ad
 
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand
@@ -58,7 +59,8 @@ def dispatch(
     in_operator: bool = False,
 ) -> Tensor:
     """Run a family's operation. An input that is absent is None. `in_operator` says that torch is the caller."""
-    if _len_torch_dispatch_stack() and not in_operator:  # a dispatch mode sees only operators, and guards ignore it
+    # Dispatch modes and forward-mode differentiation see only operators, and the guards below notice neither.
+    if (_len_torch_dispatch_stack() or forward_ad._current_level >= 0) and not in_operator:
         return traced(family, inputs, out, factors, layout)
     if _is_torch_function_mode_enabled():  # as under `with torch.device(...)`: each tensor method would run Python
         with DisableTorchFunction():
@@ -133,7 +135,7 @@ def _look_up(quick_key: tuple[Any, ...], family: str, arguments: Arguments, out:
     if len(_calls) >= _MOST_CALLS:
         _forget()
     calls, guarded = _calls, _guarded  # if choices change meanwhile, the results go to the old tables
-    operands = (*arguments.inputs, out)
+    operands: tuple[Any, ...] = (*arguments.inputs, out)
     described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in operands)
     key = (family, arguments.layout, *described)
     if key not in calls:

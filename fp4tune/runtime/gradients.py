@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime import operators as operators  # importing it registers them
 
 Compute = Callable[[tuple[Any, ...]], Tensor]  # from a call's inputs to its result
@@ -13,6 +15,7 @@ Compute = Callable[[tuple[Any, ...]], Tensor]  # from a call's inputs to its res
 
 def differentiable(compute: Compute, family: str, inputs: tuple[Any, ...], layout: Any) -> Tensor:
     """`compute(inputs)`, recorded for autograd if an input needs a gradient."""
+    _refuse_tangents(inputs)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
         return _FUNCTIONS.get(family, _NoGradient).apply(compute, family, layout, *inputs)
     return compute(inputs)
@@ -20,9 +23,18 @@ def differentiable(compute: Compute, family: str, inputs: tuple[Any, ...], layou
 
 def dense_product(x: Tensor, data: Tensor, layout: str, *, backward: bool) -> Tensor:
     """`dense.product`, recorded for autograd if x needs a gradient."""
+    _refuse_tangents([x])
     if torch.is_grad_enabled() and x.requires_grad:
         return _Dense.apply(x, data, layout, backward)
     return torch.ops.fp4tune.dense(x, data, layout, backward)
+
+
+def _refuse_tangents(inputs: Sequence[Any]) -> None:
+    """torch would take the tangent of the result to be zero."""
+    if forward_ad._current_level < 0:
+        return
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in inputs):
+        raise Fp4tuneError("fp4tune's operations do not support forward-mode differentiation")
 
 
 class _Dense(torch.autograd.Function):

@@ -93,6 +93,7 @@ def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor
 
 
 def _in_stored_order(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    """A dense x, with its columns in the order in which an act-order weight stores its own."""
     permutation = weight._permutation
     if permutation is None or x.shape[-1:] != permutation.shape or x.device != permutation.device:
         return x.contiguous()  # if x does not fit the weight, the dispatcher says how
@@ -106,7 +107,7 @@ def _require_weights(**weights: object) -> None:
 
 
 def _split_alpha(name: str, alpha: float | Tensor) -> tuple[float, Tensor | None]:
-    """A kernel takes a number and, so that it need not be fetched to the host, one in device memory."""
+    """A kernel multiplies by a number and by an optional tensor, so a tensor's value never has to come to the host."""
     if isinstance(alpha, Tensor):
         return 1.0, alpha
     if not isinstance(alpha, numbers.Real):

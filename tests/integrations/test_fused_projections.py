@@ -86,13 +86,14 @@ def test_capture_in_inference_mode(warm, launches):
         x = normal(2, 64).to("cuda", torch.bfloat16)
         if warm:
             fused(x)
-        launches.clear()
-        with torch.cuda.graph(graph):
-            result = fused(x)
-        assert len(launches) == (1 if warm else 3)
+    launches.clear()
+    with torch.cuda.graph(graph), torch.inference_mode():
+        result = fused(x)
+    assert len(launches) == (1 if warm else 3)
+    with torch.inference_mode():
         x.neg_()
-        graph.replay()
-        assert_near(result, plain(x))
+    graph.replay()
+    assert_near(result, plain(x))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -49,17 +49,25 @@ SETTINGS = {
     "autocast": autocast,
     # This one also fills new tensors with NaN.
     "deterministic": partial(
-        changed, torch.are_deterministic_algorithms_enabled, torch._C._set_deterministic_algorithms, True
+        changed,
+        torch.are_deterministic_algorithms_enabled,
+        partial(torch._C._set_deterministic_algorithms, warn_only=True),
+        True,
     ),
 }
 every_setting = pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+
+
+def written_to_out(call, like):
+    return call(torch.empty_like(like))
 
 
 @cache
 def calls_on(device):
     calls = [Call.of(family, shape, device) for family, shape in SMALL.items()]
     model, x = block().to(device, torch.bfloat16), normal(4, 64).to(device, torch.bfloat16)
-    return [*calls, Layer.of((4, 96, 160, 6, 3), device), partial(model, x)]
+    into_out = [partial(written_to_out, call, call()) for call in calls]
+    return [*calls, *into_out, Layer.of((4, 96, 160, 6, 3), device), partial(model, x)]
 
 
 def assert_same(found, wanted):

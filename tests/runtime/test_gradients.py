@@ -8,6 +8,7 @@ from calls import Call
 from moe_layers import Layer
 from tensors import int4_state, normal
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import fp4tune
@@ -111,6 +112,18 @@ def test_backward_notices_that_out_overwrote_what_it_needs(device):
     call(out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_tangent_is_refused_rather_than_dropped(device):
+    layer, x = fp4tune.nn.Linear(pair("nvfp4", device)[0]), normal(4, 64).to(device, torch.bfloat16)
+    wanted = layer(x)
+    with forward_ad.dual_level():
+        assert torch.equal(layer(x), wanted)
+        with pytest.raises(Fp4tuneError, match="forward-mode"):
+            layer(forward_ad.make_dual(x, x))
+    for each in (x, x.float()) if device == "cpu" else (x,):
+        with pytest.raises(Fp4tuneError, match="forward-mode"):
+            torch.func.jvp(layer, (each,), (each,))
 
 
 def ops_without_a_gradient(device):

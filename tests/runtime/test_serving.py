@@ -82,7 +82,7 @@ class Card:
 def card(device, monkeypatch):
     monkeypatch.setattr(serving, "_failed", set())
     monkeypatch.setattr(serving, "_loaded", {})
-    choice.warn_once.cache_clear()
+    monkeypatch.setattr(choice, "_warned", set())
     if device == "cpu":
         monkeypatch.setattr(dispatch, "_runs_kernels", lambda _: True)
         monkeypatch.setattr(plan, "Program", HostProgram)
