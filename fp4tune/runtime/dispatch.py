@@ -66,7 +66,8 @@ def dispatch(
         with DisableTorchFunction():
             return dispatch(family, inputs, out, factors, layout, in_operator)
     operands = inputs + (out,)  # noqa: RUF005 (unpacking is slower)
-    key = (family, layout, inputs[0].numel(), inputs[len(inputs) > 1].numel(), *map(type, operands))
+    # A layout tells the size of the weights. Without one, the second input's size does.
+    key = (family, layout, inputs[0].numel(), layout or inputs[len(inputs) > 1].numel(), *map(type, operands))
     for present, fits, call in _guarded.get(key, ()):  # noqa: B007
         if fits(*(tensors := present(operands))):
             break

@@ -3,7 +3,7 @@
 import numbers
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.dispatch import dispatch
@@ -20,7 +20,9 @@ def nvfp4_gemv(
     """
     factor, on_device = (alpha, None) if type(alpha) is float else _split_alpha("alpha", alpha)
     try:
-        return (traced if is_compiling() else dispatch)("nvfp4-gemv", (a, b, sfa, sfb, on_device), out, (factor,))
+        return (traced if is_dynamo_compiling() else dispatch)(
+            "nvfp4-gemv", (a, b, sfa, sfb, on_device), out, (factor,)
+        )
     except AttributeError:
         _require_tensors(out, a=a, b=b, sfa=sfa, sfb=sfb)
         raise
@@ -33,7 +35,7 @@ def int4_gemv(weights: Tensor, scales: Tensor, x: Tensor, *, out: Tensor | None 
     the flattened matrix. `x` is `[k]`, in float32, float16 or bfloat16.
     """
     try:
-        return (traced if is_compiling() else dispatch)("int4-gemv", (weights, scales, x), out)
+        return (traced if is_dynamo_compiling() else dispatch)("int4-gemv", (weights, scales, x), out)
     except AttributeError:
         _require_tensors(out, weights=weights, scales=scales, x=x)
         raise
@@ -59,7 +61,7 @@ def nvfp4_dual_gemm(
     factor2, on_device2 = (alpha2, None) if type(alpha2) is float else _split_alpha("alpha2", alpha2)
     inputs = (a, b1, b2, sfa, sfb1, sfb2, on_device1, on_device2)
     try:
-        return (traced if is_compiling() else dispatch)("nvfp4-dual-gemm", inputs, out, (factor1, factor2))
+        return (traced if is_dynamo_compiling() else dispatch)("nvfp4-dual-gemm", inputs, out, (factor1, factor2))
     except AttributeError:
         _require_tensors(out, a=a, b1=b1, b2=b2, sfa=sfa, sfb1=sfb1, sfb2=sfb2)
         raise
@@ -69,7 +71,7 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, ou
     """`x @ weight.T + bias`, for bf16 or fp16 `x` of shape `[..., k]`. `bias` is `[n]`, in x's dtype or float32."""
     try:
         inputs = (_in_stored_order(x, weight), weight._data, bias if bias is None else bias.contiguous())
-        return (traced if is_compiling() else dispatch)("linear", inputs, out, (), weight._layout_text)
+        return (traced if is_dynamo_compiling() else dispatch)("linear", inputs, out, (), weight._layout_text)
     except AttributeError:
         _require_weights(weight=weight)
         _require_tensors(out, x=x, **({} if bias is None else {"bias": bias}))
@@ -85,7 +87,7 @@ def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor
             raise ValueError("gate and up have different permutations of k: call linear for each")
         inputs = (_in_stored_order(x, gate), gate._data, up._data)
         layout = gate._layout_text if gate._layout_text == up._layout_text else gate._wide_text
-        return (traced if is_compiling() else dispatch)("swiglu", inputs, out, (), layout)
+        return (traced if is_dynamo_compiling() else dispatch)("swiglu", inputs, out, (), layout)
     except AttributeError:
         _require_weights(gate=gate, up=up)
         _require_tensors(out, x=x)

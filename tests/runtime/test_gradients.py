@@ -126,6 +126,14 @@ def test_a_tangent_is_refused_rather_than_dropped(device):
             torch.func.jvp(layer, (each,), (each,))
 
 
+def test_q_may_be_scaled_in_place():
+    attention, x = block()[0], normal(1, 64).bfloat16()
+    attention.q_proj.bias = None
+    scales = torch.tensor([2.0] * 32 + [1.0] * 32).bfloat16()
+    found = gradients(lambda x: attention(x, lambda _, __, q: q.mul_(2)), x)
+    torch.testing.assert_close(found, gradients(lambda x: scales * attention(x), x), rtol=0, atol=0)
+
+
 def ops_without_a_gradient(device):
     """For each, a function of one tensor, and that tensor."""
     int4, gemv = Call.of("int4-gemv", "16x256", device), Call.of("nvfp4-gemv", "16x256", device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from threading import get_ident
 from typing import Any
 
@@ -65,6 +65,7 @@ class Projections:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.weights: list[QuantizedWeight] = state["weights"]  # one, or three if they cannot be concatenated
         self.bounds: tuple[int, ...] = state["bounds"]
+        self._sizes = [end - start for start, end in pairwise(self.bounds)]
         # What each thread that is inside the attention module keeps: nothing yet, or the tuple that `apply` makes.
         self._kept: dict[int, tuple[Any, ...]] = {}
         self._kept_in_graph: tuple[Any, ...] | None = None  # the same under torch.compile, which cannot tell threads
@@ -88,30 +89,32 @@ class Projections:
     def apply(self, index: int, x: Tensor) -> Tensor:
         if len(self.weights) > 1:
             return product(x, self.weights[index], None)
-        y = self._product_in_graph(index, x) if is_dynamo_compiling() else self._product(index, x)
-        return y[..., self.bounds[index] : self.bounds[index + 1]]
-
-    def _product(self, index: int, x: Tensor) -> Tensor:
+        if is_dynamo_compiling():
+            return self._product_in_graph(index, x)[..., self.bounds[index] : self.bounds[index + 1]]
         kept = self._kept.get(get_ident())
         if kept is None:
-            return product(x, self.weights[0], None)
+            return self._parts(x)[index]
         version, modes = None if x.is_inference() else x._version, (torch.is_grad_enabled(), autocast_dtype(x))
         if kept and kept[0] is x:
-            _, old_version, old_modes, old_bytes, y, takers = kept
+            _, old_version, old_modes, old_bytes, parts, takers = kept
             if version != old_version or (old_bytes is not None and not torch.equal(_bytes(x), old_bytes)):
                 self._writes_input = True
             elif modes == old_modes and index not in takers:
                 takers.append(index)
-                return y
-        y, old_bytes = product(x, self.weights[0], None), None
+                return parts[index]
+        parts, old_bytes = self._parts(x), None
         # An inference tensor has no version, so only its contents can show a write. On a GPU, comparing them waits for
         # the device, so that stops once the attention module has run without writing its input.
         if version is None and (x.is_cpu or self._writes_input is not False) and not is_compiling():
             if x.is_cuda and torch.cuda.is_current_stream_capturing():
-                return y
+                return parts[index]
             old_bytes = _bytes(x).clone()
-        self._kept[get_ident()] = (x, version, modes, old_bytes, y, [index])
-        return y
+        self._kept[get_ident()] = (x, version, modes, old_bytes, parts, [index])
+        return parts[index]
+
+    def _parts(self, x: Tensor) -> Sequence[Tensor]:
+        """q, k and v. This split is quicker than one slice, and is safe because nothing writes the whole product."""
+        return product(x, self.weights[0], None).unsafe_split_with_sizes(self._sizes, -1)
 
     def _product_in_graph(self, index: int, x: Tensor) -> Tensor:
         kept = self._kept_in_graph
