@@ -165,3 +165,14 @@ def test_it_needs_only_torch_and_what_torch_brings(family, tmp_path):
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert imported - sys.stdlib_module_names == {"torch", "cuda.bindings"}
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_plain_torch(family, tmp_path, monkeypatch):
+    problem, target = problem_of(family, **SMALL), Target.for_arch("sm_121a")
+    submission = load_submission(tmp_path / "submission.py", problem, target, default_of(problem, target))
+    recorded = with_driver(submission, problem, monkeypatch, arch=target.arch)
+    submission["nvrtc"] = SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, [80, 90, 100, 101, 120]))
+    data, expected = contest_data(problem)
+    with pytest.warns(UserWarning, match="install an NVRTC that knows sm_121a"):
+        assert expected.mismatch(submission["custom_kernel"](data)) is None
+    assert not recorded.launches

@@ -9,7 +9,7 @@ import pytest
 import toy
 from fakes import GPU
 
-from fp4tune.codegen import render
+from fp4tune.codegen import jinja, library
 from fp4tune.codegen.code_hash import text_hash
 from fp4tune.codegen.export import launcher_name
 from fp4tune.codegen.family import Option
@@ -27,7 +27,7 @@ OLD_STORE = fakes.TESTS / "data" / "store_v1.db"
 
 
 def forget_templates():
-    for function in vars(render).values():
+    for function in (*vars(jinja).values(), *vars(library).values()):
         getattr(function, "cache_clear", lambda: None)()
     staleness.forget()
 
@@ -35,8 +35,8 @@ def forget_templates():
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
     """Changes the templates that match a pattern, in a copy of them."""
-    folder = shutil.copytree(render.TEMPLATES, tmp_path / "templates")
-    monkeypatch.setattr(render, "TEMPLATES", folder)
+    folder = shutil.copytree(jinja.TEMPLATES, tmp_path / "templates")
+    monkeypatch.setattr(jinja, "TEMPLATES", folder)
 
     def edit(pattern, change):
         texts = {path: path.read_text() for path in folder.glob(pattern) if path.is_file()}

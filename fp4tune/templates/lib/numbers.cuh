@@ -64,6 +64,7 @@ template <class T> struct LoadedFloat {
   }
 };
 
+// Plain reads of 1 to 16 bytes of shared memory, for code that takes its way of reading as a template parameter.
 struct FromShared {
   template <int BYTES> INLINE static Bytes<BYTES> read(const void* p) {
     if constexpr (BYTES == 1) return {{*static_cast<const u8*>(p)}};
