@@ -98,3 +98,11 @@ _define(
     _no_gradient,
     lambda grad, shape, dtype, _: grad.new_empty(shape, dtype=dtype),
 )
+
+# torch.compile hides `Tensor._version` from the code that it traces, but not the shape of an operator's result. Nothing
+# reads the result itself, so the compiler drops the operator. It launches nothing, hence its own namespace.
+_tracing = torch.library.Library("fp4_tracing", "DEF")
+_tracing.define("version_as_size(Tensor x) -> Tensor")
+_tracing.impl(
+    "version_as_size", lambda x: x.new_empty(0, 0 if x.is_inference() else x._version), "CompositeImplicitAutograd"
+)

@@ -36,9 +36,10 @@ def test_a_saved_program_keeps_its_launches_and_gradients(device, tmp_path):
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, wanted)))
 
 
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 def test_a_saved_program_loads_if_fp4tune_was_imported_before_torch(tmp_path):
     model, x = block().bfloat16(), normal(4, 64).bfloat16()
-    torch.export.save(exported(model, x), tmp_path / "model.pt2")
+    torch.export.save(exported(model, x, strict=True), tmp_path / "model.pt2")
     torch.save((x, model(x)), tmp_path / "case.pt")
     start = (
         "import importlib.util, sys, fp4tune\nassert importlib.util.find_spec('torch') and 'torch' not in sys.modules"

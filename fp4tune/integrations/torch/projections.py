@@ -15,14 +15,6 @@ from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.modules import Linear, autocast_dtype, product
 from fp4tune.integrations.torch.packed import moved, overwritten
 
-# torch.compile hides `Tensor._version` from the code that it traces, but not the shape of an operator's result. Nothing
-# reads the result itself, so the compiler drops the operator.
-_library = torch.library.Library("fp4_tracing", "DEF")
-_library.define("version_as_size(Tensor x) -> Tensor")
-_library.impl(
-    "version_as_size", lambda x: x.new_empty(0, 0 if x.is_inference() else x._version), "CompositeImplicitAutograd"
-)
-
 
 def plain_rows(weight: QuantizedWeight, rows: slice) -> dict[str, Tensor]:
     return {name: each[rows].clone() if name in BY_ROW else each for name, each in weight.state_dict().items()}
