@@ -35,7 +35,7 @@ def checked_bits(stored: LayerTensors, bits: object) -> int:
     """Writers disagree on the packing of the widths that do not divide a word."""
     if bits not in (2, 4, 8):
         stored.refuse(f"it has {bits!r}-bit weights, and only 4 bits are supported, or 2 or 8 in part of a model")
-    return int(bits)  # type: ignore[call-overload]
+    return int(bits)
 
 
 def group_count(stored: LayerTensors, k: int, group_size: object) -> int:

@@ -15,13 +15,14 @@ from torch import Tensor
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, cpu_by_default
 from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedDense, ParsedLayer
 from fp4tune.checkpoints.tensors import LayerTensors
+from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.weight import QuantizedWeight
 
 # These tensors serve only to quantize activations and the KV cache, which stay in 16 bits here.
 CALIBRATION = re.compile(
     r"(input|output|[qkv]|kv|prob)_(scale|global_scale|zero_point)|[kv]_bias|_weight_act_per_tensor_scale"
-    r"|(\w+_quantizer\.)?_amax"
+    r"|(\w+_quantizer\.)?_amax|activation_global_scale_bits"
 )
 _CHUNK_ELEMENTS = 1 << 24  # converted at a time, which bounds the memory that it takes
 Device = torch.device | str | int
@@ -60,7 +61,8 @@ class _Stored(Generic[P]):
     """A quantized matrix, or a stack of `experts` of them in one tensor."""
 
     def __init__(self, stored: LayerTensors, parse: Parse, parsed: P) -> None:
-        self._stored, self._parse, self._parsed = stored, parse, parsed
+        self._stored, self._parse = stored, parse
+        self._parsed: P = parsed
         self.name, self.experts = stored.name, stored.experts
         self.keys = {stored.keys[part] for part in stored.used - {"bias"}}  # the tensors of its weight
         self.bias_key = stored.keys.get("bias")
@@ -235,13 +237,14 @@ class Layer(_Stored[ParsedLayer]):
 
 
 def _state(found: Contents, codes: Tensor, scales: Tensor, rows: slice) -> dict[str, Any]:
+    required = get_format(found.layout.format).required
     state = {
         "codes": codes,
         "scales": scales[rows],
         "zero_points": None if found.zero_points is None else found.zero_points[rows],
         "global_scale": found.global_scale,
         "permutation": found.permutation,
-        "group_size": (found.layout.group_size or -1) if found.layout.format == "int4" else None,
+        "group_size": (found.layout.group_size or -1) if "group_size" in required else None,
     }
     return {name: value for name, value in state.items() if value is not None}
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.tensors import E8M0, Codes, LayerTensors, as_bytes
+from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.swizzle import unswizzle_scales
 from fp4tune.integers import ceil_div
@@ -54,7 +55,7 @@ def _block_scales(
 
 
 def _fp4_layout(stored: LayerTensors, format: str, n: int, k: int) -> Layout:
-    block, scale_dtype = {"nvfp4": (16, "float8_e4m3fn"), "mxfp4": (32, "float8_e8m0fnu")}[format]
+    (block,), (scale_dtype,) = get_format(format).group_sizes, get_format(format).scale_dtypes
     if k % block:
         stored.refuse(f"k is {k}, and {format.upper()} needs a multiple of {block}")
     return Layout(format, n, k, block, False, scale_dtype)

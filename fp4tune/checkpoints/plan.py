@@ -8,7 +8,7 @@ from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, Header
 from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, refusing_malformed
 from fp4tune.checkpoints.readers import READERS
 from fp4tune.checkpoints.readers.reader import AMBIGUOUS, Reader
-from fp4tune.checkpoints.settings import COMMON, HEADER
+from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _WIDE_FLOATS = (*FLOATS, "F64")
@@ -60,7 +60,9 @@ def plan_checkpoint(checkpoint: Checkpoint) -> Plan:
     for key in rest:
         part = key.rpartition(".")[2]
         is_empty_scale = 0 in checkpoint.headers[key].shape and _SIGNS_OF_QUANTIZATION.fullmatch(part)
-        if is_empty_scale or CALIBRATION.fullmatch(part):
+        # ModelOpt keeps the offsets of the KV cache in k_proj and v_proj. Elsewhere a v_bias is the model's own.
+        is_parameter = part.endswith("_bias") and not key.endswith(f"_proj.{part}")
+        if is_empty_scale or (CALIBRATION.fullmatch(part) and not is_parameter):
             plan.unused.add(key)
         else:
             _require_plain(checkpoint, key)
@@ -137,13 +139,12 @@ def _audit(first: LayerTensors, codes: str) -> None:
     # torchao describes each tensor, in JSON under its name.
     header = {key: text for key, text in checkpoint.metadata.items() if not text.startswith('{"_type"')}
     first.audit({key: text for key, text in header.items() if not key.startswith("modelspec.")}, HEADER, "header")
-    if not readers and method and "codes" not in codes:
-        return  # each layer is about to be refused for its quant_method
+    if not readers and all(each.methods for each in READERS if codes in each.codes):
+        return  # the layer is about to be refused for its quant_method
     keys = {key: rule for table in (COMMON, *(each.settings for each in readers)) for key, rule in table.items()}
     with refusing_malformed(first):
-        for name, group in first.config.get("transform_config", {}).get("config_groups", {}).items():
-            if not isinstance(places := group.get("apply"), list) or not all(each.get("location") for each in places):
-                first.refuse(f"its transform_config does not say where {name} applies")
+        if reason := unplaced_transforms(first.config.get("transform_config")):
+            first.refuse(reason)
         first.audit(first.config, keys, "quantization config")
 
 
@@ -151,8 +152,11 @@ def _require_plain(checkpoint: Checkpoint, key: str) -> None:
     """Refuse a tensor outside the layers that is quantized in an unknown way, or has lost its type."""
     (name, _, part), (dtype, shape) = key.rpartition("."), checkpoint.headers[key]
     stored = LayerTensors(checkpoint, name, {})
+    method = checkpoint.quantization.get("quant_method")
     is_mask = part == "bias" and len(shape) > 1  # GPT-2 and its kin keep their causal mask under this name
     if part in ("weight", "bias") and dtype not in _WIDE_FLOATS and not is_mask:
+        if method and not any(method in reader.methods for reader in READERS):
+            stored.refuse(f"{key} is {dtype}, and its quant_method is {method}, which is not supported")
         stored.refuse(
             f"{key} is {dtype}, not a float of 16 bits or more. It is damaged, or its weight_scale is missing"
         )

@@ -65,6 +65,17 @@ _TRANSFORM = known("type randomize requires_grad head_dim precision") | {
     | {"location": lambda place: None if place in _OFFLINE else f"is {place}, so it {ROTATES}"}
 }
 
+
+def unplaced_transforms(transforms: Any) -> str | None:
+    """The reason to refuse a transform_config that does not give every transform a location."""
+    if not transforms:
+        return None
+    for group in transforms.get("config_groups", {"": {}}).values():
+        if not isinstance(places := group.get("apply"), list) or not all(each.get("location") for each in places):
+            return "its transform_config does not say where its transforms apply"
+    return None
+
+
 # Any method's config may have these.
 COMMON: Keys = {
     **known("quant_method ignore modules_to_not_convert provider"),

@@ -187,6 +187,21 @@ def test_read_weights_says_what_it_leaves_out(tmp_path, caplog):
     assert list(weights) == ["fc"] and "The first is odd: its weight is F8_E4M3" in caplog.text
 
 
+def test_only_calibration_is_set_aside():
+    parts, config = known("ct_int4_sym")
+    more = dict.fromkeys(("attn.k_scale", "attn.v_proj.v_bias", "attn.v_bias"), torch.ones(1))
+    plan = planned(named("fc", parts) | more, config)
+    assert (plan.others, plan.unused) == (["attn.v_bias"], {"attn.k_scale", "attn.v_proj.v_bias"})
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4", "mxfp4"])
+def test_the_state_dict_of_experts_is_a_checkpoint(format):
+    stacks = [fp4tune.quantize(torch.randn(2, 32, 32), format) for _ in range(3)]
+    plan = planned(fp4tune.nn.Experts(*stacks).state_dict(prefix="experts."), None)
+    for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
+        assert torch.equal(plan.layers[f"experts.{role}"].load().dequantize(), stack.dequantize())
+
+
 def test_an_embedding_follows_its_own_group():
     parts, config = known("ct_int4_sym")
     config["config_groups"]["table"] = {"targets": ["Embedding"], "weights": {"num_bits": 4, "strategy": "channel"}}

@@ -88,3 +88,33 @@ def test_compressed_tensors_reads_a_model_of_every_variant():
         compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
         found = compressor.decompress(parts, scheme)["weight"]
         torch.testing.assert_close(found.float(), weight.dequantize(), rtol=2**-7, atol=0)  # it computes in 16 bits
+
+
+@pytest.mark.parametrize(
+    ("format", "grid", "weights"),
+    [
+        ("float-quantized", (3, 2), {"type": "float", "strategy": "block", "block_structure": [16, 64]}),
+        ("float-quantized", (48, 1), {"type": "float", "strategy": "channel"}),
+        ("int-quantized", (48, 1), {"strategy": "channel", "symmetric": False}),
+        ("pack-quantized", (48, 4), {"group_size": 32, "symmetric": False}),
+        ("pack-quantized", (48, 4), {"num_bits": 2, "group_size": 32}),
+    ],
+)
+def test_other_layers_expand_to_the_values_that_compressed_tensors_gives(format, grid, weights):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    torch.manual_seed(0)
+    scheme = QuantizationScheme(targets=["odd"], weights=weights, format=format)
+    plain = {"weight": torch.randn(48, 128), "weight_scale": (1 + torch.rand(grid)) / 64}
+    if not scheme.weights.symmetric:
+        plain["weight_zero_point"] = torch.randint(-9, 9, grid, dtype=torch.int8)
+    compressor = BaseCompressor.get_value_from_registry(format)
+    parts = compressor.compress(plain, scheme)
+    tensors, config = written({"fc": (quantized(*CASES["int4"]),)})
+    config["config_groups"]["odd"] = scheme.model_dump(mode="json")
+    plan = plan_checkpoint(Checkpoint.of(tensors | {f"odd.{part}": each for part, each in parts.items()}, config))
+    torch.testing.assert_close(
+        plan.expanded["odd"].expand(torch.float32), compressor.decompress(parts, scheme)["weight"]
+    )

@@ -21,16 +21,15 @@ _SETTINGS: Keys = {**SETTINGS, **known("packing_format fmt activation_scheme"), 
 
 
 def _patterns(config: dict[str, Any]) -> list[str]:
-    """The keys of extra_config that are regular expressions, not the names of layers."""
-    return [key for key in config.get("extra_config", {}) if not re.fullmatch(r"\w+(\.\w+)*\.\d+(\.\w+)+", key)]
+    """The keys of extra_config that are regular expressions, not names, and that can apply to a packed layer."""
+    packed = (key for key, overrides in config.get("extra_config", {}).items() if (overrides.get("bits") or 4) < 16)
+    return [key for key in packed if not re.fullmatch(r"\w+(\.\w+)*\.\d+(\.\w+)+", key)]
 
 
 def _settings(stored: LayerTensors) -> dict[str, Any]:
     extra = stored.config.get("extra_config", {})
     matching = (key for key in stored.checkpoint.derived(_patterns) if stored.matches(key, anywhere=True))
     overrides = extra.get(stored.name if stored.name in extra else next(matching, None), {})
-    if overrides.get("bits", 4) >= 16:  # a pattern for other layers, since this one is packed
-        overrides = {}
     return layer_settings(stored) | {key: value for key, value in overrides.items() if value is not None}
 
 

@@ -41,10 +41,8 @@ _SETTINGS: Keys = {
     **known(f"format version quantization_status global_compression_ratio attention_input_activations {EXACT_FACTORS}"),
     "config_groups": GROUPS,
     "kv_cache_scheme": _ACTIVATIONS,
-    "sparsity_config": {
-        **known("targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
-        "format": one_of("dense"),
-    },
+    # A layer that is stored sparse has other tensors, such as a bitmask, and is refused for those.
+    "sparsity_config": known("format targets ignore global_sparsity sparsity_structure registry_requires_subclass"),
     "moe_sparsity_config": known("num_experts") | {"method": one_of("prune")},
 }
 
@@ -209,7 +207,7 @@ def _bytes(stored: LayerTensors, scheme: Scheme) -> Parsed:
     if not scheme.get("symmetric", True):
         stored.header("weight_zero_point")
     if strategy == "block":
-        rows, columns = scheme.get("block_structure") or (None, None)
+        rows, columns = scheme.get("block_structure") or (0, 0)
         return scaled(stored, block=(rows, columns))
     size = -1 if strategy == "tensor" else _group_size(stored, scheme)
     return scaled(stored, block=None if size == -1 else (1, size))
