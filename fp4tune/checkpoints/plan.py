@@ -105,8 +105,11 @@ def _group(headers: Mapping[str, Header]) -> tuple[dict[str, _Group], list[str]]
     for key in headers:
         if key in groups and key == groups[key].keys.get("weight"):
             continue
-        if key.endswith("_bias") and (group := groups.get(f"{key.removesuffix('bias')}weight")):
-            group.keys["bias"] = key  # OpenAI's mlp1_bias belongs to mlp1_weight.blocks
+        # OpenAI's mlp1_bias belongs to mlp1_weight.blocks, and the up_bias of fp4tune's Experts to up.codes.
+        stem = key.removesuffix("_bias")
+        group = groups.get(f"{stem}_weight") or groups.get(stem)
+        if stem != key and group and group.codes in ("blocks", "codes"):
+            group.keys["bias"] = key
             continue
         cuts = [at for at in range(len(key) - 1, 0, -1) if key[at] in "._"]
         at = next((at for at in cuts if key[:at] in groups and groups[key[:at]].separator == key[at]), None)

@@ -16,9 +16,9 @@ from fp4tune.formats.weight import QuantizedWeight
 __all__ = ["ExpertWeights", "load_experts", "load_stack", "stack_layout"]
 
 _ROLES = {
-    **dict.fromkeys(("gate_proj", "w1"), "gate"),
-    **dict.fromkeys(("up_proj", "w3"), "up"),
-    **dict.fromkeys(("down_proj", "w2", "mlp2_weight"), "down"),
+    **dict.fromkeys(("gate_proj", "w1", "gate"), "gate"),
+    **dict.fromkeys(("up_proj", "w3", "up"), "up"),
+    **dict.fromkeys(("down_proj", "w2", "mlp2_weight", "down"), "down"),
     **dict.fromkeys(("gate_up_proj", "mlp1_weight"), "gate_up"),
 }
 _ONE_EXPERT = re.compile(r"((?:.*\.)?(?!shared_)\w*experts)\.(\d+)\.(\w+)")
@@ -50,7 +50,7 @@ def load_experts(checkpoint: Checkpoint, device: Device) -> dict[str, ExpertWeig
         raise ValueError(f"{checkpoint.name} has no 4-bit experts. read_weights reads its other layers")
     for key in (*plan.expanded, *plan.others):  # without this, an unquantized gate would pass for no gate
         parent, _, role = _place(key.removesuffix(".weight"))
-        if parent in found and role in _ROLES:
+        if parent in found and role in _ROLES and role != "gate":  # a router may have that name
             raise ValueError(f"cannot read {parent} of {checkpoint.name}: {key} is not 4-bit, as the rest of it is")
     return {parent: _load(checkpoint, parent, roles, device) for parent, roles in found.items()}
 

@@ -195,11 +195,13 @@ def test_only_calibration_is_set_aside():
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4", "mxfp4"])
-def test_the_state_dict_of_experts_is_a_checkpoint(format):
-    stacks = [fp4tune.quantize(torch.randn(2, 32, 32), format) for _ in range(3)]
-    plan = planned(fp4tune.nn.Experts(*stacks).state_dict(prefix="experts."), None)
-    for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
-        assert torch.equal(plan.layers[f"experts.{role}"].load().dequantize(), stack.dequantize())
+def test_the_state_dict_of_experts_is_a_checkpoint(tmp_path, format):
+    stacks, bias = [fp4tune.quantize(torch.randn(2, 32, 32), format) for _ in range(3)], torch.randn(2, 32)
+    state = fp4tune.nn.Experts(*stacks, up_bias=bias).state_dict(prefix="experts.")
+    found = fp4tune.read_experts(saved(tmp_path, state, None))["experts"]
+    for got, stack in zip(found[:3], stacks, strict=True):
+        assert torch.equal(got.dequantize(), stack.dequantize())
+    assert torch.equal(found.up_bias, bias)
 
 
 def test_an_embedding_follows_its_own_group():
