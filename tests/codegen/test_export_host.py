@@ -12,7 +12,7 @@ import pytest
 import torch
 from backends import target_for
 from cases import CASES, example
-from exports import FAMILIES, Launcher, schedule_of
+from exports import FAMILIES, Launcher, launcher_factors, schedule_of
 
 from fp4tune.codegen import registry as families
 from fp4tune.codegen.export import export
@@ -94,7 +94,9 @@ def test_the_self_check_passes_a_right_kernel_and_times_it(case):
     described = [f"{each.grid} {each.threads} {each.shared_bytes} {each.overlap:d}" for each in launches]
     assert re.findall("^launch (.*)", done.stderr, re.M) == described
     calls, copies = map(int, re.search(r"graph of (\d+) launches on (\d+) copies", done.stderr).groups())
-    assert (calls, copies) == (timing.MOST_COPIES * len(launches), timing.MOST_COPIES)
+    cold_bytes = sum(operand.nbytes for operand in signature_of(case).inputs if operand.cold)
+    assert calls == timing.MOST_COPIES * len(launches)
+    assert copies == min(timing.MOST_COPIES, math.ceil(timing.ROTATED_BYTES / cold_bytes))
     assert f"\n{5 * len(launches)}.000 us" in done.stdout
 
 
@@ -133,12 +135,19 @@ def test_the_self_checks_reference_and_bound_are_the_familys(case):
 
     inputs = []
     for operand, like in zip(family.signature(case.problem).inputs, given.inputs, strict=True):
-        tensor = dumped(operand.name, DTYPES[operand.element] if like is None else like.dtype)
-        assert tensor.nbytes == operand.nbytes
+        assert (program.parent / operand.name).stat().st_size == operand.nbytes
+        if not operand.nbytes:
+            inputs.append(None)
+            continue
+        tensor = dumped(
+            operand.name, DTYPES.get(operand.element, given.inputs[0].dtype) if like is None else like.dtype
+        )
+        if operand.name.endswith("_bias"):
+            tensor = tensor.view(case.problem["experts"], -1)
         inputs.append(tensor if like is None else tensor.as_strided(like.shape, like.stride()))
-        if tensor.dtype in (torch.uint8, torch.int32):
+        if tensor.dtype in (torch.uint8, torch.int32) and operand.name != "topk_ids":
             assert len((tensor.view(torch.uint8) & 15).unique()) == 16
-    arguments = Arguments(tuple(inputs), (1.0,) * len(given.factors), given.layout)
+    arguments = Arguments(tuple(inputs), launcher_factors(case.problem, given), given.layout)
     expected, binding = family.expected(arguments), family.bind(arguments, None)
     assert expected.finite_in(binding.out_dtype)
     for name, right in ("exact", expected.exact), ("tolerance", expected.tolerance(binding.out_dtype)):

@@ -4,6 +4,7 @@ import random
 import subprocess
 from functools import cache
 
+import cases
 import pytest
 from cases import PROBLEMS
 from exports import needs_nvcc
@@ -14,13 +15,14 @@ from fp4tune.codegen.problem import LARGEST_DIMENSION
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import ARCHITECTURES, Target
 from fp4tune.families import all_families, get_family
+from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP
 from fp4tune.tuner.measure.machine_code import fingerprint
 
 TARGETS = [Target.for_arch(arch) for arch in ARCHITECTURES]
-FAMILIES = [family.name for family in all_families() if family.name in PROBLEMS]
+FAMILIES = [family.name for family in all_families()]
 KERNELS = {
     f"{family.name}-{kernel.name}": (family, kernel)
-    for family in map(get_family, FAMILIES)
+    for family in all_families()
     for kernel in family.kernels
     if isinstance(kernel, TemplateKernel)
 }
@@ -30,7 +32,7 @@ SIZES = {"m": 40, "n": 264, "k": 16384, "l": 2}  # large enough for every knob t
 def problem_of(family, turn=0):
     """The variants of the emulated cases take turns."""
     _, variant, _ = PROBLEMS[family.name][turn % len(PROBLEMS[family.name])]
-    return family.problem({name: SIZES[name] for name in family.dimensions}, **variant)
+    return cases.problem_of(family.name, variant, **SIZES)
 
 
 def smallest(kernel):
@@ -136,10 +138,12 @@ def random_size(rng, largest):
 
 def random_problems(family, count):
     """All whose operands would fit in the memory of a large card."""
-    rng = random.Random(0)
+    rng, largest = random.Random(0), {"experts": MOST_EXPERTS, "top": MOST_TOP}
     while count:
-        sizes = {name: random_size(rng, LARGEST_DIMENSION) for name in family.dimensions}
+        sizes = {name: random_size(rng, largest.get(name, LARGEST_DIMENSION)) for name in family.dimensions}
         sizes["k"] = 8 * random_size(rng, LARGEST_DIMENSION // 8)
+        if "experts" in sizes:
+            sizes["n"] = 8 * random_size(rng, 1 << 14)
         try:
             problem = family.problem(sizes, **{option.name: rng.choice(option.values) for option in family.options})
         except ValueError:  # the options do not go together, or the format cannot hold this k

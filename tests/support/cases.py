@@ -10,6 +10,7 @@ from backends import target_for
 from fp4tune.codegen.kernel import TemplateKernel, config_text
 from fp4tune.families import get_family
 from fp4tune.formats import FORMATS
+from fp4tune.integers import round_up
 
 # family: (shape, options, architecture)
 PROBLEMS = {
@@ -58,6 +59,18 @@ PROBLEMS = {
         ("256x100x520", {"weights": "int4", "group_size": 32, "scale_dtype": "bf16", "dtype": "fp16"}, "sm_90a"),
         ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
     ],
+    "moe": [
+        ("32x96x96x7x9", {"weights": "mxfp4", "activation": "gpt_oss"}, "sm_90a"),
+        ("1x48x304x6x3", {"activation": "clamped_silu", "dtype": "fp16"}, "sm_90a"),
+        (
+            "16x72x200x5x2",
+            {"weights": "int4", "group_size": 32, "zero_points": "yes", "activation": "gelu_tanh"},
+            "sm_80",
+        ),
+        ("128x24x136x3x3", {"weights": "int4", "activation": "relu2", "gated": "no", "dtype": "fp16"}, "sm_90a"),
+        ("128x128x128x1x1", {}, "sm_90a"),
+        ("1x32x64x600x17", {"weights": "mxfp4", "dtype": "fp16", "scale_range": "wide"}, "sm_90a"),
+    ],
 }
 # Every format in the registry has problems: these, unless it is listed above.
 for _format in FORMATS.values():
@@ -85,6 +98,14 @@ class Case(NamedTuple):
 
     def __str__(self):
         return f"{self.problem} {self.arch} {config_text(self.config)}".replace(" ", "-")
+
+
+def problem_of(family, variant=(), **sizes):
+    """The sizes that the family has a dimension for. An expert layer's n is a k too, so it takes whole blocks."""
+    family = get_family(family)
+    if "experts" in family.dimensions:
+        sizes = {"experts": 5, "top": 2} | sizes | {"n": round_up(sizes["n"], 32)}
+    return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))
 
 
 def example(problem, seed=0, device="cpu"):

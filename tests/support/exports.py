@@ -10,24 +10,20 @@ from functools import cache
 
 import pytest
 import torch
-from cases import PROBLEMS, example
+from cases import example
+from cases import problem_of as problem_of
 
 from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.render import TEMPLATES
 from fp4tune.families import all_families, get_family
+from fp4tune.families.moe.activations import LIMITS
 
-FAMILIES = [family.name for family in all_families() if family.name in PROBLEMS]
+FAMILIES = [family.name for family in all_families()]
 CONTESTS = [name for name in FAMILIES if (TEMPLATES / "export" / f"{name}.gpumode.py.j2").exists()]
 VARIANTS = {"linear": {"weights": "int4", "group_size": 32, "zero_points": "yes", "dtype": "fp16"}}  # not the default
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-
-
-def problem_of(family, variant=(), **sizes):
-    """The sizes that the family has a dimension for."""
-    family = get_family(family)
-    return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))
 
 
 def templates_of(family):
@@ -76,6 +72,15 @@ def build(folder, problem, target, config, *instead):
     return folder / command[-1]
 
 
+def is_clamped(problem):
+    return dict(problem.variant).get("activation") in LIMITS
+
+
+def launcher_factors(problem, arguments):
+    """They are 1, but for an expert layer's limit. That is an argument, and the self-check passes the example's."""
+    return arguments.factors if is_clamped(problem) else (1.0,) * len(arguments.factors)
+
+
 class Launcher:
     """An export in a shared library, with random operands for it."""
 
@@ -92,7 +97,8 @@ class Launcher:
             torch.tensor(factors[operand.name], device=device) if operand.name in factors else tensor
             for operand, tensor in zip(self.signature.inputs, given.inputs, strict=True)
         ]
-        self.arguments = Arguments(tuple(inputs), (1.0,) * len(factors), given.layout)
+        self.arguments = Arguments(tuple(inputs), launcher_factors(problem, given), given.layout)
+        self.limit = [ctypes.c_float(given.factors[0])] if is_clamped(problem) else []
         binding = family.bind(self.arguments, None)
         self.out = torch.empty_strided(binding.out_shape, binding.out_strides, dtype=binding.out_dtype, device=device)
         self.out.fill_(float("nan"))
@@ -104,7 +110,7 @@ class Launcher:
     def __call__(self, pointers=None, stream=0, tokens=None):
         *operands, workspace = map(ctypes.c_void_p, pointers or self.pointers)
         counts = [ctypes.c_int64(self.most_tokens if tokens is None else tokens)] if self.most_tokens else []
-        return self.function(*operands, *counts, workspace, ctypes.c_void_p(stream))
+        return self.function(*operands, *counts, *self.limit, workspace, ctypes.c_void_p(stream))
 
     def mismatch(self, tokens=None):
         if tokens and not self.out[tokens:].isnan().all():

@@ -65,7 +65,7 @@ class Moe(PackedFamily):
         gate = "[EXPERTS][N][K], packed" if gated else "null: these experts have no gate"
 
         def bias(name: str, size: str, count: int) -> Operand:
-            doc = f"[EXPERTS][{size}], of bias_bytes each: {floats}; or null"
+            doc = f"[EXPERTS][{size}], of bias_bytes each: {floats}; or null" if count else "null"
             return Operand(name, "void", doc, 2 * experts * count, 2, optional=True)
 
         inputs = (
@@ -75,7 +75,7 @@ class Moe(PackedFamily):
             Operand("down", "u8", "[EXPERTS][K][N], packed", down.nbytes, 16, cold=True),
             Operand("topk_ids", "void", "[tokens][TOP], signed integers of id_bytes each", 4 * m * top, 4),
             Operand("topk_weights", "void", f"[tokens][TOP], of weight_bytes each: {floats}", 4 * m * top, 2),
-            bias("gate_bias", "N", n),
+            bias("gate_bias", "N", gated * n),
             bias("up_bias", "N", n),
             bias("down_bias", "K", k),
         )
