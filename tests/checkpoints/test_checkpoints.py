@@ -210,3 +210,23 @@ def test_an_id_fetches_only_json_and_safetensors_and_a_path_fetches_nothing(tmp_
     assert {each.rpartition(".")[2] for each in asked} == {"json", "safetensors"}
     with pytest.raises(fp4tune.Fp4tuneError, match="someone/else is no folder"):
         values("someone/else")
+
+
+def test_an_id_with_a_subfolder_and_a_stale_index_is_downloaded(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    remote, local = tmp_path / "remote", tmp_path / "local"
+    index = edited_model(remote, "tiny_ct_w4a16") / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"lm_head.weight": "model-00001-of-00001.safetensors"}}))
+    edited_model(remote, "tiny_modelopt_nvfp4")
+
+    def snapshot_download(name, *, revision, **patterns):
+        assert (name, revision) == ("someone/tiny", "v2")
+        names = [path.relative_to(remote).as_posix() for path in remote.glob("*/*")]
+        for file in hub.utils.filter_repo_objects(names, **patterns):
+            (local / file).parent.mkdir(parents=True, exist_ok=True)
+            (local / file).write_bytes((remote / file).read_bytes())
+        return local
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    checkpoint = reading.Checkpoint("someone/tiny", revision="v2", subfolder="tiny_ct_w4a16")
+    assert len(reading.find_layers(checkpoint)) == 7 and [path.name for path in local.iterdir()] == ["tiny_ct_w4a16"]
