@@ -119,6 +119,7 @@ BAD_CALLS = {
     "limit must be positive, not nan": lambda _: {"activation": "gpt_oss", "limit": float("nan")},
     "limit must be a number, not str": lambda _: {"activation": "gpt_oss", "limit": "7"},
     r"out must have shape \[4, 160\]": lambda layer: {"out": layer.x[1:].clone()},
+    "out shares memory with x": lambda layer: {"out": layer.x},
 }
 
 
@@ -191,3 +192,23 @@ def test_chained_calls_on_two_streams(tokens):
             results.append(chain(layer, lambda: None))
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, wanted))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 768, 2048, 128, 8), {"weights": "int4"}),
+        ((13, 704, 2816, 16, 8), {"activation": "gelu_tanh", "dtype": "fp16"}),
+        ((1500, 2880, 2880, 16, 4), {"weights": "mxfp4", "activation": "gpt_oss"}),
+        ((200, 4096, 2048, 8, 2), {"weights": "int4", "group_size": 32, "zero_points": "yes"}),
+        ((3, 32, 32, 2048, 64), {}),
+        ((20_000, 32, 64, 64, 8), {"activation": "relu2", "gated": "no"}),
+    ],
+    ids=str,
+)
+def test_every_element_of_real_sizes_and_at_the_limits(shape, options):
+    layer = Layer.of(shape, "cuda", **options)
+    for each in (layer, odd_routings(layer)["all on the last expert"]):
+        each.check(result := each())
+        assert torch.equal(each(), result)
