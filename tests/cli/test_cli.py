@@ -73,11 +73,21 @@ def test_replay_then_list_show_and_export_without_a_gpu(run, tmp_path):
     ("family", "named", "unnamed", "variant"),
     [
         ("linear", "m=1,n=512,k=1024", "1x512x1024", {"weights": "mxfp4"}),
+        (
+            "moe",
+            "m=1,n=768,k=2048,experts=128,top=8",
+            "1x768x2048x128x8",
+            {"weights": "mxfp4", "activation": "gpt_oss"},
+        ),
     ],
-    ids=["mxfp4"],
+    ids=["mxfp4", "moe"],
 )
-def test_a_variant_goes_from_search_to_list_show_export_and_report(run, tmp_path, family, named, unnamed, variant):
+def test_a_variant_goes_from_search_to_list_show_export_and_report(
+    run, tmp_path, monkeypatch, family, named, unnamed, variant
+):
     problem = get_family(family).problem(named, **variant)
+    # Listing and recording a whole space takes seconds, and the commands do the same with one config.
+    monkeypatch.setattr(type(get_family(family)), "space", lambda self, *subject: [self.default(*subject)])
     fakes.write_recording(tmp_path / "x100.json", [problem])
     flags = f"--family {family} " + " ".join(f"--{name} {value}" for name, value in variant.items())
     assert "compiles for sm_90a" in run(f"search {flags} --shape {named} --replay x100.json --trials 4").out
