@@ -20,6 +20,7 @@ _HOMES = {
     "nn": "nn",
     "nvfp4_dual_gemm": "runtime.ops",
     "nvfp4_gemv": "runtime.ops",
+    "precompile": "integrations.torch.precompiling",
     "quantize": "formats.quantize",
     "quantize_model": "integrations.torch.converting",
     "quantize_nvfp4": "formats.quantize",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from fp4tune.formats.swizzle import unswizzle_scales as unswizzle_scales
     from fp4tune.formats.weight import QuantizedWeight as QuantizedWeight
     from fp4tune.integrations.torch.converting import quantize_model as quantize_model
+    from fp4tune.integrations.torch.precompiling import precompile as precompile
     from fp4tune.integrations.transformers.loading import load_model as load_model
     from fp4tune.runtime.choice import use_store as use_store
     from fp4tune.runtime.explain import explain as explain

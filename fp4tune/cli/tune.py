@@ -16,6 +16,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
 from fp4tune.families.packed import bucket
+from fp4tune.formats import get_format
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:
@@ -102,14 +103,16 @@ def _show(
 
 def _format(problem: Problem) -> str:
     words = [problem.option("weights")]
-    if words == ["int4"]:
+    if len(get_format(words[0]).group_sizes) > 1:
         words += [f"group {problem.option('group_size')}", f"{problem.option('scale_dtype')} scales"]
         words += ["zero points"] * (problem.option("zero_points") == "yes")
+    if experts := dict(problem.dims).get("experts"):
+        words += [f"{problem['top']} of {experts} experts", problem.option("activation")]
     return ", ".join([*words, problem.option("dtype")])
 
 
 def _times(winners: list[tuple[int, Winner | None]]) -> list[str]:
-    """Of some calls, with the default configs and with the winners."""
+    """The cells for the time of some calls with the default configs, their time with the winners, and the ratio."""
     tuned = [(calls, winner) for calls, winner in winners if winner]
     if len(tuned) < len(winners):
         return ["", "not tuned", ""]

@@ -64,6 +64,35 @@ def test_tensor_parallel_shapes(tune):
     }
 
 
+def test_experts_and_linear_attention_under_tensor_parallelism(tune, tmp_path):
+    pytest.importorskip("transformers")
+    from tiny_models import tiny, write_checkpoint
+
+    folder, _ = write_checkpoint(tmp_path, tiny("qwen3_5_moe"), "int4")
+    assert shapes(tune(folder, "--dry-run --tokens 1 --tp 2 --json")) == {
+        "in_proj_qkv, o_proj": ("linear", 1, 64, 64),
+        "in_proj_z": ("linear", 1, 32, 64),
+        "out_proj, down_proj": ("linear", 1, 64, 32),
+        "experts": ("moe", 1, 32, 64, 4, 2),
+        "gate_proj+up_proj": ("swiglu", 1, 32, 64),
+        "q_proj+k_proj+v_proj": ("linear", 1, 192, 64),  # q_proj also holds a gate for each head
+    }
+    assert "2 of 4 experts" in tune(folder, "--dry-run").out
+
+
+def test_the_models_code_decides_the_fusing_and_names_only_where_it_is_unknown(tune, tmp_path, caplog):
+    def families(folder):
+        return sorted(row["family"] for row in tune(folder, "--dry-run --tokens 1 --json"))
+
+    path = edited_model(tmp_path, "tiny_ct_w4a16")
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(json.dumps({key: each for key, each in config.items() if key != "hidden_act"}))
+    assert families(path) == ["linear"] * 3 + ["swiglu"] and not caplog.messages
+    (path / "config.json").write_text(json.dumps(config | {"model_type": "theirs"}))
+    assert families(path) == ["linear"] * 3 + ["swiglu"] and "names alone" in caplog.text
+    assert families(DATA / "gptq_v2_asym_a.safetensors") == ["linear"]
+
+
 def test_gate_and_up_are_apart_without_silu(tune, tmp_path):
     rows = tune(edited_model(tmp_path, "tiny_ct_w4a16", hidden_act="gelu"), "--dry-run --tokens 1 --json")
     assert {row["family"] for row in rows} == {"linear"} and sum(row["calls"] for row in rows) == 5

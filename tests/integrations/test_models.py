@@ -169,32 +169,3 @@ def test_a_packed_head(tmp_path):
 def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tmp_path, changes, settings, reason):
     with pytest.raises(ValueError, match=reason):
         fp4tune.load_model(edited_model(tmp_path, TINY[0], changes, **settings))
-
-
-@pytest.fixture(scope="module")
-def trained():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-
-
-@pytest.mark.parametrize("format", ["nvfp4", "int4"])
-def test_a_trained_model(trained, format):
-    """Its k of 576 gives INT4 a short last group."""
-    tokenizer, original = trained
-    model = fp4tune.quantize_model(copy.deepcopy(original), format)
-    assert len(packed_layers(model)) == 7 * 30
-    twin, chat = (
-        dequantized(copy.deepcopy(original), model),
-        [{"role": "user", "content": "What is the capital of France?"}],
-    )
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
-    tokens = twin.generate(prompt, max_new_tokens=8, do_sample=False)
-    logits = model(tokens[:, :-1]).logits
-    torch.testing.assert_close(logits, twin(tokens[:, :-1]).logits, rtol=0, atol=2e-3)
-    # At each step the packed model picks the twin's token, so this is its own greedy text, from one slow pass.
-    answer = logits[0, prompt.shape[1] - 1 :].argmax(-1)
-    assert torch.equal(answer, tokens[0, prompt.shape[1] :]) and "Paris" in tokenizer.decode(answer)

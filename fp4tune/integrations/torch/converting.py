@@ -1,7 +1,10 @@
-"""Putting 4-bit layers in the place of a model's `torch.nn.Linear`s."""
+"""Rounding a model's layers to 4 bits, and putting packed modules in their place."""
 
+import logging
+import re
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
 from typing import TypeVar
@@ -9,13 +12,30 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from fp4tune.formats import get_format
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.fusing import QKV, fuse, plain_rows
-from fp4tune.integrations.torch.modules import Linear
+from fp4tune.integrations.torch import stacked_experts
+from fp4tune.integrations.torch.fusing import MLP, QKV, fuse
+from fp4tune.integrations.torch.packed import PackedModule
+from fp4tune.integrations.torch.replaceable import is_linear, is_weight_read, matrix_of, packed_linear
 
 Model = TypeVar("Model", bound=nn.Module)
-_KEPT = ("lm_head", "gate", "router", "shared_expert_gate")  # the head, and the routers of mixtures of experts
+Rounding = Callable[[Tensor], QuantizedWeight]
+# These patterns match one part of a module's name.
+_KEPT = re.compile(r"lm_head|gate|router|shared_expert_gate")  # the head, and the routers of mixtures of experts
+_ADAPTER = re.compile(r"lora_\w+|(\w+_)?adapters?")
+_TOWER = re.compile(r"(\w+_)?(vision|visual|audio|image)(_\w+)?|(multi_modal|mm)_projector")
+# Layers that fp4tune or vLLM runs as one matrix. They are rounded as one, so that they share a global scale.
+_ROUNDED_TOGETHER = (
+    QKV,
+    MLP[:2],
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_log = logging.getLogger("fp4tune")
 
 
 def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
@@ -27,11 +47,15 @@ def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
     return children
 
 
-def install(model: nn.Module, parent: str, layers: dict[str, Linear]) -> None:
+def joined(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def install(model: nn.Module, parent: str, children: Mapping[str, nn.Module]) -> None:
     """Replace children of one module, and fuse those that can be."""
     module = model.get_submodule(parent)
-    for name, layer in layers.items():
-        setattr(module, name, layer.train(module.training))
+    for name, child in children.items():
+        setattr(module, name, child.train(module.training))
     if (fused := fuse(module)) is not module and parent:
         model.set_submodule(parent, fused)
 
@@ -39,10 +63,11 @@ def install(model: nn.Module, parent: str, layers: dict[str, Linear]) -> None:
 def quantize_model(
     model: Model, format: str, *, group_size: int | None = None, zero_points: bool = False, ignore: Iterable[str] = ()
 ) -> Model:
-    """Round a model's `torch.nn.Linear` layers to "nvfp4" or "int4", in place, and return it.
+    """Round a model's linear layers and experts to "nvfp4", "int4" or "mxfp4", in place, and return the model.
 
-    The options are those of `quantize`. The output head, tied weights and the routers of experts stay as they are, and
-    so does whatever `ignore` matches: a run of whole parts of a module's name, with `*` as a wildcard.
+    The options are those of `quantize`. The output head, tied weights, routers, adapters, and vision and audio towers
+    stay as they are. So does whatever `ignore` matches: a run of whole parts of a module's name, with `*` as a
+    wildcard. To quantize a tower, pass it as the model. A summary is logged at level INFO.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -50,27 +75,70 @@ def quantize_model(
     def rounded(tensor: Tensor) -> QuantizedWeight:
         return quantize(tensor, format, group_size=group_size, zero_points=zero_points)
 
-    rounded(torch.ones(1, 16))  # a bad option, or a bad layer below, must not leave the model half done
-    names = _chosen(model, [ignore] if isinstance(ignore, str) else list(ignore))
-    for name in names:
-        _check(name, model.get_parameter(f"{name}.weight"), 16 if format == "nvfp4" else 8)
+    unit = get_format(format).k_multiple
+    rounded(torch.ones(1, unit, device="cpu"))  # a bad option, or a bad layer below, must not leave the model half done
+    names, left = _chosen(model, [ignore] if isinstance(ignore, str) else list(ignore))
+    before = sum(_checked_bytes(name, model.get_submodule(name), unit) for name in names)
+    stacks, after = {name for name in names if stacked_experts.is_stacked(model.get_submodule(name))}, 0
     for parent, children in by_parent(names).items():
-        old = {name: getattr(model.get_submodule(parent), name) for name in children}
-        weights = {}
-        if set(QKV) <= set(old) and len({old[name].in_features for name in QKV}) == 1:
-            # Rounded as one, they get one global scale, and so can be one launch.
-            whole = rounded(torch.cat([old[name].weight.detach() for name in QKV]))
-            bounds = pairwise((0, *accumulate(old[name].out_features for name in QKV)))
-            for name, rows in zip(QKV, bounds, strict=True):
-                weights[name] = QuantizedWeight.from_state_dict(plain_rows(whole, slice(*rows)))
-        weights |= {name: rounded(layer.weight) for name, layer in old.items() if name not in weights}
-        install(model, parent, {name: Linear(weights[name], layer.bias) for name, layer in old.items()})
+        new: dict[str, nn.Module] = {}
+        for child in (child for child in children if joined(parent, child) in stacks):
+            new[child] = _rounded_experts(model, joined(parent, child), rounded)
+        new |= _rounded_layers(model, parent, [child for child in children if child not in new], rounded)
+        after += sum(map(packed_bytes, new.values()))
+        install(model, parent, new)
+    if "transformers" in sys.modules:
+        from fp4tune.integrations.transformers.quantizer import prepare_for_saving
+
+        prepare_for_saving(model)
+    _log.info(
+        f"fp4tune: quantized {len(names) - len(stacks)} linear layers and {len(stacks)} layers of experts to {format}, "
+        f"from {before:,} bytes to {after:,}, which saves {before - after:,} bytes."
+        + "".join(f" Left {count} as they are: {reason}." for reason, count in left.items())
+    )
     return model
 
 
-def _chosen(model: nn.Module, ignore: list[str]) -> list[str]:
+def packed_bytes(module: nn.Module) -> int:
+    """The size of the 4-bit weights of a module that has not been fused."""
+    holders = [each for each in module.modules() if isinstance(each, PackedModule)]
+    return sum(each._weight(name).nbytes for each in holders for name in each._present())
+
+
+def _rounded_layers(model: nn.Module, parent: str, children: list[str], rounded: Rounding) -> dict[str, nn.Module]:
+    old = {child: matrix_of(model.get_submodule(joined(parent, child))).detach() for child in children}
+    weights: dict[str, QuantizedWeight] = {}
+    for group in _ROUNDED_TOGETHER:
+        if set(group) <= set(old) and len({(old[name].shape[1], old[name].dtype) for name in group}) == 1:
+            whole = rounded(torch.cat([old[name] for name in group]))
+            bounds = pairwise((0, *accumulate(len(old[name]) for name in group)))
+            weights |= {name: whole._rows(slice(*rows)) for name, rows in zip(group, bounds, strict=True)}
+    weights |= {name: rounded(matrix) for name, matrix in old.items() if name not in weights}
+    return {name: packed_linear(model, joined(parent, name), weights[name]) for name in children}
+
+
+def _rounded_experts(model: nn.Module, name: str, rounded: Rounding) -> nn.Module:
+    module = model.get_submodule(name)
+    wholes = {each: rounded(stacked_experts.stack_of(module, each)) for each in stacked_experts.parameters_of(module)}
+    stacks = {
+        role: wholes[parameter] if rows == slice(None) else wholes[parameter]._rows(rows)
+        for role, (parameter, rows) in stacked_experts.parts_of(module).items()
+    }
+    if not (reason := stacked_experts.obstacle(module, {role: stack._layout for role, stack in stacks.items()})):
+        return stacked_experts.fused_experts(module, stacks)
+    _log.warning(f"fp4tune: the experts of {name} run one by one, which is slow. moe cannot take them: {reason}.")
+    matrices = {role: [stack._expert(each) for each in range(stack.shape[0])] for role, stack in stacks.items()}
+    return stacked_experts.LoopedExperts(module, matrices)
+
+
+def _chosen(model: nn.Module, ignore: list[str]) -> tuple[list[str], Counter[str]]:
+    """The modules to quantize, and the number of others by the reason for which they stay."""
+
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+    def within(name: str, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.fullmatch, name.split(".")))
 
     modules = dict(model.named_modules())
     for pattern in ignore:
@@ -78,24 +146,53 @@ def _chosen(model: nn.Module, ignore: list[str]) -> list[str]:
             raise ValueError(f"ignore has {pattern!r}, which matches no module of the model")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    names = [
-        name
-        for name, module in modules.items()
-        if name and type(module) is nn.Linear and module is not head and uses[id(module.weight)] == 1
-        if name.rpartition(".")[2] not in _KEPT and not any(matches(name, pattern) for pattern in ignore)
-    ]
-    if not names:
+    layers = {name: each for name, each in modules.items() if name and _is_layer(name, each)}
+    packed = [name for name, each in modules.items() if isinstance(each, PackedModule)]
+    has_language_model = any(not within(name, _TOWER) and "." in name for name in (*layers, *packed))
+
+    def reason_to_keep(name: str, module: nn.Module) -> str | None:
+        if any(matches(name, pattern) for pattern in ignore):
+            return "ignored"
+        if module is head or within(name, _KEPT):
+            return "the head and routers"
+        if within(name, _ADAPTER) or (has_language_model and within(name, _TOWER)):
+            return "adapters and towers"
+        if any(uses[id(each)] > 1 for key, each in module.named_parameters(recurse=False) if key != "bias"):
+            return "tied weights"
+        if isinstance(module, nn.Linear) and type(module) is not nn.Linear and is_weight_read(model, name):
+            return "layers with code of their own"  # such as torch's MultiheadAttention, which never calls out_proj
+        return None if is_linear(module) or stacked_experts.is_stacked(module) else "layers with code of their own"
+
+    reasons = {name: reason_to_keep(name, module) for name, module in layers.items()}
+    if not (names := [name for name, reason in reasons.items() if not reason]):
         raise ValueError("the model has no torch.nn.Linear left to quantize")
-    return names
+    for name, reason in reasons.items():
+        if reason == "layers with code of their own" and not isinstance(layers[name], nn.Linear):
+            _log.warning(f"fp4tune: the experts of {name} are not quantized, because they have code of their own.")
+    return names, Counter(filter(None, reasons.values()))
 
 
-def _check(name: str, weight: Tensor, unit: int) -> None:
-    if weight.is_meta or not weight.is_floating_point() or weight.element_size() < 2:
-        reason = f"its weight is {weight.dtype} on {weight.device}"
-    elif weight.shape[1] % unit or not weight.numel():
-        reason = f"its shape is {list(weight.shape)}, and k must be a multiple of {unit}"
-    elif not torch.stack(weight.detach().aminmax()).isfinite().all():
-        reason = "it holds NaN or infinity"
+def _is_layer(name: str, module: nn.Module) -> bool:
+    """Whether it is a linear layer or a stack of experts, of any kind."""
+    has_stack = any(each.dim() == 3 for each in module.parameters(recurse=False))
+    is_experts = has_stack and "expert" in f"{name} {type(module).__name__}".lower()
+    return isinstance(module, nn.Linear) or is_linear(module) or is_experts or stacked_experts.is_stacked(module)
+
+
+def _checked_bytes(name: str, module: nn.Module, unit: int) -> int:
+    """The size of a module's weights, all of which can be quantized."""
+    if is_linear(module):
+        weights = [matrix_of(module)]
     else:
-        return
-    raise ValueError(f"cannot quantize {name}: {reason}. To leave it as it is, add it to ignore")
+        weights = [stacked_experts.stack_of(module, each) for each in stacked_experts.parameters_of(module)]
+    for weight in weights:
+        if weight.is_meta or not weight.is_floating_point() or weight.element_size() < 2:
+            reason = f"its weight is {weight.dtype} on {weight.device}"
+        elif weight.shape[-1] % unit or not weight.numel():
+            reason = f"its shape is {list(weight.shape)}, and k must be a multiple of {unit}"
+        elif not torch.stack(weight.detach().aminmax()).isfinite().all():
+            reason = "it holds NaN or infinity"
+        else:
+            continue
+        raise ValueError(f"cannot quantize {name}: {reason}. To leave it as it is, add it to ignore")
+    return sum(weight.nbytes for weight in weights)

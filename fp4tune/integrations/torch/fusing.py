@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
+from typing import Any
 
 from torch import Tensor, fx, nn
 
 from fp4tune.integrations.torch.modules import Linear, SwiGLU
 from fp4tune.integrations.torch.projections import Projection, Projections, concatenated
-from fp4tune.integrations.torch.projections import plain_rows as plain_rows
 
 QKV = ("q_proj", "k_proj", "v_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
@@ -25,11 +25,22 @@ def fuse(module: nn.Module) -> nn.Module:
         shared = Projections(whole, [layer.out_features for layer in linears])
         for index, (name, layer) in enumerate(zip(QKV, linears, strict=True)):
             setattr(module, name, Projection(shared, index, layer))
-        module.register_forward_pre_hook(shared.open)
+        vars(module)["_projections"] = shared
+        module.register_forward_pre_hook(_open)
         # This is `register_forward_hook(always_call=True)` with one id for every module. torch.compile guards on the
         # id of such a hook, and would otherwise compile each layer anew.
-        module._forward_hooks[_HOOK_ID], module._forward_hooks_always_called[_HOOK_ID] = shared.close, True
+        module._forward_hooks[_HOOK_ID], module._forward_hooks_always_called[_HOOK_ID] = _close, True
     return GatedMlp(module) if _is_gated_mlp(module) else module
+
+
+# The hooks are functions because, for a bound method, torch.compile checks on every call and in Python which object
+# it is bound to.
+def _open(attention: Any, *_: object) -> None:
+    attention._projections.open()
+
+
+def _close(attention: Any, *_: object) -> None:
+    attention._projections.close()
 
 
 class GatedMlp(SwiGLU):

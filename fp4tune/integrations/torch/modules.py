@@ -1,5 +1,7 @@
 """torch modules around packed weights."""
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
@@ -42,6 +44,12 @@ class Linear(PackedModule):
     """
 
     bias: Tensor | None
+    # This stands for `type(layer) is Linear`, which torch.compile would check in Python on every call.
+    _is_linear_itself: ClassVar[bool] = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_linear_itself = False
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -61,9 +69,10 @@ class Linear(PackedModule):
         return f"{self.weight!r}, bias={self.bias is not None}"
 
 
-def _is_bare(layer: nn.Module) -> bool:
+def _is_bare(layer: Any) -> bool:
     """Whether it is only a product with its weight: no subclass, bias or hook that a fused launch would skip."""
-    return type(layer) is Linear and layer.bias is None and not layer._forward_hooks and not layer._forward_pre_hooks
+    is_linear = getattr(layer, "_is_linear_itself", False)
+    return is_linear and layer.bias is None and not layer._forward_hooks and not layer._forward_pre_hooks
 
 
 class SwiGLU(nn.Module):
@@ -83,12 +92,18 @@ class SwiGLU(nn.Module):
         self.gate_proj, self.up_proj = gate_proj, up_proj
 
     def forward(self, x: Tensor) -> Tensor:
-        x, gate, up = _autocast(x), self.gate_proj, self.up_proj
-        if x.dtype != torch.float32 and _is_bare(gate) and _is_bare(up):
-            a, b = gate.weight, up.weight
-            if a._wide_text == b._wide_text and a._order == b._order:
-                return ops.swiglu(x, a, b)
-        return nn.functional.silu(gate(x)) * up(x)
+        x = _autocast(x)
+        if x.dtype != torch.float32 and (weights := self._fused_weights()):
+            return ops.swiglu(x, *weights)
+        return nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)
+
+    def _fused_weights(self) -> tuple[QuantizedWeight, QuantizedWeight] | None:
+        """The gate and up weights, if one launch can take both."""
+        gate, up = self.gate_proj, self.up_proj
+        if not _is_bare(gate) or not _is_bare(up):
+            return None
+        a, b = gate.weight, up.weight
+        return (a, b) if a._wide_text == b._wide_text and a._order == b._order else None
 
 
 # Pickles name a class by its module, and only the public one is sure to stay.

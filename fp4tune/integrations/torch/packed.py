@@ -34,18 +34,22 @@ class PackedModule(nn.Module):
 
     _packed: ClassVar[tuple[str, ...]] = ("weight",)  # the attributes that hold a QuantizedWeight, or None
 
+    def _weight(self, name: str) -> QuantizedWeight:
+        weight: QuantizedWeight = getattr(self, name)
+        return weight
+
     def _present(self) -> list[str]:
-        return [name for name in self._packed if getattr(self, name) is not None]
+        return [name for name in self._packed if self._weight(name) is not None]
 
     def _move(self, convert: Callable[[Tensor], Tensor]) -> None:
         for name in self._present():
-            setattr(self, name, moved(getattr(self, name), convert))
+            setattr(self, name, moved(self._weight(name), convert))
 
     def _plain(self, name: str = "weight") -> dict[str, Tensor]:
-        return getattr(self, name).state_dict()
+        return self._weight(name).state_dict()
 
     def _store(self, name: str, weight: QuantizedWeight, in_place: bool) -> None:
-        setattr(self, name, overwritten(getattr(self, name), weight) if in_place else weight)
+        setattr(self, name, overwritten(self._weight(name), weight) if in_place else weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._move(fn)
@@ -74,7 +78,7 @@ class PackedModule(nn.Module):
                 missing_keys += [start + part for part in self._plain(name)]
                 continue
             try:
-                self._store(name, _packed_like(getattr(self, name), plain), in_place)
+                self._store(name, _packed_like(self._weight(name), plain), in_place)
             except (ValueError, TypeError) as error:
                 error_msgs.append(f"{prefix}{name}: {error}")
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

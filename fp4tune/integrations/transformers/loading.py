@@ -1,40 +1,111 @@
-"""A transformers model from a 4-bit checkpoint. It is built without storage, and filled one module at a time."""
+"""`load_model`: transformers' `from_pretrained`, with fp4tune as the quantizer whichever library wrote the files."""
 
+import copy
+import glob
+import os
 import re
-from collections import defaultdict
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from fp4tune.checkpoints.checkpoint import Checkpoint, Source
-from fp4tune.checkpoints.reading import CALIBRATION, Layer, find_layers
-from fp4tune.checks import dtype_name
+from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.locating import INDEX, SINGLE, Source, locate, read_index, read_json
 from fp4tune.codegen.operands import ELEMENTS
 from fp4tune.errors import Fp4tuneError, NoGpuError
-from fp4tune.integrations.torch.converting import by_parent, install
-from fp4tune.integrations.torch.modules import Linear
+from fp4tune.formats.layout import FEW_TOKENS
+from fp4tune.integrations.torch.packed import PackedModule
+from fp4tune.integrations.torch.precompiling import precompile
+
+_HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
 def load_model(
-    path: Source, *, device: torch.device | str | int = "cpu", dtype: torch.dtype | str | None = None
+    path: Source,
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
+    precompile_tokens: int = FEW_TOKENS,
+    **options: Any,
 ) -> Any:
-    """A causal language model of transformers whose 4-bit layers stay packed, in eval mode.
+    """A language model of transformers whose 4-bit layers stay packed, in eval mode.
 
-    `path` is a folder or a Hugging Face id. `dtype` is that of the activations and the other weights: by default the
-    checkpoint's, except that a GPU gets bfloat16 in the place of float32.
+    `path` is a folder or a Hugging Face id. `device` is the CPU by default. `dtype` is that of the activations and the
+    other weights: by default the checkpoint's, except that a GPU gets bfloat16 in the place of float32. On a GPU, the
+    kernels for up to `precompile_tokens` tokens are compiled now; 0 leaves each to its first call. The other options,
+    such as `device_map`, `revision` and `attn_implementation`, go to `from_pretrained`.
     """
-    device = torch.device(device if not isinstance(device, int) else f"cuda:{device}")
+    if "quantization_config" in options:
+        raise ValueError("load_model reads the checkpoint's own quantization_config: leave that argument out")
+    if type(precompile_tokens) is not int or precompile_tokens < 0:
+        raise ValueError(f"precompile_tokens must be a whole number that is not negative, not {precompile_tokens!r}")
+    device_map, dtype = options.get("device_map"), options.pop("torch_dtype", None) or dtype
+    if device is not None and device_map is not None:
+        raise ValueError("pass device or device_map, not both")
+    if not isinstance(device_map, dict) and device_map not in ("auto", "balanced", "balanced_low_0", "sequential"):
+        options.pop("device_map", None)  # for one device, transformers would ask for accelerate
+        device = _checked(next(each for each in (device, device_map, "cpu") if each is not None))
+    on_gpu = _uses_gpu(device or device_map)
+    hub = {name: options[name] for name in _HUB if name in options}
+    checkpoint = _open(path, hub, options)
+    chosen = getattr(torch, activation_dtype(checkpoint, dtype, on_gpu=on_gpu))
+    source = os.fspath(path) if isinstance(path, str) and not os.path.exists(os.path.expanduser(path)) else None
+    if source is None:
+        source, options = str(checkpoint.folder), {name: each for name, each in options.items() if name != "subfolder"}
+    # Kernels from the Hub would replace the code of modules whose float weights they expect to find.
+    options = {"trust_remote_code": False, "use_kernels": False} | options
+    config, options = read_config(checkpoint, source, options)
+
+    from fp4tune.integrations.transformers.quantizer import Fp4tuneConfig
+
+    options["quantization_config"] = Fp4tuneConfig(checkpoint, device)  # type: ignore[arg-type]
+    loader = auto_class(checkpoint, config)
+    if options.get("variant") or not _has_usual_files(checkpoint):
+        with torch.device("meta"):  # an auto class cannot load without a path, so it only picks the class
+            empty = loader.from_config(config, trust_remote_code=options["trust_remote_code"])
+        loader, config, source, options = type(empty), empty.config, None, _from_tensors(checkpoint) | options
+    with torch.device("cpu"):  # transformers would take a caller's default device for a device_map
+        result = loader.from_pretrained(source, config=config, dtype=chosen, **options)
+    model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    if on_gpu and precompile_tokens and any(isinstance(each, PackedModule) for each in model.modules()):
+        precompile(model, max_tokens=precompile_tokens, dtype=chosen)
+    return result
+
+
+def _open(path: Source, hub: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
+    """The files that `variant` and `use_safetensors` choose. Pickles are read only for `use_safetensors=False`."""
+    variant, is_pickled = options.get("variant"), options.get("use_safetensors") is False
+    if not variant and not is_pickled:
+        return Checkpoint(path, **hub)
+    stem, suffix = ("pytorch_model", "bin") if is_pickled else ("model", "safetensors")
+    stem, folder = f"{stem}.{variant}" if variant else stem, locate(path, **hub)
+    files = [*folder.glob(f"{glob.escape(stem)}.{suffix}"), *sorted(folder.glob(f"{glob.escape(stem)}-*.{suffix}"))]
+    if not files:
+        raise ValueError(f"{folder} has no {stem}.{suffix}, whole or in shards")
+    if not is_pickled:
+        return Checkpoint(files)
+    tensors, config = dict[str, torch.Tensor](), read_json(folder / "config.json")
+    for file in files:
+        tensors |= torch.load(file, "cpu", weights_only=options.get("weights_only", True), mmap=True)
+    checkpoint = Checkpoint.of(tensors, config.get("quantization_config"), name=str(folder))
+    checkpoint.folder, checkpoint.config = folder, config
+    return checkpoint
+
+
+def _checked(given: Any) -> torch.device:
+    device = torch.device(f"cuda:{given}" if isinstance(given, int) else given)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be a CUDA device or the CPU, not {device}")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise NoGpuError(f"no GPU: torch does not see {device}. Pass device='cpu' to run without one")
-    checkpoint = Checkpoint(path)
-    layers = find_layers(checkpoint)
-    chosen = getattr(torch, activation_dtype(checkpoint, dtype, on_gpu=device.type == "cuda"))
-    model = _skeleton(checkpoint, chosen)
-    _Filler(model, checkpoint, layers, device, chosen).fill()
-    return model.eval()
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
+def _uses_gpu(place: Any) -> bool:
+    if isinstance(place, dict):
+        return any([_checked(each).type == "cuda" for each in place.values() if each != "disk"])  # noqa: C419
+    return place.type == "cuda" if isinstance(place, torch.device) else torch.cuda.is_available()
 
 
 def activation_dtype(checkpoint: Checkpoint, given: torch.dtype | str | None, *, on_gpu: bool) -> str:
@@ -47,119 +118,61 @@ def activation_dtype(checkpoint: Checkpoint, given: torch.dtype | str | None, *,
     return name
 
 
-def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _transformers() -> ModuleType:
     try:
         import transformers
     except ImportError:
         raise Fp4tuneError("load_model needs transformers: pip install 'fp4tune[transformers]'") from None
-    if not checkpoint.config:
-        raise ValueError(f"{checkpoint.folder} has no config.json. read_weights reads weights without one")
-    if (kind := checkpoint.config.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"transformers {transformers.__version__} does not know the model_type {kind!r} of {checkpoint.name}, and "
-            "fp4tune never runs a checkpoint's own code"
-        )
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    for name in ("quantization_config", "compression_config"):  # they would misdescribe what save_pretrained writes
-        vars(config).pop(name, None)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    return transformers
+
+
+def read_config(checkpoint: Checkpoint, source: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config without its quantization settings, and the options that did not go to override its values."""
+    transformers = _transformers()
+    if (config := options.get("config")) is not None and not isinstance(config, str | os.PathLike):
+        config, rest = copy.deepcopy(config), options
+    else:
+        if not checkpoint.config and config is None:
+            raise ValueError(f"{checkpoint.folder} has no config.json. read_weights reads weights without one")
+        kind = checkpoint.config.get("model_type")
+        if kind not in transformers.CONFIG_MAPPING and not options.get("trust_remote_code") and config is None:
+            raise ValueError(
+                f"transformers {transformers.__version__} does not know the model_type {kind!r} of {checkpoint.name}. "
+                "A checkpoint's own code runs only with trust_remote_code=True"
+            )
+        given = {name: each for name, each in options.items() if name != "config"}
+        config, rest = transformers.AutoConfig.from_pretrained(config or source, return_unused_kwargs=True, **given)
+        passed_on = (*_HUB, "trust_remote_code", "attn_implementation", "code_revision")
+        rest = {name: each for name, each in given.items() if name in rest or name in passed_on}
+    for each in (config, config.get_text_config()):
+        for name in ("quantization_config", "compression_config", "transformers_weights"):
+            vars(each).pop(name, None)
+    return config, {name: each for name, each in rest.items() if name != "config"}
+
+
+def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+    """A model that has both a text class and a multimodal one gets the latter if the checkpoint has its towers."""
+    classes = [getattr(_transformers(), name) for name in _AUTO_CLASSES]
+    able = [each for each in classes if type(config) in each._model_mapping]
+    able = able or [each for each in classes if each.__name__ in getattr(config, "auto_map", ())]
+    if not able:
+        kind = config.model_type
         raise ValueError(f"{checkpoint.name} is a {kind}, not a causal language model. read_weights reads its weights")
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    # Buffers that no checkpoint holds, such as rotary frequencies, get their values as in from_pretrained.
-    for name, buffer in list(model.named_buffers()):
-        _assign(model, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()
+    has_towers = any(re.search(r"vision|visual|audio|vqmodel", key) for key in checkpoint.headers)
+    return able[1] if len(able) > 1 and has_towers else able[0]
+
+
+def _has_usual_files(checkpoint: Checkpoint) -> bool:
+    """Whether transformers would find the files that the checkpoint has opened."""
+    folder, names = checkpoint.folder, {file.name for file in checkpoint.files}
+    if (folder / SINGLE).is_file():
+        return names == {SINGLE}
+    return "metadata" in read_json(folder / INDEX) and names == set(read_index(folder).values())
+
+
+def _from_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The options of `from_pretrained` that stand in for a folder. The tensors are mapped from the files, not read."""
+    options: dict[str, Any] = {"state_dict": {key: checkpoint.tensor(key) for key in checkpoint.headers}}
     if (checkpoint.folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
-    return model
-
-
-def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
-    parent, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(parent), attribute, tensor)
-
-
-class _Filler:
-    def __init__(
-        self, model: Any, checkpoint: Checkpoint, layers: dict[str, Layer], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.model, self.checkpoint, self.layers, self.device, self.dtype = model, checkpoint, layers, device, dtype
-        self.wanted: dict[str, Tensor] = model.state_dict(keep_vars=True)
-        self.tied: dict[int, list[str]] = defaultdict(list)  # the names of each tensor that stays unquantized
-        for key, tensor in self.wanted.items():
-            if key.rpartition(".")[0] not in layers:
-                self.tied[id(tensor)].append(key)
-
-    def _refuse(self, name: str, reason: str) -> NoReturn:
-        raise ValueError(f"cannot load {name} of {self.checkpoint.name}: {reason}")
-
-    def fill(self) -> None:
-        modules = dict(self.model.named_modules())
-        for name, layer in self.layers.items():
-            self._check_layer(name, layer, modules.get(name))
-        self._check_the_rest()
-        for parent, children in by_parent(self.layers).items():
-            install(self.model, parent, {child: self._linear(f"{parent}.{child}".lstrip(".")) for child in children})
-        for keys in self.tied.values():
-            self._load_tied(keys)
-        for name, buffer in list(self.model.named_buffers()):
-            _assign(self.model, name, buffer.to(self.device))
-        head, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
-        if head is not None and head.weight is not embedding.weight:
-            self.model.config.tie_word_embeddings = False
-
-    def _check_layer(self, name: str, layer: Layer, module: nn.Module | None) -> None:
-        kind, shape, bias = type(self.model).__name__, [layer.layout.n, layer.layout.k], layer.bias()
-        if module is None and ".experts." in name:
-            self._refuse(name, f"{kind} keeps its experts in stacks, and quantized stacks of experts are not supported")
-        if module is None:
-            self._refuse(name, f"{kind} has no such module")
-        if type(module) is not nn.Linear:
-            self._refuse(name, f"it is a {type(module).__name__}, and only torch.nn.Linear layers can be 4-bit")
-        if shape != (implied := list(module.weight.shape)):
-            self._refuse(name, f"the shapes disagree: it is {shape}, but config.json implies {implied}")
-        if module.bias is not None and bias is None:
-            self._refuse(name, "its bias is missing")
-        if module.bias is None and bias is not None and bias.any():  # AutoGPTQ gave every layer one, of zeros
-            self._refuse(name, "it has a bias, but config.json implies none")
-
-    def _check_the_rest(self) -> None:
-        headers = self.checkpoint.headers
-        for keys in self.tied.values():
-            if not any(key in headers for key in keys):
-                self._refuse(keys[0], "it is missing, or has another name or form, which fp4tune does not convert")
-            for key in keys:
-                if key in headers and (shape := list(headers[key].shape)) != list(self.wanted[key].shape):
-                    implied = list(self.wanted[key].shape)
-                    self._refuse(key, f"the shapes disagree: it is {shape}, but config.json implies {implied}")
-        harmless = [r"rotary_emb\.inv_freq$", *(self.model._keys_to_ignore_on_load_unexpected or ())]
-        packed = {key for layer in self.layers.values() for key in layer.keys}
-        known = {*self.wanted, *dict(self.model.named_buffers()), *packed, *(f"{name}.bias" for name in self.layers)}
-        for key in headers:
-            unused = CALIBRATION.fullmatch(key.rpartition(".")[2]) or any(re.search(each, key) for each in harmless)
-            if key not in known and not unused:
-                self._refuse(key, f"{type(self.model).__name__} has no place for it, and it may change the result")
-
-    def _linear(self, name: str) -> Linear:
-        layer, bias = self.layers[name], f"{name}.bias"
-        return Linear(layer.load(self.device), self._tensor(bias) if bias in self.wanted else None)
-
-    def _tensor(self, key: str) -> Tensor:
-        precise = list(self.model._keep_in_fp32_modules_strict or ())
-        if dtype_name(self.dtype) == "float16":
-            precise += self.model._keep_in_fp32_modules or ()
-        dtype = torch.float32 if any(f".{name}." in f".{key}." for name in precise) else self.wanted[key].dtype
-        return self.checkpoint.tensor(key).to(dtype).to(self.device, copy=True)
-
-    def _load_tied(self, keys: list[str]) -> None:
-        """Names that share a tensor in the model go on sharing it, unless their stored values differ."""
-
-        def load(key: str) -> Tensor:
-            tensor = self._tensor(key)
-            return nn.Parameter(tensor, False) if isinstance(self.wanted[key], nn.Parameter) else tensor
-
-        first, *others = (key for key in keys if key in self.checkpoint.headers)
-        shared, stored = load(first), self.checkpoint.tensor
-        for key in keys:
-            _assign(self.model, key, load(key) if key in others and not stored(key).equal(stored(first)) else shared)
+        options["generation_config"] = _transformers().GenerationConfig.from_pretrained(checkpoint.folder)
+    return options

@@ -1,25 +1,26 @@
-"""The problems that a checkpoint's model launches, worked out from its headers."""
+"""The problems that a checkpoint's model launches. The model is built and fused as for loading, but without values."""
 
-import re
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 
-from fp4tune.checkpoints.checkpoint import Checkpoint, Source
-from fp4tune.checkpoints.reading import Layer, find_layers
+import torch
+from torch import Tensor, nn
+
+from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.locating import Source
+from fp4tune.checkpoints.plan import Plan, plan_checkpoint
 from fp4tune.codegen.problem import Problem
-from fp4tune.families import get_family
-from fp4tune.formats.layout import Layout
-from fp4tune.integrations.torch.converting import by_parent
-from fp4tune.integrations.torch.fusing import MLP, QKV
-from fp4tune.integrations.transformers.loading import activation_dtype
+from fp4tune.integrations.torch.converting import by_parent, install, joined
+from fp4tune.integrations.torch.launches import launches
+from fp4tune.integrations.torch.modules import Linear
+from fp4tune.integrations.torch.projections import PlannedWeight
+from fp4tune.integrations.transformers import loading
+from fp4tune.integrations.transformers.tensor_parallel import shard
 
-# How tensor parallelism divides a layer: along k, along n, or not at all.
-_ALONG_K = re.compile(r"o_proj|out_proj|down_proj|dense|dense_4h_to_h|fc2|c_proj|w2|wo")
-_ALONG_N = re.compile(
-    r"([qkv]|q_b|kv_b|qkv|gate|up|gate_up)_proj|query_key_value|dense_h_to_4h|fc1|c_fc|w[13qkv]|lm_head"
-)
-_WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|gate|router|shared_expert_gate")
+_META = torch.device("meta")
 
 
 @dataclass(frozen=True)
@@ -34,62 +35,70 @@ class Use:
 def workload(source: Source, tokens: Sequence[int], tp: int = 1, dtype: str | None = None) -> list[Use]:
     """The distinct problems of one of `tp` ranks, by token count."""
     checkpoint = Checkpoint(source)
-    dtype = dtype or activation_dtype(checkpoint, None, on_gpu=True)
-    launches = Counter(_launches(checkpoint, tp))
-    found: dict[Problem, dict[tuple[str, Layout], int]] = defaultdict(dict)
+    dtype = dtype or loading.activation_dtype(checkpoint, None, on_gpu=True)
+    plan = plan_checkpoint(checkpoint)
+    model = _planned_model(checkpoint, plan) or _model_from_names(checkpoint, plan)
+    calls, examples = Counter[tuple[str, Problem]](), {}
+    for launch in (shard(each, checkpoint, tp) for each in launches(model)):
+        leaves = (next(part for part in reversed(name.split(".")) if not part.isdigit()) for name in launch.layers)
+        key = ("+".join(leaves), launch.problem(1, dtype))
+        calls[key] += 1
+        examples[key] = launch
+    found: dict[Problem, dict[str, int]] = defaultdict(dict)
     for m in sorted(tokens):
-        for (label, family, layout), calls in launches.items():
-            problem = get_family(family).problem((m, layout.n, layout.k), dtype=dtype, **layout.variant)
-            found[problem][label, layout] = calls  # token counts that share a problem count once
-    return [Use(problem, tuple(name for name, _ in uses), sum(uses.values())) for problem, uses in found.items()]
+        for key, count in calls.items():
+            found[examples[key].problem(m, dtype)][key[0]] = count  # token counts that share a problem count once
+    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
 
 
-def _launches(checkpoint: Checkpoint, tp: int) -> Iterator[tuple[str, str, Layout]]:
-    """A label, a family and a weight's layout for each launch, fused as `load_model` fuses them."""
-    layers = find_layers(checkpoint)
+def _planned_model(checkpoint: Checkpoint, plan: Plan) -> nn.Module | None:
+    """The model that `load_model` would return, on the meta device. None if it would refuse the checkpoint."""
+    if not checkpoint.config or not find_spec("transformers"):
+        return None
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    from fp4tune.integrations.transformers.filling import fill
+    from fp4tune.integrations.transformers.placement import Placement
+    from fp4tune.integrations.transformers.quantizer import unstack_experts
+
+    try:
+        config, _ = loading.read_config(checkpoint, str(checkpoint.folder), {"trust_remote_code": False})
+        with _META:
+            model: nn.Module = loading.auto_class(checkpoint, config).from_config(config, trust_remote_code=False)
+        unstack_experts(model, plan)
+        placement = Placement(model, get_model_conversion_mapping(model), checkpoint, plan)
+    except Exception as error:  # a config may fail in any way, and another loader may still serve the checkpoint
+        logging.getLogger("fp4tune").warning(f"fp4tune: the shapes are judged from the layers' names alone: {error}")
+        return None
+    fill(model, placement, lambda _: _META)
+    return model
+
+
+class _SiluMlp(nn.Module):
+    """What a module with gate_proj, up_proj and down_proj is taken to compute if the config says SiLU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[operator]
+        return y
+
+
+def _model_from_names(checkpoint: Checkpoint, plan: Plan) -> nn.Module:
+    """A stand-in for a model whose code is unknown: a tree of the checkpoint's 4-bit layers."""
     is_silu = (checkpoint.setting("hidden_activation") or checkpoint.setting("hidden_act")) in ("silu", "swish")
-    for parent, children in by_parent(layers).items():
-        names = {child: f"{parent}.{child}".lstrip(".") for child in children}
-        here = {child: layers[name] for child, name in names.items()}
-        shards = {child: _shard(checkpoint, name, layers[name].layout, tp) for child, name in names.items()}
-        if set(QKV) <= set(here) and _stack([here[name] for name in QKV]):
-            parts = [shards.pop(name) for name in QKV]
-            yield "+".join(QKV), "linear", replace(parts[0], n=sum(part.n for part in parts))
-        if is_silu and set(MLP[:2]) <= set(here) and _gate(*(here[name] for name in MLP[:2])):
-            gate, _ = (shards.pop(name) for name in MLP[:2])
-            yield "+".join(MLP[:2]), "swiglu", gate
-        yield from ((child, "linear", layout) for child, layout in shards.items())
-
-
-def _stack(layers: list[Layer]) -> bool:
-    return len({(replace(each.layout, n=0), each.order, each.global_scale) for each in layers}) == 1
-
-
-def _gate(gate: Layer, up: Layer) -> bool:
-    biased = any(bias is not None and bias.any() for bias in (gate.bias(), up.bias()))
-    return (gate.layout, gate.order) == (up.layout, up.order) and not biased
-
-
-def _shard(checkpoint: Checkpoint, name: str, layout: Layout, tp: int) -> Layout:
-    child = name.rpartition(".")[2]
-    if tp == 1 or _WHOLE.fullmatch(child):
-        return layout
-    refusal = f"cannot divide {name} ({layout.n}x{layout.k}) among {tp} ranks"
-    if _ALONG_K.fullmatch(child):
-        if layout.k % (tp * (unit := layout.group_size or 8)):
-            raise ValueError(f"{refusal}: each needs a multiple of {unit} columns")
-        return replace(layout, k=layout.k // tp)
-    if not _ALONG_N.fullmatch(child):
-        raise ValueError(f"{refusal}: its name does not tell along which side. Give its shape to `fp4tune search`")
-    heads = checkpoint.setting("num_attention_heads")
-    kv_heads = checkpoint.setting("num_key_value_heads") or heads
-    if heads and child in (*QKV, "qkv_proj"):
-        if heads % tp or (kv_heads % tp and tp % kv_heads):
-            raise ValueError(f"{refusal}: the model has {heads} heads, and {kv_heads} for keys and values")
-        queries, others = {"q_proj": (1, 0), "qkv_proj": (1, 2)}.get(child, (0, 1))
-        head_size = layout.n // (queries * heads + others * kv_heads)
-        # With more ranks than heads of keys and values, each rank gets a copy of one.
-        return replace(layout, n=head_size * (queries * heads // tp + others * max(1, kv_heads // tp)))
-    if layout.n % tp:
-        raise ValueError(f"{refusal}: its rows do not divide evenly")
-    return replace(layout, n=layout.n // tp)
+    model = nn.Module()
+    for parent, children in by_parent(f"model.{name or 'layer'}" for name in plan.layers).items():
+        module = model
+        for part in parent.split("."):
+            if part not in module._modules:
+                module._modules[part] = _SiluMlp() if is_silu else nn.Module()
+            module = module.get_submodule(part)
+        layers = {}
+        for child in children:
+            layer = plan.layers.get(joined(parent, child).removeprefix("model.")) or plan.layers[""]
+            if layer.experts:
+                layer.refuse("it is a stack of experts, and only the model's code tells how they are called")
+            bias = layer.bias()
+            layers[child] = Linear(PlannedWeight.of(layer), bias if bias is not None and bias.any() else None)
+        module._modules.setdefault("down_proj", nn.Identity())  # it may be unquantized
+        install(model, parent, layers)
+    return model
