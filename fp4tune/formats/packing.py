@@ -20,7 +20,9 @@ def pack(state: State, data: Tensor, layout: Layout, expert: int = 0) -> bool:
     """Write a checked matrix into a weight's buffer. Return whether its scales are wide."""
     packed = get_format(layout.format).pack_scales(state)
     codes, scale_tiles, factor, padding = _sections(data, layout, expert)
-    for strips in _chunks(layout, slice(0, layout.n)):
+    # Packing takes five times a chunk's bytes, so a dense matrix goes in quarters. An expert is small beside its stack.
+    most = _CHUNK_ELEMENTS if layout.experts else min(_CHUNK_ELEMENTS, max(1 << 16, layout.n * layout.k // 4))
+    for strips in _chunks(layout, slice(0, layout.n), most):
         codes[strips] = _pack_codes(state["codes"][STRIP * strips.start : STRIP * strips.stop], layout)
     tensors = [packed.scales, state["zero_points"]] if layout.zero_points else [packed.scales]
     missing = layout.scale_tiles * layout.tile_groups - layout.groups
@@ -62,9 +64,9 @@ def _sections(data: Tensor, layout: Layout, expert: int) -> tuple[Tensor, Tensor
     return codes.view(layout.strips, -1), scales, factor.view(torch.float32)[0], padding
 
 
-def _chunks(layout: Layout, rows: slice) -> list[slice]:
+def _chunks(layout: Layout, rows: slice, elements: int = _CHUNK_ELEMENTS) -> list[slice]:
     """The strips that hold some rows, a few at a time."""
-    first, end, count = rows.start // STRIP, ceil_div(rows.stop, STRIP), max(1, _CHUNK_ELEMENTS // (STRIP * layout.k))
+    first, end, count = rows.start // STRIP, ceil_div(rows.stop, STRIP), max(1, elements // (STRIP * layout.k))
     return [slice(start, min(end, start + count)) for start in range(first, end, count)]
 
 
