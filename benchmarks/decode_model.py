@@ -40,13 +40,18 @@ def random_model(shape: dict[str, Any], format: str, device: torch.device) -> An
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     body = model.model
     body.rotary_emb = type(body.rotary_emb)(config).to(device)
+    experts = None
     for module in (body.embed_tokens, body.norm, model.lm_head, *body.layers):
         for parameter in module.to_empty(device=device).parameters():
             parameter.normal_(std=0.02) if parameter.dim() > 1 else parameter.fill_(1)
         del parameter
         if format != "bf16" and module in body.layers:
+            if experts:  # rounding every layer's would take a minute, so the others get copies of the first's
+                module.mlp.experts = fp4tune.nn.Experts(*(stack.to(device) for stack in experts))
             # The last call takes the whole model, which prepares it for save_pretrained.
             fp4tune.quantize_model(model if module is body.layers[-1] else module, format)
+            if not experts and (first := getattr(module.mlp, "experts", None)):
+                experts = [stack.to("cpu") for stack in (first.gate, first.up, first.down)]
     return model
 
 
