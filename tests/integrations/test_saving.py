@@ -103,6 +103,30 @@ def test_transformers_reads_what_is_saved(tmp_path, kind, format, options):
     assert ((logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.03
 
 
+@pytest.mark.parametrize(
+    ("width", "steps"),
+    [
+        (192, [{}]),  # only down has a short last group
+        (64, [{}]),
+        (128, [{"ignore": ["layers.0.mlp.experts"]}]),
+        (128, [{"ignore": ["layers.0.mlp"]}, {"zero_points": True}]),
+    ],
+)
+def test_unlike_experts_come_back_as_they_were_and_transformers_is_right_or_raises(tmp_path, width, steps):
+    model = tiny("mixtral", hidden_size=128, intermediate_size=width, num_hidden_layers=2)
+    for options in steps:
+        fp4tune.quantize_model(model, "int4", **options)
+    model.save_pretrained(tmp_path)
+    loaded = fp4tune.load_model(tmp_path)
+    assert packed(loaded) == packed(model)
+    assert_same_logits(loaded, model)
+    try:
+        logits = type(model).from_pretrained(tmp_path)(IDS).logits
+    except (RuntimeError, ValueError, ImportError):
+        return
+    torch.testing.assert_close(logits, model(IDS).logits, rtol=0, atol=0.01)
+
+
 def test_compressed_tensors_reads_nvfp4_experts_and_saving_warns_of_transformers(tmp_path, caplog):
     library = pytest.importorskip("compressed_tensors")
     model = fp4tune.quantize_model(tiny("mixtral"), "nvfp4")
@@ -128,7 +152,7 @@ def test_transformers_refuses_what_it_would_misread(tmp_path, case):
     }[case]()
     fp4tune.quantize_model(model.model.layers[0] if case == "part" else model, "nvfp4")
     model.save_pretrained(tmp_path)
-    with pytest.raises((ValueError, ImportError), match=r"fp4tune|compressed.tensors"):
+    with pytest.raises((ValueError, ImportError), match=r"fp4tune\.load_model|install compressed.tensors"):
         type(model).from_pretrained(tmp_path)
     assert_same_logits(fp4tune.load_model(tmp_path), model)
 

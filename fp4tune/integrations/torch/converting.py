@@ -2,7 +2,6 @@
 
 import logging
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -87,7 +86,7 @@ def quantize_model(
         new |= _rounded_layers(model, parent, [child for child in children if child not in new], rounded)
         after += sum(map(packed_bytes, new.values()))
         install(model, parent, new)
-    if "transformers" in sys.modules:
+    if any(kind.__module__.startswith("transformers.") for each in model.modules() for kind in type(each).__mro__):
         from fp4tune.integrations.transformers.quantizer import prepare_for_saving
 
         prepare_for_saving(model)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fp4tune.checkpoints.layer import Layer
 from fp4tune.checkpoints.stacks import load_stack, stack_layout
@@ -53,8 +53,7 @@ def _experts(sources: ExpertSources, device: torch.device) -> tuple[nn.Module, s
     except ValueError as error:
         reason: str | None = str(error)
     else:
-        zero_points = any(layout.zero_points for layout in layouts.values())  # one launch takes all the stacks
-        layouts = {role: replace(layout, zero_points=zero_points) for role, layout in layouts.items()}
+        layouts = _in_one_variant(layouts)
         reason = stacked_experts.obstacle(sources.module, layouts)
     if reason:
         matrices = {role: [_matrix(layer, device) for layer in each] for role, each in layers.items()}
@@ -63,7 +62,25 @@ def _experts(sources: ExpertSources, device: torch.device) -> tuple[nn.Module, s
     return stacked_experts.fused_experts(sources.module, stacks), None
 
 
+def _in_one_variant(layouts: dict[str, Layout]) -> dict[str, Layout]:
+    """One kernel decodes all three stacks, so those of one format take the finest groups and zero points of any."""
+    if len({layout.format for layout in layouts.values()}) > 1:
+        return layouts
+    zero_points = any(layout.zero_points for layout in layouts.values())
+    group_size = min((layout.group_size for layout in layouts.values() if layout.group_size), default=0)
+    return {role: replace(each, zero_points=zero_points, group_size=group_size) for role, each in layouts.items()}
+
+
 def _stack(layers: Sequence[Layer], layout: Layout, device: torch.device) -> QuantizedWeight:
-    return (
-        PlannedWeight(layout) if device.type == "meta" else load_stack(layers, device, zero_points=layout.zero_points)
-    )
+    if device.type == "meta":
+        return PlannedWeight(layout)
+    if (stored := layers[0].layout.group_size) == layout.group_size:
+        return load_stack(layers, device, zero_points=layout.zero_points)
+    groups = [group * layout.group_size // (stored or layout.k) for group in range(layout.groups)]
+
+    def regrouped(layer: Layer) -> dict[str, Tensor | int]:
+        state = layer.state(device, zero_points=layout.zero_points)
+        by_group = {name: state[name][:, groups] for name in ("scales", "zero_points") if state.get(name) is not None}
+        return state | by_group | {"group_size": layout.group_size}
+
+    return QuantizedWeight._from_experts(map(regrouped, layers), len(layers))

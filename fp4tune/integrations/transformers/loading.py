@@ -49,6 +49,7 @@ def load_model(
     on_gpu = _uses_gpu(device or device_map)
     hub = {name: options[name] for name in _HUB if name in options}
     checkpoint = _open(path, hub, options)
+    options.pop("force_download", None)  # it has just been downloaded
     chosen = getattr(torch, activation_dtype(checkpoint, dtype, on_gpu=on_gpu))
     source = os.fspath(path) if isinstance(path, str) and not os.path.exists(os.path.expanduser(path)) else None
     if source is None:

@@ -19,15 +19,17 @@ from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.converting import joined
 from fp4tune.integrations.torch.experts import Experts
 from fp4tune.integrations.torch.modules import Linear
-from fp4tune.integrations.torch.stacked_experts import LoopedExperts, matrices_of
+from fp4tune.integrations.torch.stacked_experts import LoopedExperts, is_stacked, matrices_of
 
 # transformers only warns of a quant_method that it does not know, and goes on with random weights. It raises if
-# compressed-tensors is missing or does not know a format.
+# compressed-tensors is missing or does not know a format, and that library's error shows the group's name.
 OWN_LAYOUT = {
     "quant_method": "compressed-tensors",
     "format": "fp4tune",
     "quantization_status": "compressed",
-    "config_groups": {"fp4tune": {"targets": ["Linear"], "format": "fp4tune", "weights": {"num_bits": 4}}},
+    "config_groups": {
+        "open this with fp4tune.load_model": {"targets": ["Linear"], "format": "fp4tune", "weights": {"num_bits": 4}}
+    },
 }
 _log = logging.getLogger("fp4tune")
 
@@ -38,6 +40,7 @@ class _Matrix(NamedTuple):
     weight: QuantizedWeight
     bias: Tensor | None  # of an expert. That of a dense layer is a parameter like any other.
     obstacle: str | None  # why transformers could not read it from compressed-tensors' layout
+    is_expert: bool = False
 
 
 def conversions_of(model: Any) -> list[Any]:
@@ -52,22 +55,26 @@ def conversions_of(model: Any) -> list[Any]:
 def checkpoint_of(model: Any, conversions: list[Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors under their stored names, with the packed ones on the CPU, and the `quantization_config`."""
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    # A converter cannot be undone for float tensors whose siblings are packed.
+    packed = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Linear)]
+    undone = [each for each in conversions if each in renamings or not _takes_any(each.reverse_transform(), packed)]
+    # Float experts stay stacked. One by one, transformers 5.17 would take them for packed, and leave them random.
+    undone = [each for each in undone if not any("experts.*" in pattern for pattern in each.source_patterns)]
+    floats = _reverted(model, undone, _floats(model))
     try:
-        tensors, settings = _compressed(model, renamings)
+        tensors, settings = _compressed(model, renamings, _unquantized(model, renamings))
     except ValueError as error:
         _log.warning(f"fp4tune: only fp4tune will read the saved model, because {error}.")
         tensors, settings = {}, dict(OWN_LAYOUT)
         for matrix in _matrices(model, renamings):
             tensors |= _named(matrix, {f"weight.{part}": each for part, each in matrix.weight.state_dict().items()})
-    # A converter cannot be undone for float tensors whose siblings are packed.
-    packed = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Linear)]
-    undone = [each for each in conversions if each in renamings or not _takes_any(each.reverse_transform(), packed)]
-    return tensors | _reverted(model, undone, _floats(model)), settings
+    return tensors | floats, settings
 
 
-def _compressed(model: Any, renamings: list[Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _compressed(model: Any, renamings: list[Any], ignore: list[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors: dict[str, Tensor] = {}
     schemes: dict[str, Any] = {}
+    kinds_of_experts = set()
     for matrix in _matrices(model, renamings):
         try:
             if matrix.obstacle:
@@ -77,15 +84,26 @@ def _compressed(model: Any, renamings: list[Any]) -> tuple[dict[str, Tensor], di
             raise ValueError(f"compressed-tensors' layout cannot hold {matrix.name}: {error}") from None
         tensors |= _named(matrix, parts)
         schemes |= {matrix.stored_name: scheme, matrix.name: scheme}  # vLLM looks for one, transformers for the other
-    if any(isinstance(each, Experts) and each.up.format == "nvfp4" for each in model.modules()):
+        kinds_of_experts |= {_kind(scheme)} if matrix.is_expert else set()
+    settings = compressed_tensors_config(schemes, ignore=ignore)
+    if kinds_of_experts - {_kind(next(iter(settings["config_groups"].values())))}:
+        raise ValueError("its experts are in several formats, and transformers would read all as if they were in one")
+    if any(format.startswith("nvfp4") for format, _ in kinds_of_experts):
         _log.warning(
             "fp4tune: load this model with fp4tune.load_model or vLLM. transformers' own loader (5.17 to 5.27 at "
             "least) leaves out the global scales of NVFP4 experts, and so gives wrong results."
         )
-    # To vLLM a router is a linear layer too, whatever its class is here.
-    floats = [name for name, module in model.named_modules() if _has_float_matrix(module)]
-    ignore = sorted({*floats, *_stored_names(model, renamings, floats)})
-    return tensors, compressed_tensors_config(schemes, ignore=ignore)
+    return tensors, settings
+
+
+def _kind(scheme: dict[str, Any]) -> tuple[str, bool]:
+    return scheme["format"], scheme["weights"]["symmetric"]
+
+
+def _unquantized(model: Any, renamings: list[Any]) -> list[str]:
+    """Every name under which a loader may look for a float matrix. To vLLM, routers and experts are layers too."""
+    modules = [name for name, module in model.named_modules() if _has_float_matrix(module) or is_stacked(module)]
+    return sorted({*modules, *_stored_names(model, renamings, modules)})
 
 
 def _has_float_matrix(module: nn.Module) -> bool:
@@ -153,7 +171,9 @@ def _expert_matrices(
     )
     obstacle = None if is_known else "transformers reads this architecture's experts only as float stacks"
     matrices = zip(own, stored_names, matrices_of(module), strict=True)
-    return (_Matrix(each, stored_name, weight, bias, obstacle) for each, stored_name, (_, _, weight, bias) in matrices)
+    return (
+        _Matrix(each, stored_name, weight, bias, obstacle, True) for each, stored_name, (_, _, weight, bias) in matrices
+    )
 
 
 def _stored_names(model: Any, renamings: list[Any], modules: list[str]) -> list[str]:
