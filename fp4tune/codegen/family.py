@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -161,9 +160,7 @@ class Family(ABC):
         default = self.default(problem, target)
         space = [default]
         for kernel in self.kernels:
-            names = ("kernel", *(knob.name for knob in kernel.knobs))
-            for values in itertools.product([kernel.name], *(knob.values for knob in kernel.knobs)):
-                config = dict(zip(names, values, strict=True))
+            for config in kernel.configs(problem, target):
                 if config == default or kernel.wasteful(problem, target, config):
                     continue
                 if not _cannot_run(kernel, problem, target, config):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,12 @@ class Kernel:
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         """Why this legal config is not worth a trial, or None if it is."""
         return None
+
+    def configs(self, problem: Problem, target: Target) -> Iterator[Config]:
+        """Every combination of the knobs' values. A kernel may leave out illegal and wasteful ones, to save time."""
+        names = ("kernel", *(knob.name for knob in self.knobs))
+        for values in itertools.product([self.name], *(knob.values for knob in self.knobs)):
+            yield dict(zip(names, values, strict=True))
 
 
 class TemplateKernel(Kernel, ABC):

@@ -24,12 +24,21 @@ KNOBS = (
     Knob("split", (1, 2, 3, 4, 8), "split-K: blocks in a cluster that share one tile's k"),
     Knob("persistent", (0, 1), "launch one block for each SM, which loops over tiles"),
 )
-MOST_ACCUMULATORS = 576  # tokens times warpgroups, beyond which the register file is too small
+_MOST_ACCUMULATORS = 576  # tokens times warpgroups, beyond which the register file is too small
+
+
+def unavailable(problem: Problem, target: Target) -> str | None:
+    """Why no wgmma kernel can serve this problem, or None if one can."""
+    if not target.has("wgmma"):
+        return f"{target.arch} has no wgmma"
+    if dict(problem.variant).get("scale_range") == "wide":
+        return "wgmma cannot multiply float16 activations by weights that need bfloat16's range"
+    return None
 
 
 def _span(config: Config) -> int:
     """The k-blocks in a stage of activations."""
-    return min(config["unroll"] // 2, ceil_div(128, config["tokens"]))
+    return min(config["unroll"] // 2, 4 if config["tokens"] <= 32 else 2 if config["tokens"] < 128 else 1)
 
 
 def packed_chunk_bytes(config: Config, scale_tile_bytes: int) -> int:
@@ -75,9 +84,9 @@ class WgmmaKernel(TemplateKernel):
         return Launch(function, (blocks, 1, 1), threads, shared, cluster, overlap)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if not target.has("wgmma"):
-            return f"{target.arch} has no wgmma"
-        if config["tokens"] * config["groups"] > MOST_ACCUMULATORS:
+        if reason := unavailable(problem, target):
+            return reason
+        if config["tokens"] * config["groups"] > _MOST_ACCUMULATORS:
             return "the accumulators would not fit in registers"
         if config["split"] > 1 and (config["multicast"] > 1 or config["persistent"]):
             return "a split of k goes with neither multicast nor persistent blocks"

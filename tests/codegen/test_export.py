@@ -75,7 +75,7 @@ def test_the_banner_says_how_the_kernel_works(family):
         assert 4 <= len(lines) <= 20 and text.count(lines[0].removeprefix("// ")) == 1
 
 
-@pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_no_line_but_the_nvcc_command_is_over_120_columns(family):
     lines = {line for text in exports_of(family) for line in text.splitlines()}
     assert not [line for line in lines if len(line) > 120 and not line.startswith("//   nvcc ")]

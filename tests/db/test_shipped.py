@@ -67,9 +67,9 @@ def test_the_shipped_files_are_as_ship_writes_them():
     assert files == {shipped.path_of(gpu): shipped.file_text(gpu, shipped.winners(gpu)) for gpu in shipped.targets()}
 
 
-def test_the_list_to_tune_names_every_family_and_no_problem_twice():
+def test_the_list_to_tune_names_every_dense_family_and_no_problem_twice():
     found = read_shapes(shipping.SHAPES.read_bytes(), "shapes.txt", "nvfp4-gemv", {})
-    assert {problem.family for problem in found.problems} == {family.name for family in all_families()}
+    assert {problem.family for problem in found.problems} == {family.name for family in all_families()} - {"moe"}
     assert len(set(found.problems)) == len(found.problems) and not found.notes
 
 

@@ -9,7 +9,7 @@ from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKerne
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemv, wgmma
-from fp4tune.families.packed import layout_of
+from fp4tune.families.packed import format_of, layout_of
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS
 from fp4tune.integers import ceil_div, round_up
 
@@ -59,7 +59,7 @@ class FewTokensKernel(TemplateKernel):
             return "a smaller block holds all the rows"
         if gemv.is_large(problem["n"] * problem["k"], target):
             waves, warps = blocks * config["split"] / target.sms, config["k_warps"] * config.get("row_warps", 1)
-            if target.has("wgmma") and m > FEW_TOKENS:
+            if m > FEW_TOKENS and not wgmma.unavailable(problem, target):
                 return "wgmma is far faster on this many tokens"
             if waves < 0.7 * math.ceil(waves) and (tiles > 1 or config["split"] > 1):
                 return "the blocks would leave too many SMs idle"
@@ -150,7 +150,8 @@ class MmaKernel(FewTokensKernel):
             tiles, split = ceil_div(self.tiles(problem), target.sms), 1
         k_tiles, k_warps = ceil_div(layout_of(problem).k_tiles, split), 16 if m <= (32 if tiles == 1 else 16) else 8
         # Scaling after the mma takes a second set of accumulators, so ptxas has no registers to overlap iterations.
-        prefetch = 2 if problem.option("weights") == "int4" and k_tiles > 2 * k_warps else int(k_tiles > k_warps)
+        scales_late = format_of(problem).rounds_scaled_weights
+        prefetch = 2 if scales_late and k_tiles > 2 * k_warps else int(k_tiles > k_warps)
         tiles = 3 if tiles == 3 and m <= 16 else min(2, tiles)
         return {"tiles": tiles, "k_warps": k_warps, "unroll": 1, "prefetch": prefetch, "split": split}
 
@@ -209,8 +210,6 @@ class WgmmaKernel(wgmma.WgmmaKernel):
         return wgmma.packed_chunk_bytes(config, layout_of(problem).scale_tile_bytes)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if dict(problem.variant).get("scale_range") == "wide":
-            return "wgmma cannot multiply float16 activations by weights that need bfloat16's range"
         if problem["m"] <= FEW_TOKENS < config["tokens"]:
             return "the tile is wider than the problem has tokens"
         return super().illegal(problem, target, config)

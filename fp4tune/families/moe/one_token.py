@@ -1,0 +1,74 @@
+"""The expert layer's kernel for a single token."""
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.families import gemv
+from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
+from fp4tune.families.packed import format_of
+from fp4tune.integers import ceil_div
+
+_K_WARPS = Knob("k_warps", (1, 2, 3, 4, 6, 8, 12, 16), "warps that share the k of one expert's tile")
+_UNROLL = Knob("unroll", (1, 2, 3, 4, 6), "k-tiles that a warp loads at a time")
+_WARPS = Knob("warps", (8, 16, 24, 32), "warps that an SM keeps registers for; with fewer, more is decoded ahead")
+
+
+def _warps(problem: Problem, product: Product, knobs: Config) -> int:
+    """The warps of a block. A down block has some for each of the token's choices."""
+    return int(knobs["k_warps"]) * (problem["top"] if product.is_down else 1)
+
+
+class DirectKernel(ExpertKernel):
+    name = "direct"
+    template = "moe/direct.cu.j2"
+    knobs = for_both(_K_WARPS, _UNROLL, _WARPS)
+
+    def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        if problem["m"] > 1:
+            return "this kernel takes only one token"
+        if _warps(problem, product, knobs) > knobs["warps"]:
+            return "a block has more warps than an SM would keep registers for"
+        return None
+
+    def launch_wasteful(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        k_tiles, unroll = product.layout.k_tiles, knobs["unroll"]
+        k_iters = ceil_div(k_tiles, knobs["k_warps"])
+        batches = ceil_div(k_iters, unroll)
+        if knobs["k_warps"] * unroll * batches > 1.15 * k_tiles + 1:
+            return "too many of the loads would lie past the end of k"
+        if unroll * min(batches, 2) * knobs["warps"] > 128:
+            return "the loads would take too many registers"
+        if unroll * min(batches, 2) * knobs["warps"] < min(48, 8 * k_tiles) or (not product.is_down and batches > 2):
+            return "too few loads would be in flight"
+        if product.is_down and 4 * _warps(problem, product, knobs) < min(knobs["warps"], 4 * k_tiles):
+            return "the blocks are too few to be this small"
+        return None
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        def launch(product: Product) -> Launch:
+            knobs = product.knobs(config)
+            warps, unroll = _warps(problem, product, knobs), knobs["unroll"]
+            buffers = min(2, ceil_div(product.layout.k_tiles, knobs["k_warps"] * unroll))
+            blocks = product.tiles * (1 if product.is_down else problem["top"])
+            shared = warps * max(512, 256 * unroll * buffers)
+            return Launch(product.function, (blocks, 1, 1), 32 * warps, shared, overlap=target.has("pdl"))
+
+        return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1))
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        (up, down), top = products(problem), problem["top"]
+        # An up block loads all its weights at once if it can, so that it waits for memory only once.
+        k_warps = gemv.at_most(min(8, up.layout.k_tiles), _K_WARPS)
+        k_iters = ceil_div(up.layout.k_tiles, k_warps)
+        warps = 32 if k_iters < 4 else 24 if k_iters == 4 else 16
+        knobs = up.named(k_warps=k_warps, unroll=min(k_iters, 4), warps=warps)
+
+        # So does a down block that has an SM to itself. Otherwise, two blocks of up to 16 warps stream on each SM.
+        # With 8 warps, the registers hold all of a block's weights decoded, which pays if decoding takes no scales.
+        alone, k_tiles = down.tiles <= target.sms and top <= 16, down.layout.k_tiles
+        block = 8 if alone and format_of(problem).rounds_scaled_weights and top * k_tiles <= 48 and top <= 8 else 16
+        k_warps = gemv.at_most(min(block / top, k_tiles), _K_WARPS)
+        k_iters = ceil_div(k_tiles, k_warps)
+        if alone and k_iters <= 6:
+            return self.config(knobs | down.named(k_warps=k_warps, unroll=gemv.at_least(k_iters, _UNROLL), warps=block))
+        return self.config(knobs | down.named(k_warps=k_warps, unroll=k_iters if k_iters <= 3 else 1, warps=32))
