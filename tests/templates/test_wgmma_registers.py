@@ -22,6 +22,8 @@ PROBLEMS = [
     ("swiglu", "192x14336x3696", {}),
     ("nvfp4-dual-gemm", "256x3072x4096", {}),
     ("nvfp4-dual-gemm", "512x4096x2896", {}),
+    ("moe", "64x14336x4096x8x2", {"weights": "int4"}),
+    ("moe", "2048x2880x2880x128x4", {"weights": "mxfp4", "activation": "gpt_oss"}),
 ]
 
 
