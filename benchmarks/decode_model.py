@@ -137,7 +137,7 @@ class Worker:
         return self._rate("static", 3)
 
     def dynamic(self) -> dict[str, Any]:
-        self._generate("dynamic", max_new_tokens=2, min_new_tokens=2)
+        self._generate("dynamic")  # cuDNN plans its attention once for each length
         return self._rate("dynamic", 2)
 
     def check(self) -> dict[str, Any]:

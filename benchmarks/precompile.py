@@ -25,7 +25,7 @@ def measure(model_name: str, format: str, max_tokens: int, folder: str) -> None:
     started = time.perf_counter()
     fp4tune.precompile(model, max_tokens=max_tokens)
     seconds, cubins = time.perf_counter() - started, set(Path(folder).glob("*.cubin"))
-    for tokens in [*range(1, 65), *range(96, max_tokens + 1, 32)]:
+    for tokens in sorted({min(max_tokens, round(1.25**power)) for power in range(80)}):
         model.model(torch.ones(1, tokens, dtype=torch.long, device="cuda"))
     torch.cuda.synchronize()
     later, cores = len(set(Path(folder).glob("*.cubin")) - cubins), len(os.sched_getaffinity(0))

@@ -35,7 +35,7 @@ def dequantized(original, quantized):
 
 def logits_and_reference(name, **options):
     reference, _ = read(DATA / f"{name}_logits.safetensors")
-    model = fp4tune.load_model(DATA / name, **options)
+    model = fp4tune.load_model(DATA / name, precompile_tokens=0, **options)
     logits = model(reference["input_ids"].to(model.device)).logits.float().cpu()
     assert len(packed_layers(model)) == 7 and not model.training
     return logits, reference["expected.logits"]
@@ -55,7 +55,8 @@ def test_golden_logits_in_16_bits(name, device, dtype, tolerance):
 
 
 def test_generate_and_compile(tmp_path, device):
-    model = fp4tune.load_model(shard(edited_model(tmp_path, TINY[0])), device=device, dtype="float16")
+    path = shard(edited_model(tmp_path, TINY[0]))
+    model = fp4tune.load_model(path, device=device, dtype="float16", precompile_tokens=0)
     ids = IDS.to(device)
     tokens = model.generate(ids, max_new_tokens=4, min_new_tokens=4, do_sample=False)
     logits = model(tokens[:, :-1], use_cache=False).logits
