@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fp4tune.families.moe.family import BIASES, check_biases
 from fp4tune.families.moe.shapes import IN_FLOAT32, Description
@@ -59,7 +59,11 @@ class Experts(PackedModule):
             )
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        operands = (_autocast(x), self.gate, self.up, self.down, topk_ids, topk_weights)
+        if is_dynamo_compiling():
+            gate, up, down = self._traced("gate"), self._traced("up"), self._traced("down")
+        else:
+            gate, up, down = self.gate, self.up, self.down
+        operands = (_autocast(x), gate, up, down, topk_ids, topk_weights)
         if operands[0].dtype != torch.float32:
             return moe(*operands, activation=self.activation, limit=self.limit, **self._biases())
         inputs, factors, description = arguments_of(*operands, self.activation, self.limit, [*self._biases().values()])

@@ -52,7 +52,7 @@ class GatedMlp(SwiGLU):
         self.down_proj, self.training = down, mlp.training
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(super().forward(x))
+        y: Tensor = self.down_proj(self._gated(x))
         return y
 
 

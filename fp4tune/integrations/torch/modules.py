@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.packed import PackedModule
@@ -63,7 +64,8 @@ class Linear(PackedModule):
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.to(weight.device), False))
 
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.weight, self.bias)
+        is_viewed = is_dynamo_compiling() and self._is_linear_itself  # a subclass may compute its weight
+        return product(x, self._traced("weight") if is_viewed else self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.weight!r}, bias={self.bias is not None}"
@@ -71,7 +73,7 @@ class Linear(PackedModule):
 
 def _is_bare(layer: Any) -> bool:
     """Whether it is only a product with its weight: no subclass, bias or hook that a fused launch would skip."""
-    is_linear = getattr(layer, "_is_linear_itself", False)
+    is_linear = isinstance(layer, Linear) and layer._is_linear_itself
     return is_linear and layer.bias is None and not layer._forward_hooks and not layer._forward_pre_hooks
 
 
@@ -92,6 +94,9 @@ class SwiGLU(nn.Module):
         self.gate_proj, self.up_proj = gate_proj, up_proj
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._gated(x)
+
+    def _gated(self, x: Tensor) -> Tensor:
         x = _autocast(x)
         if x.dtype != torch.float32 and (weights := self._fused_weights()):
             return ops.swiglu(x, *weights)
@@ -102,7 +107,7 @@ class SwiGLU(nn.Module):
         gate, up = self.gate_proj, self.up_proj
         if not _is_bare(gate) or not _is_bare(up):
             return None
-        a, b = gate.weight, up.weight
+        a, b = (gate._traced("weight"), up._traced("weight")) if is_dynamo_compiling() else (gate.weight, up.weight)
         return (a, b) if a._wide_text == b._wide_text and a._order == b._order else None
 
 

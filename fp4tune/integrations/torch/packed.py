@@ -29,10 +29,47 @@ def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
     return successor
 
 
+class _WeightView:
+    """A weight, for code that torch.compile traces. It reads the weight's `__dict__` without touching the weight.
+
+    Before every call, torch.compile checks all that the traced code has read. It checks a module in one step if that
+    was only dicts, tensors and constants, and otherwise item by item, which costs a large model a millisecond a token.
+    """
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+
+    def __getattr__(self, name: str) -> Any:
+        return self._fields[name]
+
+
 class PackedModule(nn.Module):
     """A module whose `state_dict` holds the plain tensors of each weight, as `NAME.codes`, `NAME.scales` and so on."""
 
     _packed: ClassVar[tuple[str, ...]] = ("weight",)  # the attributes that hold a QuantizedWeight, or None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fields: dict[str, dict[str, Any] | None] = {}  # the `__dict__` of each weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._packed:
+            fields = vars(value) if isinstance(value, QuantizedWeight) else None
+            self._fields = vars(self).get("_fields", {}) | {name: fields}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_fields"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in set(self._packed) & set(state):
+            setattr(self, name, state[name])
+
+    def _traced(self, name: str) -> Any:
+        """A weight, or None, for `forward` to use under torch.compile."""
+        fields = self._fields[name]
+        return None if fields is None else _WeightView(fields)
 
     def _weight(self, name: str) -> QuantizedWeight:
         weight: QuantizedWeight = getattr(self, name)
