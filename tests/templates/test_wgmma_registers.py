@@ -34,7 +34,7 @@ def default_source(name, shape, variant):
 
 def hazards_of(source):
     listing = disassemble(compile_source(source, HOPPER.arch))
-    assert "HGMMA" in listing
+    assert listing.count("WARPGROUP.DEPBAR") < listing.count("HGMMA"), "ptxas has serialised wgmma"
     return hazards(listing)
 
 
