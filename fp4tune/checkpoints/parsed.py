@@ -50,8 +50,23 @@ def _block_scales(
     stored: LayerTensors, part: str, dtypes: tuple[str, ...], layout: Layout, swizzled: bool
 ) -> Callable[[], Tensor]:
     n, blocks = layout.n, layout.groups
-    stored.require(part, dtypes, *((32 * ceil_div(n, 128), 16 * ceil_div(blocks, 4)) if swizzled else (n, blocks)))
+    tiles_down, tiles_across = ceil_div(n, 128), ceil_div(blocks, 4)
+    # torchao shapes swizzled scales as tiles of 32 by 16, and ModelOpt as the padded matrix. The bytes are the same.
+    padded, tiled = (128 * tiles_down, 4 * tiles_across), (32 * tiles_down, 16 * tiles_across)
+    stored.require(
+        part, dtypes, *((n, blocks) if not swizzled else padded if stored.header(part).shape == padded else tiled)
+    )
     return lambda: stored.finite(part, unswizzle_scales(stored.tensor(part), n, blocks) if swizzled else None)
+
+
+def _codes(stored: LayerTensors, part: str, high_first: bool) -> Codes:
+    as_stored = stored.rows_of(part)
+
+    def swapped(rows: slice, device: torch.device) -> Tensor:
+        codes = as_stored(rows, device)
+        return (codes << 4) | (codes >> 4)
+
+    return swapped if high_first else as_stored
 
 
 def _fp4_layout(stored: LayerTensors, format: str, n: int, k: int) -> Layout:
@@ -62,13 +77,19 @@ def _fp4_layout(stored: LayerTensors, format: str, n: int, k: int) -> Layout:
 
 
 def nvfp4(
-    stored: LayerTensors, codes: str, scales: str, factor: Callable[[], Tensor | None], *, swizzled: bool = False
+    stored: LayerTensors,
+    codes: str,
+    scales: str,
+    factor: Callable[[], Tensor | None],
+    *,
+    swizzled: bool = False,
+    high_first: bool = False,
 ) -> ParsedLayer:
     """Codes `[n, k/2]` and E4M3 scales `[n, k/16]`."""
     n, width = stored.require(codes, ["U8"], None, None)
     layout = _fp4_layout(stored, "nvfp4", n, 2 * width)
     read_scales = _block_scales(stored, scales, ("F8_E4M3",), layout, swizzled)
-    return ParsedLayer(layout, lambda: Contents(layout, stored.rows_of(codes), read_scales, factor()))
+    return ParsedLayer(layout, lambda: Contents(layout, _codes(stored, codes, high_first), read_scales, factor()))
 
 
 def transposed_nvfp4(stored: LayerTensors, codes: str, scales: str, factor: Callable[[], Tensor]) -> ParsedLayer:
@@ -84,10 +105,16 @@ def transposed_nvfp4(stored: LayerTensors, codes: str, scales: str, factor: Call
 
 
 def mxfp4(
-    stored: LayerTensors, codes: str, scales: str, *, swizzled: bool = False, blocked: bool = False
+    stored: LayerTensors,
+    codes: str,
+    scales: str,
+    *,
+    swizzled: bool = False,
+    high_first: bool = False,
+    blocked: bool = False,
 ) -> ParsedLayer:
     """Codes `[n, k/2]`, or `[n, k/32, 16]` if `blocked`, and E8M0 scales `[n, k/32]`."""
     n, width, *_ = stored.require(codes, ["U8"], None, None, *[16] * blocked)
     layout = _fp4_layout(stored, "mxfp4", n, (32 if blocked else 2) * width)
     read_scales = _block_scales(stored, scales, E8M0, layout, swizzled)
-    return ParsedLayer(layout, lambda: Contents(layout, stored.rows_of(codes), read_scales))
+    return ParsedLayer(layout, lambda: Contents(layout, _codes(stored, codes, high_first), read_scales))

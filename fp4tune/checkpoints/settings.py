@@ -90,8 +90,5 @@ HEADER: Keys = {
     **known("author call date description library license source title total_size total_parameters"),
     **known("auto_gptq_version gptq_bits gptq_group_size gptq_desc_act gptq_damp_percent"),  # copies of the config
     "gptq_is_marlin_format": lambda text: "says that it is packed for marlin" if text == "True" else None,
-    "_quantization_metadata": refused(
-        "marks a file for ComfyUI, whose scales may be swizzled and whose nibbles may be swapped. Nothing in the file "
-        "tells which"
-    ),
+    "_quantization_metadata": KNOWN,  # ModelOpt's reader uses it
 }

@@ -99,13 +99,44 @@ def test_a_setting_that_changes_the_result_is_refused(tmp_path, name, edits, rea
         values(edited_layer(tmp_path, name, **edits))
 
 
+def listing(**entry):
+    return {"_quantization_metadata": json.dumps({"layers": {LAYER: {"format": "nvfp4", **entry}}})}
+
+
 @pytest.mark.parametrize(
-    ("name", "header"),
-    [("modelopt_nvfp4", {"_quantization_metadata": "{}"}), ("gptq_v1_sym", {"gptq_is_marlin_format": "True"})],
+    ("name", "header", "reason"),
+    [
+        ("modelopt_nvfp4", listing(convrot=True), "convrot in its _quantization_metadata"),
+        ("gptq_v1_sym", {"gptq_is_marlin_format": "True"}, "gptq_is_marlin_format in its header"),
+    ],
 )
-def test_a_header_that_changes_the_result_is_refused(tmp_path, name, header):
-    with pytest.raises(ValueError, match=f"{min(header)} in its header"):
+def test_a_header_that_changes_the_result_is_refused(tmp_path, name, header, reason):
+    with pytest.raises(ValueError, match=reason):
         values(with_header(tmp_path, name, **header))
+
+
+@pytest.mark.parametrize("name", ["modelopt_nvfp4", "gptq_v1_sym"])
+def test_a_file_for_comfyui_is_read_if_it_cannot_be_swizzled(tmp_path, name):
+    assert torch.equal(values(with_header(tmp_path, name, **listing())), values(golden(name)))
+
+
+@pytest.mark.parametrize("nibble_order", ["low_first", "high_first"])
+@pytest.mark.parametrize("scale_layout", ["linear", "swizzled"])
+def test_a_file_for_comfyui_is_read_only_as_the_caller_says(tmp_path, scale_layout, nibble_order):
+    weight = fp4tune.quantize(torch.randn(256, 128, generator=torch.Generator().manual_seed(0)), "nvfp4")
+    state = weight.state_dict()
+    codes, scales = state["codes"], state["scales"]
+    if scale_layout == "swizzled":  # tiles of 128 by 4, in which rows 32 apart are neighbours
+        scales = scales.view(2, 4, 32, 2, 4).permute(0, 3, 2, 1, 4).reshape(256, 8)
+    if nibble_order == "high_first":
+        codes = codes % 16 * 16 + codes // 16
+    parts = {"weight": codes, "weight_scale": scales, "weight_scale_2": state["global_scale"]}
+    save_file({f"{LAYER}.{part}": each for part, each in parts.items()}, path := tmp_path / "a.safetensors", listing())
+    for config in (None, {"scale_layout": scale_layout}, {"nibble_order": nibble_order}):
+        with pytest.raises(ValueError, match="_quantization_metadata in its header"):
+            fp4tune.read_weights(path, config)
+    weights = fp4tune.read_weights(path, {"scale_layout": scale_layout, "nibble_order": nibble_order})
+    assert torch.equal(weights[LAYER].dequantize(), weight.dequantize())
 
 
 AUTO_ROUND = {"quant_method": "auto-round", "data_type": "int", "iters": 200, "autoround_version": "0.16.1"}
