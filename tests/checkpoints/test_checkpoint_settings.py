@@ -88,6 +88,7 @@ def test_unknown_keys_of_headers_and_side_files_get_one_warning_for_all_layers(t
         ("modelopt_nvfp4", {"has_zero_point": True}, "has_zero_point"),
         ("awq_gemm", {"pack_method": "other"}, "pack_method"),
         ("awq_gemm", {"pack_method": "reorder", "zero_point": False}, "qzeros are not 0"),
+        ("awq_gemm", {"pack_method": "reorder", "parts": {"qzeros": lambda z: z ^ -0x77777778}}, "qzeros look signed"),
         ("awq_gemm", {"zero_point": False, "parts": {"qzeros": None}}, "qzeros is missing"),
         ("gptq_v1_asym_actorder", {"parts": {"g_idx": torch.zeros(0).int()}}, "g_idx is missing or empty"),
         ("gptq_v1_sym", {"parts": {"qweight": torch.zeros(0, 64).int()}}, "qweight is missing or empty"),

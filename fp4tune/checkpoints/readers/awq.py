@@ -46,6 +46,11 @@ def parse_awq(
         values = transposed(stored.tensor(zeros)) if has_zeros else None
         if signed and not config.get("zero_point", True) and values is not None and bool((values != 8).any()):
             stored.refuse("its config has pack_method and no zero_point, as for signed codes, but its qzeros are not 0")
+        if not signed and values is not None and config.get("quant_method") == "awq" and "pack_method" in config:
+            # Zero points lie near the middle of the range: 8 if unsigned, and 0 or 15 in two's complement.
+            central = ((values >= 4) & (values < 12)).count_nonzero()
+            if 10 * int(central) < values.numel():
+                stored.refuse("its qzeros look signed, and Quark's AWQ export does not say whether they are")
         return values
 
     def read_codes(rows: slice, device: torch.device) -> Tensor:
