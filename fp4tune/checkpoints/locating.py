@@ -17,7 +17,7 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(value, dict | None):
         raise ValueError(f"{where} must hold a JSON object")

@@ -91,6 +91,13 @@ def test_a_shipped_recording_is_found_by_its_gpu(recorded, tmp_path, monkeypatch
         recording.find_recording("x10")
 
 
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(recording.MOST_BYTES + 1)
+    with pytest.raises(ValueError, match="larger than 256 MiB"):
+        recording.find_recording(path)
+
+
 def test_a_path_is_never_taken_for_a_shipped_recording(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="no recording"):
@@ -105,7 +112,7 @@ def test_a_shape_that_was_not_recorded_names_those_that_were(recorded):
     assert not choice.store_path().exists()
 
 
-@pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 2}', "\xff"])
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 2}', "\xff", pytest.param("[" * 10**5, id="deep")])
 def test_a_file_that_is_no_recording(tmp_path, content):
     (path := tmp_path / "file").write_text(content, encoding="latin-1")
     with pytest.raises(ValueError, match="is no recording"):

@@ -25,6 +25,7 @@ from fp4tune.tuner.measure.measurer import Candidate, Floor, Measurer, Rejected,
 
 SHIPPED = Path(__file__).parent / "recordings"
 _FORMAT = 1
+MOST_BYTES = 256 << 20  # room for several million trials
 _FAILURES = ("wrong", "compile_failed", "crashed", "timed_out")
 
 
@@ -69,11 +70,13 @@ class Recording:
     @classmethod
     def load(cls, path: Path) -> "Recording":
         try:
+            if path.stat().st_size > MOST_BYTES:
+                raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB, the limit for a recording")
             data = json.loads(path.read_bytes())
             if data["format"] != _FORMAT:
                 raise ValueError(f"its format is {data['format']}, and this fp4tune reads {_FORMAT}")
             return cls(Target(**data["gpu"]), data["compiler"], data["driver"], dict(map(_decode, data["sweeps"])))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is no recording made by `fp4tune record` ({error})") from None
 
 
