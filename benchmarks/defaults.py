@@ -26,7 +26,7 @@ MATRICES = (
     *((8, 36864), (448, 20480), (65536, 192), (50272, 768)),
     *((777, 2064), (3000, 5008), (9000, 1360), (5504, 7184), (15000, 3200)),
 )
-# What a drawn dozen holds: the ranges of the rows and of k.
+# The ranges of the rows and of k, for each kind of random matrix.
 RANGES = (
     *[((8, 512), (128, 2048))] * 3,
     *[((8, 512), (8192, 65536))] * 2,
@@ -37,7 +37,7 @@ FORMATS = ("nvfp4", "int4")
 
 
 def drawn(seed: int) -> list[tuple[int, int]]:
-    """A dozen matrices that nobody chose, spread evenly on a logarithmic scale."""
+    """A dozen matrices of random shapes, spread evenly on a logarithmic scale."""
     generator = random.Random(seed)
 
     def size(least: int, most: int, unit: int) -> int:

@@ -53,7 +53,7 @@ def humming(bench: ProblemData) -> Replay:
 
 
 def bench_without_bias(problem: Problem) -> ProblemData:
-    """Neither a baseline nor an export's own timing adds one."""
+    """Test data without a bias, since neither a baseline nor an export's own timing adds one."""
     bench = ProblemData(problem)
     if problem.family == "linear":
         bench.copies = [(*inputs[:2], None) for inputs in bench.copies]

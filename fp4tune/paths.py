@@ -7,7 +7,7 @@ from fp4tune.errors import Fp4tuneError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With a leading `~` or `~name` replaced by that home folder."""
+    """The path, with a leading `~` or `~name` replaced by that home folder."""
     try:
         return Path(path).expanduser()
     except RuntimeError:

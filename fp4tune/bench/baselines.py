@@ -106,7 +106,7 @@ class TorchInt4(Baseline):
 
     @staticmethod
     def scales_and_offsets(state: dict[str, Tensor]) -> Tensor:
-        """As [groups, n, 2], for a kernel that computes each weight as (code - 8) * scale + offset."""
+        """Scales and offsets as [groups, n, 2]. The kernel computes each weight as (code - 8) * scale + offset."""
         scales = state["scales"].float()
         offsets = (8 - state["zero_points"].float()) * scales if "zero_points" in state else torch.zeros_like(scales)
         return torch.stack((scales, offsets), -1).transpose(0, 1).to(torch.bfloat16).contiguous()

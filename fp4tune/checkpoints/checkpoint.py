@@ -120,7 +120,7 @@ class Checkpoint:
             return self._read(name)
 
     def setting(self, name: str) -> Any:
-        """From the config of the language model, or None."""
+        """A value from the config of the language model, or None."""
         return (self.config.get("text_config") or {}).get(name) or self.config.get(name)
 
     def derived(self, derive: Callable[[dict[str, Any]], T]) -> T:

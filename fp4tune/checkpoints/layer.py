@@ -32,7 +32,7 @@ P = TypeVar("P", ParsedLayer, ParsedDense)
 
 @contextmanager
 def refusing_malformed(stored: LayerTensors) -> Iterator[None]:
-    """JSON may hold a value of any type anywhere."""
+    """Turn the error from a setting of the wrong type into a refusal. JSON may hold any type anywhere."""
     try:
         yield
     except (AttributeError, TypeError) as error:
@@ -176,7 +176,7 @@ class Layer(_Stored[ParsedLayer]):
 
     @property
     def planned_layout(self) -> Layout:
-        """Of one matrix, by the headers alone. It may have zero points that `layout` finds to be all 8."""
+        """The layout of one matrix, by the headers alone. It may have zero points that `layout` finds to be all 8."""
         return replace(self._parsed.layout, n=self.shape[-2])
 
     @cached_property
@@ -193,7 +193,7 @@ class Layer(_Stored[ParsedLayer]):
 
     @property
     def layout(self) -> Layout:
-        """Of one matrix, as it will be loaded. Only loading shows whether the `scale_range` of MXFP4 is wide."""
+        """The layout of one matrix, as it will be loaded, but for its `scale_range`, which is always narrow here."""
         return self._summary.layout
 
     @property
@@ -203,7 +203,7 @@ class Layer(_Stored[ParsedLayer]):
 
     @property
     def global_scale(self) -> float:
-        """Of a stack, the first expert's."""
+        """The factor of the matrix, or of a stack's first expert."""
         return self._summary.global_scale
 
     @cpu_by_default()

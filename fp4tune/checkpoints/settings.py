@@ -27,7 +27,7 @@ def known(names: str) -> dict[str, Rule]:
 
 
 def refused(reason: str) -> Rule:
-    """For a setting that changes the result unless it is false or empty."""
+    """The rule for a setting that changes the result unless it is false or empty."""
     return lambda value: reason if value else None
 
 

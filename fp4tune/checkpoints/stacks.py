@@ -37,7 +37,7 @@ class ExpertWeights(NamedTuple):
 
 @cpu_by_default()
 def load_experts(checkpoint: Checkpoint, device: Device) -> dict[str, ExpertWeights]:
-    """By the name of the module that holds them."""
+    """Each layer's stacks, by the name of the module that holds them."""
     plan = plan_checkpoint(checkpoint)
     found: dict[str, dict[str, dict[int, Layer]]] = defaultdict(lambda: defaultdict(dict))
     for name, layer in plan.layers.items():
@@ -94,7 +94,7 @@ def _halves(checkpoint: Checkpoint, fused: Layer) -> tuple[slice, slice]:
 
 
 def _biases(layers: Sequence[Layer], device: Device) -> Tensor | None:
-    """None also for biases of zero, which AutoGPTQ gave every layer."""
+    """The experts' biases as one tensor. None if they are absent or all zero, as AutoGPTQ gave to every layer."""
     each = [layer.bias() for layer in layers]
     if (some := next((bias for bias in each if bias is not None and bias.any()), None)) is None:
         return None

@@ -116,7 +116,7 @@ class LayerTensors:
         return read
 
     def rows_of(self, part: str) -> Codes:
-        """For a tensor whose bytes are in the plain order already."""
+        """A reader of rows, for a tensor whose bytes are in the plain order already."""
         return lambda rows, device: as_bytes(self.tensor(part)[rows].to(device))
 
 

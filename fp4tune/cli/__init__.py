@@ -88,7 +88,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # Imports make many objects and little garbage. Going through them, early and at exit, would slow quick commands.
+    # Imports make many objects and little garbage. Garbage collection over them would slow quick commands.
     gc.set_threshold(50_000)
     status = run(sys.argv[1:])
     gc.freeze()

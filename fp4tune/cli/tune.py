@@ -28,10 +28,12 @@ def tune(
     tokens: Annotated[
         list[str] | None, Option(metavar="LIST", help="Tokens in a forward pass, such as 1-64,512. Default: 1,16.")
     ] = None,
-    budget: Annotated[str | None, Option(metavar="TIME", help="For all the shapes together: 90s, 5m.")] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="The time limit for all the shapes together, such as 5m.")
+    ] = None,
     tp: Annotated[int, Option(metavar="N", min=1, help="Tune the shapes of one of N tensor-parallel ranks.")] = 1,
     dry_run: Annotated[bool, Option("--dry-run", help="List the shapes, and measure nothing.")] = False,
-    dtype: Annotated[str | None, Option(metavar="TYPE", help="Of the activations. Default: the model's.")] = None,
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="The activations' type. Default: the model's.")] = None,
     device: o.Device = None,
     db: o.Db = None,
     json: o.Json = False,

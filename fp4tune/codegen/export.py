@@ -112,7 +112,7 @@ def _render(family: Family, target: Target, problem: Problem, config: Config, pr
 
 
 def _architectures(family: Family, target: Target, kernels: list[_Rendered]) -> list[str]:
-    """Those on which the same sources and launches are legal."""
+    """The architectures on which the same sources and launches are legal."""
 
     def runs(other: Target, kernel: _Rendered) -> bool:
         if family.illegal(kernel.problem, other, kernel.config):

@@ -45,7 +45,7 @@ def _task(
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself retries a wrong address for minutes."""
+    """Fail at once if nothing listens at the address, which Ray itself would retry for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

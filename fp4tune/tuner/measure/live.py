@@ -47,7 +47,7 @@ class WorkerMeasurer(Measurer):
         self._load: Future[int] | None = None  # None if it must be looked up before the next problem
 
     def require(self, problem: Problem) -> None:
-        """Any valid problem will do."""
+        """A GPU can measure any valid problem."""
 
     def space(self, problem: Problem) -> list[Config]:
         return get_family(problem.family).space(problem, self.target)

@@ -88,7 +88,7 @@ class Guided(AtRandom):
 
     @staticmethod
     def _named(config: Config) -> dict[str, Any]:
-        """Two kernels' knobs of one name are different parameters."""
+        """A knob's name for optuna. It includes the kernel's, since two kernels may have knobs of one name."""
         return {name if name == "kernel" else f"{config['kernel']}.{name}": value for name, value in config.items()}
 
     def _ordered(self, name: str) -> bool:
