@@ -203,7 +203,9 @@ def time_cases(cases: Sequence[Case]) -> Iterator[tuple[Case, float]]:
                 print(f"WRONG  {case.name}\n    theirs: {faults[0]}; ours: {faults[1]}", flush=True)
                 data = None  # a wrong kernel may have written over it
                 continue
-            before, after = (time.us for time in time_together([data.replay(each) for each in plans], ROUNDS))
+            # Each graph has its own workspace, whose place in memory shows in its time. So both versions get two.
+            times = [time.us for time in time_together([data.replay(each) for each in (*plans, *plans[::-1])], ROUNDS)]
+            before, after = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
             print(f"{after / before:.3f}  {before:8.2f} -> {after:8.2f} us  {case.name}", flush=True)
             yield case, after / before
 
