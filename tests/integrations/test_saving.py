@@ -127,7 +127,7 @@ def test_unlike_experts_come_back_as_they_were_and_transformers_is_right_or_rais
     torch.testing.assert_close(logits, model(IDS).logits, rtol=0, atol=0.01)
 
 
-def test_compressed_tensors_reads_nvfp4_experts_and_saving_warns_of_transformers(tmp_path, caplog):
+def test_compressed_tensors_reads_nvfp4_experts_and_transformers_raises(tmp_path, caplog):
     library = pytest.importorskip("compressed_tensors")
     model = fp4tune.quantize_model(tiny("mixtral"), "nvfp4")
     model.save_pretrained(tmp_path)
@@ -141,6 +141,9 @@ def test_compressed_tensors_reads_nvfp4_experts_and_saving_warns_of_transformers
         parts = {key.removeprefix(start): each for key, each in tensors.items() if key.startswith(start)}
         values = compressor.decompress(parts, scheme)["weight"].float()
         torch.testing.assert_close(values, stack.dequantize()[3], rtol=0.02, atol=0)
+    library.quantization.QuantizationConfig.model_validate(settings)
+    with pytest.raises(RuntimeError, match="conversion"):
+        type(model).from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("case", ["conv1d", "stacks", "part"])

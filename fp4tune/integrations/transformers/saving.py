@@ -31,6 +31,13 @@ OWN_LAYOUT = {
         "open this with fp4tune.load_model": {"targets": ["Linear"], "format": "fp4tune", "weights": {"num_bits": 4}}
     },
 }
+# transformers leaves out the global scales of NVFP4 experts. It decodes all experts by the first group whose pattern
+# mentions them, so this group, which matches no layer, makes it raise. Loaders that match layers never use it.
+_STOP_TRANSFORMERS = {
+    "targets": ["re:^NVFP4 experts need fp4tune or vLLM$"],
+    "format": "pack-quantized",
+    "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128},
+}
 _log = logging.getLogger("fp4tune")
 
 
@@ -89,9 +96,10 @@ def _compressed(model: Any, renamings: list[Any], ignore: list[str]) -> tuple[di
     if kinds_of_experts - {_kind(next(iter(settings["config_groups"].values())))}:
         raise ValueError("its experts are in several formats, and transformers would read all as if they were in one")
     if any(format.startswith("nvfp4") for format, _ in kinds_of_experts):
+        settings["config_groups"]["stop_transformers"] = _STOP_TRANSFORMERS
         _log.warning(
             "fp4tune: load this model with fp4tune.load_model or vLLM. transformers' own loader (5.17 to 5.27 at "
-            "least) leaves out the global scales of NVFP4 experts, and so gives wrong results."
+            "least) leaves out the global scales of NVFP4 experts, so the config makes it raise an error."
         )
     return tensors, settings
 
