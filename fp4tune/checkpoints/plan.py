@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, Header
 from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, refusing_malformed
 from fp4tune.checkpoints.readers import READERS
@@ -72,6 +74,17 @@ def plan_checkpoint(checkpoint: Checkpoint) -> Plan:
             odd.refuse(f"{odd.reason}. The checkpoint has no layer that they take")
         raise ValueError(f"{checkpoint.name} has no 4-bit layers. fp4tune.quantize_model makes them from 16-bit ones")
     return plan
+
+
+def require_finite_vectors(checkpoint: Checkpoint, plan: Plan, dtype: torch.dtype) -> None:
+    """Refuse a norm or a bias that would make every result NaN. Vectors are small enough to read twice."""
+    for key in plan.others:
+        name, _, part = key.rpartition(".")
+        if part not in ("weight", "bias") or len(checkpoint.headers[key].shape) != 1:
+            continue
+        stored = LayerTensors(checkpoint, name, {part: key})
+        if not stored.finite(part).to(dtype).isfinite().all():
+            stored.refuse(f"{key} holds values too large for {dtype}")
 
 
 def natural_order(name: str) -> str:

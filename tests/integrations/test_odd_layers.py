@@ -196,3 +196,11 @@ def test_llama_4_with_a_layer_for_each_expert(tmp_path):
     block.experts = transformers.quantizers.base.SequentialLlama4TextExperts(original.config)
     fp4tune.quantize_model(original, "int4").save_pretrained(tmp_path)
     load_and_compare(tmp_path, original)
+
+
+@pytest.mark.parametrize(("value", "reason"), [(float("nan"), "NaN"), (1e6, "values too large for torch.float16")])
+def test_a_norm_that_is_not_finite_is_refused_by_name(tmp_path, value, reason):
+    folder, _ = write_checkpoint(tmp_path, tiny("llama"), "int4")
+    edit(folder, lambda tensors: tensors["model.norm.weight"][3].fill_(value))
+    with pytest.raises(ValueError, match=f"model.norm.weight holds {reason}"):
+        fp4tune.load_model(folder, dtype=torch.float16)

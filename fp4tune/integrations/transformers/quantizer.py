@@ -19,7 +19,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQu
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.plan import Plan, plan_checkpoint
+from fp4tune.checkpoints.plan import Plan, plan_checkpoint, require_finite_vectors
 from fp4tune.integrations.transformers import saving
 from fp4tune.integrations.transformers.filling import fill
 from fp4tune.integrations.transformers.names import skipping
@@ -122,6 +122,7 @@ class _Loading:
     def place(self, conversions: list[Any]) -> list[Any]:
         """Match the checkpoint with the model. Return the conversions with which transformers is to load the rest."""
         self.placement = Placement(self.model, conversions, self.checkpoint, self.plan)
+        require_finite_vectors(self.checkpoint, self.plan, self.model.config.dtype)
         self.packed, tied = self.placement.packed_keys, self.model.all_tied_weights_keys
         self.was_tied = bool(tied)
         for key in [key for key, source in tied.items() if key in self.packed or source in self.packed]:
