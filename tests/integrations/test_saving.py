@@ -210,3 +210,10 @@ def test_a_bad_stack_of_experts_leaves_the_model_whole():
     with pytest.raises(ValueError, match=r"mlp\.experts: it holds NaN"):
         fp4tune.quantize_model(model, "nvfp4")
     assert not packed(model) and not hasattr(model.config, "quantization_config")
+
+
+def test_quantizing_warns_of_the_hooks_that_it_drops(caplog):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model[1].register_forward_hook(lambda module, inputs, output: 2 * output)
+    fp4tune.quantize_model(model, "int4")
+    assert "drops the forward hooks of 1, and of 0 more" in caplog.text

@@ -78,6 +78,7 @@ def quantize_model(
     rounded(torch.ones(1, unit, device="cpu"))  # a bad option, or a bad layer below, must not leave the model half done
     names, left = _chosen(model, [ignore] if isinstance(ignore, str) else list(ignore))
     before = sum(_checked_bytes(name, model.get_submodule(name), unit) for name in names)
+    _warn_of_hooks(model, names)
     stacks, after = {name for name in names if stacked_experts.is_stacked(model.get_submodule(name))}, 0
     for parent, children in by_parent(names).items():
         new: dict[str, nn.Module] = {}
@@ -96,6 +97,16 @@ def quantize_model(
         + "".join(f" Left {count} as they are: {reason}." for reason, count in left.items())
     )
     return model
+
+
+def _warn_of_hooks(model: nn.Module, names: list[str]) -> None:
+    """Hooks cannot move to the new layers, because many read or write the float weight, as those of pruning do."""
+    modules = {name: model.get_submodule(name) for name in names}
+    if hooked := [name for name, each in modules.items() if each._forward_hooks or each._forward_pre_hooks]:
+        _log.warning(
+            f"fp4tune: quantizing drops the forward hooks of {hooked[0]}, and of {len(hooked) - 1} more layers. "
+            "Register them again, or add those layers to ignore."
+        )
 
 
 def packed_bytes(module: nn.Module) -> int:
