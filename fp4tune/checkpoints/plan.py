@@ -1,7 +1,7 @@
 """Sorting a checkpoint's tensors into layers from its headers alone, and refusing what cannot be read exactly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -76,9 +76,9 @@ def plan_checkpoint(checkpoint: Checkpoint) -> Plan:
     return plan
 
 
-def require_finite_vectors(checkpoint: Checkpoint, plan: Plan, dtype: torch.dtype) -> None:
+def require_finite_vectors(checkpoint: Checkpoint, keys: Iterable[str], dtype: torch.dtype) -> None:
     """Refuse a norm or a bias that would make every result NaN. Vectors are small enough to read twice."""
-    for key in plan.others:
+    for key in keys:
         name, _, part = key.rpartition(".")
         if part not in ("weight", "bias") or len(checkpoint.headers[key].shape) != 1:
             continue

@@ -122,6 +122,7 @@ def test_layers_for_predicting_a_second_token_are_passed_over(tmp_path):
     edit(
         folder, lambda all: all.update({re.sub(r"layers\.0", "layers.61", key): all[key].clone() for key in list(all)})
     )
+    edit(folder, lambda tensors: tensors["model.layers.61.input_layernorm.weight"].fill_(torch.nan))
     load_and_compare(folder, reference)
 
 

@@ -122,7 +122,8 @@ class _Loading:
     def place(self, conversions: list[Any]) -> list[Any]:
         """Match the checkpoint with the model. Return the conversions with which transformers is to load the rest."""
         self.placement = Placement(self.model, conversions, self.checkpoint, self.plan)
-        require_finite_vectors(self.checkpoint, self.plan, self.model.config.dtype)
+        loaded = (key for key in self.plan.others if key not in self.placement.skipped)
+        require_finite_vectors(self.checkpoint, loaded, self.model.config.dtype)
         self.packed, tied = self.placement.packed_keys, self.model.all_tied_weights_keys
         self.was_tied = bool(tied)
         for key in [key for key, source in tied.items() if key in self.packed or source in self.packed]:
