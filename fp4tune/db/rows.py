@@ -84,6 +84,8 @@ def _key(row: sqlite3.Row) -> Key:
 
 def _config(row: sqlite3.Row) -> Config:
     config = {**json.loads(_column(row, "config"))}
+    if not isinstance(config.get("kernel"), str):
+        raise ValueError("its config names no kernel")
     if not all(f"{name}{value}".isprintable() for name, value in config.items()):
         raise ValueError("its config holds characters that cannot be printed")
     return current_config(_column(row, "family"), config)

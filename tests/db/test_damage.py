@@ -101,6 +101,14 @@ def test_a_byte_of_the_schema_that_is_no_utf8(capsys, tmp_path):
     assert refusals(capsys, tmp_path) == 4
 
 
+def test_a_report_on_a_trial_that_names_no_kernel(capsys, tmp_path):
+    store_path().write_bytes(SOUND)
+    with contextlib.closing(sqlite3.connect(store_path())) as connection, connection:
+        connection.execute("UPDATE trials SET config = replace(config, 'kernel', 'kernem')")
+    assert cli.run(["report", "-o", str(tmp_path / "report.html")]) == 1
+    assert str(store_path()) in capsys.readouterr().err
+
+
 KNOBS = '"rows": 8, "k_warps": 8, "unroll": 1, "vector": 16, "prefetch": 0, "split": 1, "kernel": "mma"'
 CONFIGS = [
     *("", "null", "7", '"mma"', "[]", "{}", b"\xff\x00", "[" * 100_000, '{"kernel": ["mma"]}', '{"kernel": {}}'),
