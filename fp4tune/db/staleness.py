@@ -71,6 +71,6 @@ def forget() -> None:
 
 @cache
 def _probes_hold(family: str, kernel: str, arch: str) -> bool | None:
-    """None for a kernel that has no probes."""
+    """Whether all of a kernel's probes keep their certified code, or None if it has none."""
     own = [probe for probe in probes() if (probe.problem.family, probe.config["kernel"]) == (family, kernel)]
     return all(probe.holds for probe in own if arch != MAIN_ARCH or probe.target.arch == MAIN_ARCH) if own else None

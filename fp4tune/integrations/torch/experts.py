@@ -72,7 +72,7 @@ class Experts(PackedModule):
     def _biases(self) -> dict[str, Any]:
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}down_proj" in state_dict:  # transformers' name for the float stack
             rest[-1].append(  # the list of errors
                 f"{prefix}down_proj: the saved experts are floats, as quantize_model of fp4tune 0.1.0 left them, and "
