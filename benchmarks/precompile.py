@@ -25,11 +25,12 @@ def measure(model_name: str, format: str, max_tokens: int, folder: str) -> None:
     started = time.perf_counter()
     fp4tune.precompile(model, max_tokens=max_tokens)
     seconds, cubins = time.perf_counter() - started, set(Path(folder).glob("*.cubin"))
+    print(f"{format}: {len(cubins)} kernels in {seconds:.1f} s on {len(os.sched_getaffinity(0))} cores", flush=True)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a plan for each length, which takes seconds
     for tokens in sorted({min(max_tokens, round(1.25**power)) for power in range(80)}):
         model.model(torch.ones(1, tokens, dtype=torch.long, device="cuda"))
     torch.cuda.synchronize()
-    later, cores = len(set(Path(folder).glob("*.cubin")) - cubins), len(os.sched_getaffinity(0))
-    print(f"{format}: {len(cubins)} kernels in {seconds:.1f} s on {cores} cores; later calls compiled {later}")
+    print(f"{format}: later calls compiled {len(set(Path(folder).glob('*.cubin')) - cubins)}")
 
 
 def main() -> int:

@@ -5,6 +5,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemv
 from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
+from fp4tune.families.packed import format_of
 from fp4tune.integers import ceil_div
 
 _K_WARPS = Knob("k_warps", (1, 2, 3, 4, 6, 8, 12, 16), "warps that share the k of one expert's tile")
@@ -56,8 +57,11 @@ class DirectKernel(ExpertKernel):
 
     def default(self, problem: Problem, target: Target) -> Config:
         (up, down), top = products(problem), problem["top"]
+        # Weights that are scaled after the mma take half the instructions to decode, and so need fewer warps.
+        light = format_of(problem).rounds_scaled_weights
+
         # An up block loads all its weights at once if it can, so that it waits for memory only once.
-        k_warps = gemv.at_least(min(8, up.layout.k_tiles / 3), _K_WARPS)
+        k_warps = gemv.at_least(min(8, up.layout.k_tiles / (4 if light else 3)), _K_WARPS)
         k_iters = ceil_div(up.layout.k_tiles, k_warps)
         warps = 32 if k_iters < 4 else 24 if k_iters == 4 else 16
         knobs = up.named(k_warps=k_warps, unroll=min(k_iters, 4), warps=warps)
@@ -65,9 +69,11 @@ class DirectKernel(ExpertKernel):
         # So does a down block that has an SM to itself. Other short ones have a warp for each choice, so that all the
         # blocks start together. Long ones stream, two blocks of up to 16 warps on each SM.
         k_tiles = down.layout.k_tiles
-        k_warps = gemv.at_most(min(16 / top, k_tiles), _K_WARPS)
+        k_warps = gemv.at_most(min(16 / top, k_tiles / 3), _K_WARPS)
         k_iters = ceil_div(k_tiles, k_warps)
-        if top <= 16 and k_iters <= 6 and down.tiles <= target.sms:
+        if light and top <= 8 and k_tiles <= 6 and down.tiles <= target.sms:
+            knobs |= down.named(k_warps=1, unroll=gemv.at_least(k_tiles, _UNROLL), warps=8)
+        elif top <= 16 and k_iters <= 6 and down.tiles <= target.sms:
             knobs |= down.named(k_warps=k_warps, unroll=gemv.at_least(k_iters, _UNROLL), warps=16)
         elif top <= 16 and k_iters <= 6:
             knobs |= down.named(k_warps=max(1, k_warps // 2), unroll=2 if k_iters <= 3 else 3, warps=16)
