@@ -17,6 +17,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.families import get_family
 from fp4tune.families.packed import layout_of
+from fp4tune.formats import get_format
 from fp4tune.formats.layout import FEW_TOKENS
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.cubin_cache import cubin_for
@@ -101,7 +102,7 @@ def variants_of(problem: Problem) -> dict[str, Problem]:
         "bf16": linear.problem((m, n, k), weights=weights, dtype="bfloat16"),
         "swiglu": swiglu.problem((m, n // 2, k), weights=weights, dtype="float16"),
     }
-    if weights == "int4":
+    if get_format(weights).has_zero_points:
         variants["zero points"] = linear.problem((m, n, k), weights=weights, dtype="float16", zero_points="yes")
     return variants
 

@@ -25,6 +25,7 @@ from fp4tune.families import get_family
 from fp4tune.families.moe import examples, humming_peer, reference
 from fp4tune.families.moe.activations import LIMITS
 from fp4tune.families.moe.shapes import Description
+from fp4tune.formats import get_format
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integers import ceil_div
 from fp4tune.runtime.choice import choose
@@ -75,7 +76,7 @@ class Subject:
 def subject_of(name: str, format: str, token_counts: Sequence[int]) -> Subject:
     layer = LAYERS[name]
     variant = {"weights": format, "activation": layer.activation}
-    variant |= {"group_size": str(layer.int4_group)} if format == "int4" else {}
+    variant |= {"group_size": str(layer.int4_group)} if len(get_format(format).group_sizes) > 1 else {}
     sizes = (layer.inner, layer.hidden, layer.experts, layer.top)
     return Subject(name, format, {tokens: FAMILY.problem((tokens, *sizes), **variant) for tokens in token_counts})
 
