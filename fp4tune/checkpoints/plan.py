@@ -148,6 +148,11 @@ def _reader(stored: LayerTensors, codes: str) -> Reader:
     stored.refuse(f"its quant_method is {method}, and a {what} is read only from {methods}")
 
 
+def audit_config(checkpoint: Checkpoint) -> None:
+    """Check a config that has a quant_method, for a loader that brings its layers to the readers one by one."""
+    _audit(LayerTensors(checkpoint, "the layers", {}), "")
+
+
 def _audit(first: LayerTensors, codes: str) -> None:
     """Account for every key of the config and of the header. A refusal names the first layer."""
     checkpoint, method = first.checkpoint, first.config.get("quant_method")

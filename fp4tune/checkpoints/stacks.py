@@ -13,7 +13,7 @@ from fp4tune.checkpoints.layer import Device, Layer, load_stack, stack_layout
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.formats.weight import QuantizedWeight
 
-__all__ = ["ExpertWeights", "load_experts", "load_stack", "stack_layout"]
+__all__ = ["ExpertWeights", "expert_role", "load_experts", "load_stack", "stack_layout"]
 
 _ROLES = {
     **dict.fromkeys(("gate_proj", "w1", "gate"), "gate"),
@@ -53,6 +53,13 @@ def load_experts(checkpoint: Checkpoint, device: Device) -> dict[str, ExpertWeig
         if parent in found and role in _ROLES and role != "gate":  # a router may have that name
             raise ValueError(f"cannot read {parent} of {checkpoint.name}: {key} is not 4-bit, as the rest of it is")
     return {parent: _load(checkpoint, parent, roles, device) for parent, roles in found.items()}
+
+
+def expert_role(layer: Layer) -> tuple[str, str] | None:
+    """The module that holds an expert's matrix or a stack, and which of gate, up, gate_up and down it is."""
+    parent, _, role = _place(layer.name)
+    is_expert = layer.experts or _ONE_EXPERT.fullmatch(layer.name)
+    return (parent, _ROLES[role]) if is_expert and role in _ROLES else None
 
 
 def _place(name: str) -> tuple[str, int, str]:

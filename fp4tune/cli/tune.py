@@ -32,6 +32,10 @@ def tune(
         str | None, Option(metavar="TIME", help="The time limit for all the shapes together, such as 5m.")
     ] = None,
     tp: Annotated[int, Option(metavar="N", min=1, help="Tune the shapes of one of N tensor-parallel ranks.")] = 1,
+    vllm: Annotated[bool, Option("--vllm", help="Tune the shapes of `vllm serve`, not those of load_model.")] = False,
+    expert_parallel: Annotated[
+        bool, Option("--expert-parallel", help="With --vllm: each rank has some experts, not a part of each.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the shapes, and measure nothing.")] = False,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="The activations' type. Default: the model's.")] = None,
     device: o.Device = None,
@@ -40,13 +44,19 @@ def tune(
 ) -> None:
     """Tune every shape of a 4-bit checkpoint. Run it again to resume."""
     counts, seconds = _token_counts(",".join(tokens or ["1,16"])), None if budget is None else parse_budget(budget)
+    if expert_parallel and not vllm:
+        raise ValueError("--expert-parallel describes vLLM's ranks: add --vllm")
 
     from fp4tune.cli.progress import Watcher
     from fp4tune.integrations.transformers.workload import workload
+    from fp4tune.integrations.vllm.workload import workload as vllm_workload
     from fp4tune.tuner import api
     from fp4tune.tuner.budget import shares, spend, stored_winners
 
-    uses = workload(model, counts, tp, dtype)
+    if vllm:
+        uses = vllm_workload(model, counts, tp, dtype, expert_parallel=expert_parallel)
+    else:
+        uses = workload(model, counts, tp, dtype)
     parts = shares({use.problem: use.calls for use in uses})
     if dry_run:
         return _show(uses, parts, None, json)

@@ -39,7 +39,7 @@ def precompile(
         raise ValueError("there is no 4-bit weight to compile for. quantize_model or load_model makes them")
     problems = [
         (launch.problem(tokens, smallest.option("dtype")), device)
-        for tokens in _buckets(operator.index(max_tokens))
+        for tokens in buckets(operator.index(max_tokens))
         for (smallest, device), launch in distinct.items()
     ]
     if (current := _current_gpu()) is not None:
@@ -50,11 +50,11 @@ def _current_gpu() -> int | None:
     return torch.cuda.current_device() if torch.cuda.is_available() else None
 
 
-def _buckets(max_tokens: int) -> list[int]:
-    buckets = [1]
-    while buckets[-1] < max_tokens:
-        buckets.append(bucket(buckets[-1] + 1))
-    return buckets
+def buckets(max_tokens: int) -> list[int]:
+    counts = [1]
+    while counts[-1] < max_tokens:
+        counts.append(bucket(counts[-1] + 1))
+    return counts
 
 
 def _flattened(given: Weights) -> Iterator[QuantizedWeight | nn.Module]:

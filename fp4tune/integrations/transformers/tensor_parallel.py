@@ -18,6 +18,10 @@ _ALONG_N = re.compile(
 _WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|gate|router|shared_expert_gate")
 
 
+def is_divided_along_k(leaf: str) -> bool:
+    return bool(_ALONG_K.fullmatch(leaf))
+
+
 def shard(launch: Launch, checkpoint: Checkpoint, tp: int) -> Launch:
     if tp == 1:
         return launch

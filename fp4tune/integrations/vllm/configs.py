@@ -1,0 +1,278 @@
+"""vLLM's own config for each kind of checkpoint, changed so that it gives the 4-bit layers to fp4tune.
+
+They are subclasses and keep their names, because vLLM's models and loaders ask for both. Everything else stays vLLM's:
+which layers are quantized, FP8 layers, embeddings and the scales of the KV cache.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import get_linear_transform_schemes
+from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig, ModelOptNvFp4Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.quantization.utils import gptq_utils
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import WeightsMapper
+
+from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.plan import audit_config
+from fp4tune.integrations.vllm.methods import Declined, Fp4tuneLinearMethod, Fp4tuneMoEMethod
+from fp4tune.integrations.vllm.schemes import Scheme
+
+_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
+_DENSE, _EXPERTS, _NOT_4_BIT = "dense", "experts", "not 4-bit"
+_ACT_ORDERS = ("group", "dynamic", True)  # of compressed-tensors. Its other values leave the columns in order.
+_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+
+
+def config_for(given: Mapping[str, Any]) -> Any:
+    config = copy.deepcopy(dict(given))
+    method = _method_of(config)
+    algorithm = str((config.get("quantization") or config).get("quant_algo", "")).upper()
+    kind: Any = {"compressed-tensors": CompressedTensors, "gptq": Gptq, "awq": Awq, "mxfp4": GptOss}.get(method)
+    if method == "modelopt" and algorithm in (*_NVFP4, "MIXED_PRECISION"):
+        kind = ModelOptNvFp4 if algorithm in _NVFP4 else ModelOptMixed
+    if kind is None:
+        raise ValueError(
+            "--quantization fp4tune takes 4-bit checkpoints of compressed-tensors, ModelOpt, GPTQ, AWQ and gpt-oss, "
+            f"and this one is {f'{method} {algorithm}'.strip()}: leave the flag out"
+        )
+    config["quant_method"] = method
+    # vLLM adds the numbers of heads. It also applies transforms, so the layers that have any are left to it.
+    own = {key: value for key, value in config.items() if not key.startswith(("total_num_", "transform_config"))}
+    audit_config(Checkpoint.of({}, own, name="the model"))
+    made = kind.from_config(config)
+    made.tally, made.reported = {}, 0
+    return made
+
+
+def _method_of(config: Mapping[str, Any]) -> str:
+    """The quant_method under the name that the readers know. The files beside config.json have none."""
+    method = str(config.get("quant_method") or "").lower().replace("compressed_tensors", "compressed-tensors")
+    if method.startswith("modelopt") or (not method and "producer" in config):
+        return "modelopt"
+    return method.removeprefix("gpt_oss_") or ("awq" if "zero_point" in config else "gptq")
+
+
+class _TakesLayers:
+    """Comes before vLLM's config among a class's bases."""
+
+    tally: dict[str, str]  # for each layer, _DENSE or _EXPERTS, or else why it stays with vLLM
+    reported: int
+    packed_modules_mapping: dict[str, list[str]]
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        """None for a layer that is not 4-bit. It raises Declined for one that is, but in a way that is not taken."""
+        raise NotImplementedError
+
+    def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
+        if scheme and scheme.act_order:
+            raise ValueError(f"{prefix} has act-order groups, which vLLM does not take, and {self.tally[prefix]}")
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        if not isinstance(layer, LinearBase | RoutedExperts):
+            return self.leave_to_vllm(layer, prefix, None)
+        scheme, is_dense = None, isinstance(layer, LinearBase)
+        try:
+            if (scheme := self.scheme_of(layer, prefix)) is None:
+                raise Declined(_NOT_4_BIT)
+            method = (Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod)(scheme, layer, prefix, self.report)
+        except Declined as reason:
+            self.tally[prefix] = str(reason) if scheme is None else f"fp4tune does not take {reason}"
+            return self.leave_to_vllm(layer, prefix, scheme)
+        self.tally[prefix] = _DENSE if is_dense else _EXPERTS
+        return method
+
+    def report(self) -> None:
+        """Log how many layers went each way. This is called when loading begins, by which time all have been made."""
+        if self.reported == len(self.tally):
+            return
+        self.reported, counts = len(self.tally), Counter(self.tally.values())
+        dense, experts = counts.pop(_DENSE, 0), counts.pop(_EXPERTS, 0)
+        reasons = "; ".join(f"{count}: {reason}" for reason, count in counts.items())
+        _logger.info(
+            "fp4tune runs %d dense layers and %d layers of experts, and vLLM's own methods run %d%s.",
+            *(dense, experts, counts.total(), f" ({reasons})" if reasons else ""),
+        )
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        self.report()
+        return WeightsMapper(weights_transforms=[_without_act_order]) | super().get_checkpoint_weight_mapper()  # type: ignore[misc]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+
+def _without_act_order(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """vLLM is about to drop every g_idx, which is right only for those that leave the columns in order."""
+    for name, tensor in weights:
+        if name.endswith(".g_idx") and not tensor.is_meta and bool((tensor[1:] < tensor[:-1]).any()):
+            raise ValueError(f"{name} reorders the columns: set desc_act, and not static_groups, in the model's config")
+        yield name, tensor
+
+
+class CompressedTensors(_TakesLayers, CompressedTensorsConfig):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """vLLM refuses act-order, so it is told of none."""
+        reordered = []
+        for group in config.get("config_groups", {}).values():
+            if (weights := group.get("weights") or {}).get("actorder") in _ACT_ORDERS:
+                weights["actorder"] = None
+                reordered += group["targets"]
+        self = super().from_config(config)
+        for target, scheme in self.target_scheme_map.items():
+            scheme["act_order"] = target in reordered
+        return self
+
+    def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
+        has_weight = isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding)
+        if scheme is None and has_weight and (self._found(layer, prefix) or {}).get("act_order"):
+            raise ValueError(f"{prefix} has act-order groups, which only the dense 4-bit layers of a model may have")
+        return super().leave_to_vllm(layer, prefix, scheme)
+
+    def _found(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, RoutedExperts):
+            return self.get_scheme_dict(layer, prefix)
+        self._add_fused_moe_to_target_scheme_map()
+        names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
+        first, *others = (self.get_scheme_dict(layer, f"{prefix}.0.{name}") for name in names)
+        return first if all(other == first for other in others) else None  # vLLM refuses a mixture
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        found = self._found(layer, prefix)
+        if not found or not (weights := found["weights"]) or weights.num_bits != 4:
+            return None
+        transforms = get_linear_transform_schemes(layer, prefix, self.transform_config, self.packed_modules_mapping)
+        if any(transforms):
+            raise Declined("transformed at run time")
+        kind = (weights.type, weights.strategy, found["format"])
+        if kind == ("float", "tensor_group", "nvfp4-pack-quantized") and weights.group_size == 16:
+            return Scheme("compressed-tensors", "nvfp4")
+        if kind == ("float", "group", "mxfp4-pack-quantized") and weights.group_size == 32:
+            scheme = Scheme("compressed-tensors", "mxfp4")
+        elif kind in (("int", "group", "pack-quantized"), ("int", "channel", "pack-quantized")):
+            size = weights.group_size if weights.strategy == "group" else -1
+            scheme = Scheme("compressed-tensors", "int4", size, weights.symmetric, found["act_order"] and size != -1)
+        else:
+            raise Declined(f"stored as {found['format']} by {weights.strategy}")
+        inputs = found.get("input_activations")
+        if found.get("output_activations") or (inputs and inputs.num_bits != 4):
+            raise Declined("meant for 8-bit activations")
+        return scheme
+
+
+class Gptq(_TakesLayers, AutoGPTQConfig):
+    stated: dict[str, Any]  # the checkpoint's config
+    act_order: bool
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        """vLLM refuses act-order and zero points, so it is told of neither."""
+        plain, rules = {"desc_act": False, "sym": True}, config.get("dynamic") or {}
+        dynamic = {pattern: {**(rule or {}), **plain} for pattern, rule in rules.items()}
+        self = super().from_config(config | plain | {"dynamic": dynamic})
+        self.stated = config
+        self.act_order = any(
+            each.get("desc_act") and not each.get("static_groups") and each["group_size"] != -1
+            for each in (config, *(config | (rule or {}) for rule in rules.values()))
+        )
+        return self
+
+    def _settings(self, layer: Any, prefix: str) -> dict[str, Any] | None:
+        """Those of a quantized layer. GPTQModel's rules name the parts of a layer, and vLLM's the fused layer."""
+        listed, (parent, _, leaf) = self.modules_in_block_to_quantize, prefix.rpartition(".")
+        if isinstance(layer, RoutedExperts):
+            is_listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, listed)
+            names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+            parts = [f"{prefix}.0.{name}" for name in names if name]
+        else:
+            is_listed = gptq_utils.is_layer_gptq_quantized(prefix, listed, self.packed_modules_mapping)
+            parts = [f"{parent}.{name}" for name in self.packed_modules_mapping.get(leaf, ())]
+        rules = self.stated.get("dynamic") or {}
+        rule = gptq_utils.match_dynamic_override(rules, prefix)
+        if not is_listed or rule is False:
+            return None
+        if rule is None and parts:
+            rule, *others = (gptq_utils.match_dynamic_override(rules, part) for part in parts)
+            if any(other != rule for other in others):
+                raise ValueError(
+                    f"vLLM makes one layer of {', '.join(parts)}, but they are quantized in different ways"
+                )
+        return None if rule is False else self.stated | (rule or {})
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        settings = self._settings(layer, prefix)
+        if settings is None or settings["bits"] != 4:
+            return None
+        packing = tuple((key, settings[key]) for key in ("checkpoint_format", "format") if settings.get(key))
+        return Scheme("gptq", "int4", settings["group_size"], bool(settings.get("sym")), self.act_order, packing)
+
+    def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
+        is_head = isinstance(layer, VocabParallelEmbedding) and self.lm_head_quantized and prefix.endswith("lm_head")
+        settings = self._settings(layer, prefix) if is_head or isinstance(layer, LinearBase | RoutedExperts) else None
+        if settings and (self.act_order or not settings.get("sym")):
+            reason = self.tally.get(prefix, "it is the output layer")
+            raise ValueError(
+                f"vLLM does not take GPTQ with act-order or zero points, and {prefix} is left to it: {reason}"
+            )
+        return super().leave_to_vllm(layer, prefix, scheme)
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        dropping = super().get_checkpoint_weight_mapper()
+        return WeightsMapper() if self.act_order else dropping
+
+
+class Awq(_TakesLayers, AutoAWQConfig):
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if is_layer_skipped(prefix, self.modules_to_not_convert, self.packed_modules_mapping, match_mode="substring"):
+            return None
+        keys = ("version", "backend", "format", "checkpoint_format", "pack_method", "zero_point")
+        packing = tuple((key, self.full_config[key]) for key in keys if self.full_config.get(key) is not None)
+        return Scheme("awq", "int4", self.group_size, symmetric=False, settings=packing)
+
+
+class ModelOptNvFp4(_TakesLayers, ModelOptNvFp4Config):
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        # Older ModelOpt checkpoints do not list their vision towers among the exclusions.
+        is_tower = any(name in prefix for name in ("vision_tower", "vision_model", "vit_large_projector"))
+        if is_tower or self.is_layer_excluded(prefix):
+            return None
+        return _modelopt_scheme(self.group_size, self.weight_scale_encoding)
+
+
+class ModelOptMixed(_TakesLayers, ModelOptMixedPrecisionConfig):
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if self.is_layer_excluded(prefix) or self._resolve_quant_algo(prefix) not in _NVFP4:
+            return None
+        return _modelopt_scheme(
+            *(self._resolve_layer_field(prefix, f) for f in ("group_size", "weight_scale_encoding"))
+        )
+
+
+def _modelopt_scheme(group_size: int | None, encoding: str | None) -> Scheme:
+    if encoding or group_size not in (None, 16):
+        raise Declined("NVFP4 with unusual scales")
+    return Scheme("modelopt", "nvfp4")
+
+
+class GptOss(_TakesLayers, GptOssMxfp4Config):
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        return Scheme("mxfp4", "mxfp4") if isinstance(layer, RoutedExperts) else None

@@ -1,0 +1,122 @@
+"""A layer of experts as vLLM holds it: `w13`, with the rows of gate and of up, and `w2`, which is down."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4tune.families.moe.shapes import Description
+from fp4tune.families.packed import shared_variant
+from fp4tune.formats.format import BY_ROW, State
+from fp4tune.formats.layout import Layout
+from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.vllm import schemes
+from fp4tune.integrations.vllm.schemes import Columns, Scheme
+from fp4tune.runtime.dispatch import dispatch
+
+
+class Arrangement(NamedTuple):
+    """What a rank's experts compute, and which part of each expert it has."""
+
+    hidden: int
+    width: Columns  # the rows of gate and of up, which are the columns of down
+    top: int
+    activation: str = "silu"
+    limit: float = 0.0  # of an activation that clamps
+    gated: bool = True
+    interleaved: bool = False  # whether the rows of w13 alternate between gate and up, as gpt-oss's do
+
+    @property
+    def roles(self) -> dict[str, slice]:
+        """The rows of w13 that each stack has."""
+        n = self.width.size
+        if self.interleaved:
+            return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+        return {"gate": slice(0, n), "up": slice(n, 2 * n)} if self.gated else {"up": slice(0, n)}
+
+
+def pack_experts(
+    scheme: Scheme,
+    name: str,
+    tensors: Mapping[str, Tensor],
+    arrangement: Arrangement,
+    *,
+    dtype: torch.dtype,
+    before: Description | None = None,
+) -> tuple[Description, dict[str, Tensor]]:
+    """The layer's description, and its packed stacks and biases, under the names of `fp4tune.moe`'s arguments.
+
+    Each matrix keeps its own global scale. Weights that are reloaded get the description that they had `before`, or a
+    ValueError.
+    """
+    # One kernel decodes all three stacks, so if down's groups must be made smaller, the others' are too.
+    unit = schemes.unit_of(scheme.group_size, arrangement.width)
+    w13 = _read_stack(scheme, name, "w13", tensors, Columns.all(arrangement.hidden), unit)
+    states = {role: schemes.cut_rows(w13, rows) for role, rows in arrangement.roles.items()}
+    states["down"] = _read_stack(scheme, name, "w2", tensors, arrangement.width, unit)
+    if part := scheme.storage.global_scale:
+        factors = [*tensors[f"w13_{part}"].unbind(1), tensors[f"w2_{part}"]]
+        for state, stored in zip(states.values(), factors, strict=True):
+            state["global_scale"] = schemes.global_scales(scheme, name, stored)
+    alike = schemes.in_one_format(list(states.values()), before.up if before else None)
+    stacks = {role: QuantizedWeight.from_state_dict(state) for role, state in zip(states, alike, strict=True)}
+    scale_range = shared_variant({role: stack._layout for role, stack in stacks.items()})["scale_range"]
+    layouts = {role: replace(stack._layout, scale_range=scale_range) for role, stack in stacks.items()}
+    description = Description(layouts.get("gate"), layouts["up"], layouts["down"], arrangement.activation)
+    if before:
+        schemes.require_same_kernels(name, [before.up, before.down], [description.up, description.down], dtype)
+    packed = {role: stack._data for role, stack in stacks.items()}
+    if "w13_bias" in tensors:
+        packed |= {f"{role}_bias": tensors["w13_bias"][:, rows].clone() for role, rows in arrangement.roles.items()}
+        packed["down_bias"] = tensors["w2_bias"]
+    return before or description, {role: tensor.contiguous() for role, tensor in packed.items()}
+
+
+def _read_stack(
+    scheme: Scheme, name: str, stack: str, tensors: Mapping[str, Tensor], columns: Columns, unit: int
+) -> State:
+    """The experts are read as one tall matrix, because a model may have tens of thousands."""
+    stacked = {part: tensors[f"{stack}_{part.name}"] for part in scheme.parts}
+    tall = {
+        part.name: tensor.transpose(0, 1).flatten(1) if part.row_axis else tensor.flatten(0, 1)
+        for part, tensor in stacked.items()
+    }
+    experts = len(stacked[scheme.storage.codes])
+    state = schemes.read(scheme, f"{name}.{stack}", tall, columns, unit)
+    return {key: tensor.unflatten(0, (experts, -1)) if key in BY_ROW else tensor for key, tensor in state.items()}
+
+
+def launch_of(up: Layout, arrangement: Arrangement, device: torch.device) -> Launch:
+    options = {"activation": arrangement.activation, "gated": "yes" if arrangement.gated else "no"}
+    return Launch("moe", {"": up}, device, arrangement.top, options)
+
+
+def local_ids(expert_map: Tensor) -> Tensor:
+    """vLLM's map to a rank's experts, with one more entry, so that the id -1 of a padding token stays -1."""
+    return torch.cat([expert_map, expert_map.new_full((1,), -1)]).int()
+
+
+def experts_product(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    packed: Mapping[str, Tensor | None],
+    description: str,
+    limit: float,
+    most_tokens: int,
+) -> Tensor:
+    """The rank's share of the result for `x` of `[tokens, hidden]`. An expert on another rank contributes nothing."""
+    if (table := packed.get("local_ids")) is not None:
+        ids = table[ids]
+    stacks = (packed["up"], packed.get("gate"), packed["down"])
+    biases = (packed.get("gate_bias"), packed.get("up_bias"), packed.get("down_bias"))
+    x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
+    if len(x) <= most_tokens:
+        return dispatch("moe", (x, *stacks, ids, weights, *biases), None, (limit,), description)
+    result = torch.empty_like(x)
+    for some, *routing, out in zip(*(each.split(most_tokens) for each in (x, ids, weights, result)), strict=True):
+        dispatch("moe", (some, *stacks, *routing, *biases), out, (limit,), description)
+    return result
