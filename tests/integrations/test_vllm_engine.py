@@ -1,0 +1,175 @@
+"""vLLM's real engine and server on a GPU give the log-probabilities of the dequantized model.
+
+All the engines that the selected tests need start side by side, so run this file without `-n`.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import tomllib
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pages
+import pytest
+import torch
+import vllm_engine
+from served_checkpoints import write
+from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY
+from vllm_ranks import OFFLINE
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+LIMIT = 480  # seconds for all the engines
+# A case is a model and a kind of checkpoint, and then words for what else it covers.
+CASES = [
+    "llama int4 compiled bfloat16 reload",
+    "llama modelopt compiled swiglu",
+    "llama modelopt sleep",
+    "llama mxfp4",
+    "llama awq",
+    "llama gptq-act-order reload",
+    "qwen3_moe nvfp4 compiled reload",
+    "qwen3_moe int4 sleep",
+    "qwen3_moe modelopt",
+    "qwen3_moe mxfp4",
+    "qwen3_moe gptq",
+    "qwen3_moe awq",
+    "gpt_oss gpt-oss bfloat16",
+]
+
+
+def require_logprobs(sequences, reference, dtype):
+    """Other weights are off by about 1. A few tokens may be too, because rounding tips their choice of experts."""
+    errors = []
+    for tokens, logprobs in sequences:
+        ids = torch.tensor(tokens)
+        expected = reference(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-len(logprobs) :, 0]
+        errors.append((torch.tensor(logprobs) - expected).abs())
+    unit = 0.06 if dtype == "bfloat16" else 0.01
+    assert torch.cat(errors).mean() < unit and torch.cat(errors).quantile(0.95) < 3 * unit
+    assert all(each.median() < 3 * unit for each in errors)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """Starts a Python process that finds the plug-in by the entry point in pyproject.toml."""
+    site = tmp_path_factory.mktemp("site")
+    points = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (info := site / "fp4tune-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: fp4tune\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(
+        f"[vllm.general_plugins]\nfp4tune = {points['vllm.general_plugins']['fp4tune']}"
+    )
+    path = os.pathsep.join(filter(None, [str(site), str(pages.ROOT), os.environ.get("PYTHONPATH")]))
+
+    @contextmanager
+    def running(folder, arguments):
+        own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
+        own |= {"TORCHINDUCTOR_COMPILE_THREADS": "2", "FP4TUNE_DB": str(folder / "store.db")}
+        with (folder / "log").open("w") as log:
+            options = {"stdout": log, "stderr": log, "env": os.environ | OFFLINE | own, "start_new_session": True}
+            process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    with ExitStack() as stack:
+        yield lambda folder, *arguments: stack.enter_context(running(folder, arguments))
+
+
+def start_engine(start, folder, case):
+    model_type, kind, *words = case.split()
+    dtype = "bfloat16" if "bfloat16" in words else "float16"
+    arguments = {"compilation_config": COMPILED if "compiled" in words else GRAPHS_ONLY}
+    arguments |= {"enable_sleep_mode": "sleep" in words, "additional_config": {"fp4tune_swiglu": "swiglu" in words}}
+    first, reference = write(folder / "first", model_type, kind, dtype=dtype)
+    job, references = {"first": str(first), "arguments": arguments}, {"started": reference}
+    if "reload" in words:
+        second, references["reloaded"] = write(folder / "second", model_type, kind, dtype=dtype, seed=1)
+        job["second"] = str(second)
+    if "sleep" in words:
+        references |= {"woken": reference, "woken and reloaded": reference}
+    (folder / "job.json").write_text(json.dumps(job))
+    process = start(folder, vllm_engine.__file__, folder)
+    return SimpleNamespace(process=process, folder=folder, references=references, dtype=dtype)
+
+
+def start_server(start, folder):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    model, reference = write(folder, "qwen3_moe", "int4", dtype="float16")
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(128)}, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = ARGUMENTS | {"host": "127.0.0.1", "port": port, "compilation_config": json.dumps(COMPILED)}
+    flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+    process = start(folder, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags)
+    return SimpleNamespace(process=process, folder=folder, reference=reference, url=f"http://127.0.0.1:{port}")
+
+
+@pytest.fixture(scope="module")
+def started(request, start, tmp_path_factory):
+    deadline, running = time.monotonic() + LIMIT, {}
+    for item in request.session.items:
+        if item.module is request.module:
+            case, folder = item.callspec.params["case"], tmp_path_factory.mktemp("engine")
+            running[case] = start_server(start, folder) if case == "serve" else start_engine(start, folder, case)
+            running[case].deadline = deadline
+    return running
+
+
+def log_of(engine):
+    return (engine.folder / "log").read_text(errors="replace")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
+    engine = started[case]
+    with suppress(subprocess.TimeoutExpired):
+        engine.process.wait(max(0, engine.deadline - time.monotonic()))
+    path = engine.folder / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    for stage, reference in engine.references.items():
+        assert stage in results, f"the engine was never {stage}:\n{log_of(engine)[-3000:]}"
+        require_logprobs(results[stage], reference, engine.dtype)
+    counts = {"llama": "4 dense layers and 0", "qwen3_moe": "2 dense layers and 1", "gpt_oss": "0 dense layers and 1"}
+    assert log_of(engine).count(f"fp4tune runs {counts[case.split()[0]]}") == 1
+
+
+@pytest.mark.parametrize("case", ["serve"])
+def test_a_server_answers_concurrent_requests_of_mixed_lengths(started, case):
+    server, direct = started[case], urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def is_up():
+        with suppress(OSError), direct.open(f"{server.url}/health", timeout=5):
+            return True
+
+    def complete(prompt):
+        new = 4 + len(prompt) % 13
+        body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "logprobs": 1}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
+        with direct.open(request, timeout=120) as response:
+            (choice,) = json.load(response)["choices"]
+        assert len(choice["token_ids"]) == new
+        return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    while not is_up():
+        assert server.process.poll() is None and time.monotonic() < server.deadline, log_of(server)[-3000:]
+        time.sleep(1)
+    with ThreadPoolExecutor(30) as pool:
+        require_logprobs(list(pool.map(complete, 3 * vllm_engine.prompts())), server.reference, "float16")
+    assert "fp4tune runs 2 dense layers and 1" in log_of(server)

@@ -1,0 +1,291 @@
+"""The plug-in among vLLM's own configs, models and weight loaders. It needs vLLM, but neither its engine nor a GPU."""
+
+import copy
+import logging
+import pickle
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pages
+import pytest
+import torch
+import vllm_ranks
+from safetensors.torch import load_file, save_file
+from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS, edit_config, write
+from vllm_ranks import TOKENS, Rank, engine_config, hidden_states
+
+from fp4tune.integrations.vllm.workload import workload
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+CLOSE = 0.012  # float16 gives up to 0.009, most of it through the router
+
+
+@pytest.fixture(scope="module", autouse=True)
+def vllm(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
+        vllm_ranks.import_vllm()
+        yield
+
+
+@pytest.fixture
+def log():
+    """vLLM replaces the handlers of its loggers as it starts, but not their filters."""
+    logger, lines = logging.getLogger("vllm.fp4tune"), []
+    logger.addFilter(note := lambda record: lines.append(record.getMessage()))
+    yield lines
+    logger.removeFilter(note)
+
+
+def ranks_of(folder, size=1, **arguments):
+    return [Rank(folder, index, tensor_parallel_size=size, **arguments) for index in range(size)]
+
+
+def error_of(ranks, reference):
+    """The relative error of the last hidden state, for the token where it is largest."""
+    embeddings = reference.get_input_embeddings()(TOKENS)
+    expected = reference.model(inputs_embeds=embeddings[None]).last_hidden_state[0]
+    return float(((hidden_states(ranks, embeddings) - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def methods(rank):
+    found = (getattr(module, "quant_method", None) for module in rank.model.modules())
+    return [method for method in found if type(method).__name__.startswith("Fp4tune")]
+
+
+def launched(ranks):
+    from fp4tune.integrations.vllm.experts import launch_of
+
+    def launches(method):
+        if hasattr(method, "dense"):
+            return method.dense.launches(None)
+        return [launch_of(method.description.up, method.arrangement, None)]
+
+    return {each.problem(1, "float16") for rank in ranks for method in methods(rank) for each in launches(method)}
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("size", [1, 4])  # with four ranks, each head of keys and values is on two
+@pytest.mark.parametrize("kind", DENSE_KINDS)
+def test_a_dense_model_is_the_dequantized_one_and_launches_what_tune_lists(tmp_path, log, kind, size):
+    folder, reference = write(tmp_path, "llama", kind, dtype="float16")
+    ranks = ranks_of(folder, size)
+    assert error_of(ranks, reference) < CLOSE
+    assert log == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 0."] * size
+    assert launched(ranks) == {use.problem for use in workload(folder, [1], size)}
+
+
+@pytest.mark.parametrize(("size", "by_expert"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize("kind", [*EXPERT_KINDS, "gpt-oss"])
+def test_a_mixture_is_the_dequantized_one_and_launches_what_tune_lists(tmp_path, kind, size, by_expert):
+    folder, reference = write(tmp_path, "gpt_oss" if kind == "gpt-oss" else "qwen3_moe", kind, dtype="float16")
+    ranks = ranks_of(folder, size, enable_expert_parallel=by_expert)
+    assert error_of(ranks, reference) < CLOSE
+    assert len(methods(ranks[0])) == (1 if kind == "gpt-oss" else 3)
+    assert launched(ranks) == {use.problem for use in workload(folder, [1], size, expert_parallel=by_expert)}
+
+
+@pytest.mark.parametrize(("model_type", "size"), [("mixtral", 2), ("phi3", 1), ("qwen2", 2), ("qwen3", 2)])
+def test_other_names_and_layers_that_are_fused_on_disk(tmp_path, model_type, size):
+    folder, reference = write(tmp_path, model_type, "modelopt", dtype="float16")
+    ranks = ranks_of(folder, size)
+    assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) >= 3
+
+
+def test_the_comparison_notices_one_wrong_global_scale(tmp_path):
+    folder, reference = write(tmp_path, "llama", "modelopt", dtype="float16")
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight_scale_2"].mul_(1.05))
+    assert error_of(ranks_of(folder), reference) > 2 * CLOSE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "changes", "fused"),
+    [
+        ("llama", "modelopt", {}, True),
+        ("qwen3", "int4-act-order", {}, True),
+        ("llama", "gptq-act-order", {}, False),
+        ("llama", "int4", {"mlp_bias": True}, False),
+        ("llama", "int4", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_gate_up_and_silu_are_one_launch_when_asked_for(tmp_path, model_type, kind, changes, fused):
+    folder, reference = write(tmp_path, model_type, kind, dtype="float16", **changes)
+    ranks = ranks_of(folder, 2, additional_config={"fp4tune_swiglu": True})
+    assert error_of(ranks, reference) < CLOSE
+    assert ("swiglu" in {problem.family for problem in launched(ranks)}) == fused
+    assert not torch.nn.modules.module._global_module_registration_hooks
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        *[("llama", kind) for kind in ("modelopt", "int4-act-order", "gptq-act-order")],
+        *[("qwen3_moe", kind) for kind in ("int4", "nvfp4", "awq")],
+        ("gpt_oss", "gpt-oss"),
+    ],
+)
+def test_reloading_restores_everything_at_the_same_addresses(tmp_path, model_type, kind):
+    first, _ = write(tmp_path / "first", model_type, kind, dtype="float16")
+    second, reference = write(tmp_path / "second", model_type, kind, dtype="float16", seed=1)
+    is_dense = model_type == "llama"
+    ranks = ranks_of(first, 1 if is_dense else 2, enable_expert_parallel=not is_dense)
+    for rank in ranks:
+        addresses = {name: parameter.data_ptr() for name, parameter in rank.model.named_parameters()}
+        for parameter in rank.model.parameters():  # as the second level of sleep mode does
+            parameter.data.zero_()
+        rank.reload(second)
+        assert {name: parameter.data_ptr() for name, parameter in rank.model.named_parameters()} == addresses
+    assert error_of(ranks, reference) < CLOSE
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dummy_weights_load(tmp_path, kind):
+    model_type = "gpt_oss" if kind == "gpt-oss" else "qwen3_moe" if kind in EXPERT_KINDS else "llama"
+    rank = Rank(write(tmp_path, model_type, kind)[0], load_format="dummy")
+    assert methods(rank) and rank.forward(torch.ones(2, 256)).isfinite().all()
+
+
+def test_real_weights_can_follow_dummy_ones(tmp_path):
+    folder, reference = write(tmp_path, "qwen3_moe", "gptq", dtype="float16")
+    (rank,) = ranks_of(folder, load_format="dummy")
+    rank.reload(folder)
+    assert error_of([rank], reference) < CLOSE
+
+
+def test_a_layer_compiles_once_for_any_number_of_tokens(tmp_path):
+    (rank,) = ranks_of(write(tmp_path, "llama", "modelopt")[0])
+    layer, graphs = rank.model.model.layers[0].self_attn.qkv_proj, []
+    compiled = torch.compile(
+        layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+    )
+    for tokens in (2, 8, 21):
+        x = torch.randn(tokens, 256, dtype=torch.bfloat16, device=vllm_ranks.DEVICE)
+        assert torch.equal(compiled(x)[0], layer(x)[0])
+    assert len(graphs) == 1 and "fp4tune_vllm.dense" in graphs[0].code
+
+
+def test_the_compile_cache_tells_apart_weights_that_need_other_graphs(tmp_path):
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    folder, _ = write(tmp_path, "llama", "nvfp4")
+    keys = [aot_compile_hash_factors(Rank(folder).config) for _ in range(2)]
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.self_attn.k_proj.weight_global_scale"].mul_(2))
+    assert keys[0] == keys[1] != aot_compile_hash_factors(Rank(folder).config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("int4-act-order", "compressed-tensors"), ("modelopt", "modelopt_fp4"), ("gptq-act-order", "auto_gptq")],
+)
+def test_the_config_reaches_the_workers_and_keeps_vllms_name(tmp_path, kind, name):
+    config = engine_config(write(tmp_path, "llama", kind)[0]).quant_config
+    sent = pickle.loads(pickle.dumps(copy.deepcopy(config)))
+    assert type(sent) is type(config) and sent.tally == {} and sent.get_name() == name
+
+
+def test_settings_may_be_in_a_file_of_their_own(tmp_path):
+    folder, reference = write(tmp_path, "llama", "gptq", dtype="float16")
+    edit_config(folder, quantization_config=None)
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "sym": true, "desc_act": false}')
+    assert error_of(ranks_of(folder), reference) < CLOSE
+
+
+def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, log):
+    folder, reference = write(tmp_path, "llama", "int4", dtype="float16")
+    name, config = "model.layers.0.mlp.down_proj", KINDS["int4"].config
+
+    def expand(tensors):
+        for part in ("weight_packed", "weight_scale", "weight_shape"):
+            del tensors[f"{name}.{part}"]
+        tensors[f"{name}.weight"] = reference.get_submodule(name).weight
+
+    edit_tensors(folder, expand)
+    edit_config(folder, quantization_config=config | {"ignore": [*config["ignore"], name]})
+    assert error_of(ranks_of(folder), reference) < CLOSE
+    assert log == ["fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."]
+
+
+def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, monkeypatch):
+    class Chosen(Exception):
+        pass
+
+    def stock(config, layer, layer_name):
+        raise Chosen(config.tally[layer_name])
+
+    module = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors"
+    monkeypatch.setattr(f"{module}.CompressedTensorsMoEMethod.get_moe_method", stock)
+    with pytest.raises(Chosen, match="does not take experts with LoRA"):
+        Rank(write(tmp_path, "qwen3_moe", "int4")[0], enable_lora=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "settings", "cause"),
+    [
+        ("llama", "int4", {"quant_method": "fp8", "activation_scheme": "dynamic"}, "this one is fp8"),
+        ("llama", "gptq", {"rotation": "hadamard"}, "rotates activations"),
+        ("llama", "gptq", {"checkpoint_format": "marlin"}, "packed for marlin"),
+        ("llama", "gptq", {"desc_act": True, "dynamic": {".*down_proj": {"bits": 8}}}, "down_proj is left to it"),
+        ("llama", "gptq", {"dynamic": {".*[.]k_proj": {"group_size": 32}}}, "quantized in different ways"),
+        ("llama", "gptq-act-order", {"desc_act": False}, "g_idx reorders the columns"),
+        ("qwen3_moe", "gptq-act-order", {}, "does not take experts with act-order"),
+        ("qwen3_moe", "int4-act-order", {}, "does not take experts with act-order"),
+    ],
+)
+def test_what_cannot_be_served_exactly_is_refused(tmp_path, model_type, kind, settings, cause):
+    folder, _ = write(tmp_path, model_type, kind)
+    edit_config(folder, quantization_config=KINDS[kind].config | settings)
+    with pytest.raises(ValueError, match=cause):
+        Rank(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "cause"), [("int4", "weight_scale", "NaN"), ("modelopt", "weight_scale_2", "is missing")]
+)
+def test_an_expert_that_the_checkpoint_lacks_is_noticed(tmp_path, kind, part, cause):
+    folder, _ = write(tmp_path, "qwen3_moe", kind)
+    edit_tensors(folder, lambda tensors: tensors.pop(f"model.layers.0.mlp.experts.2.up_proj.{part}"))
+    with pytest.raises(ValueError, match=rf"layers.0.mlp.experts.*{cause}"):
+        Rank(folder)
+
+
+def test_direct_reloading_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    with pytest.raises(ValueError, match="VLLM_RELOAD_MODE=layerwise"):
+        Rank(write(tmp_path, "llama", "int4")[0])
+
+
+def test_another_version_is_refused_only_with_the_flag(tmp_path, monkeypatch):
+    folder, _ = write(tmp_path, "llama", "gptq")
+    monkeypatch.setattr("vllm.__version__", "0.36.1")
+    assert type(engine_config(folder, quantization=None).quant_config).__name__ == "AutoGPTQConfig"
+    with pytest.raises(ValueError, match=r"works with vLLM 0.35, and this is vLLM 0.36.1"):
+        engine_config(folder)
+
+
+@pytest.mark.parametrize(("model", "format"), [("tiny", "nvfp4"), ("tiny-moe", "int4")])
+def test_the_benchmarks_weights_load_and_are_the_same_each_time(tmp_path, monkeypatch, model, format):
+    monkeypatch.syspath_prepend(pages.ROOT / "benchmarks")
+    import vllm_weights
+
+    load_format = vllm_weights.prepare(tmp_path, model, format)
+    first, second = (Rank(tmp_path, load_format=load_format).forward(torch.eye(4, 256)) for _ in range(2))
+    assert torch.equal(first, second) and 0.5 < first.std() < 2
+
+
+def test_without_the_flag_nearly_nothing_is_imported():
+    code = """if True:
+        import sys, vllm.config, vllm.model_executor.layers.quantization as known
+        before = set(sys.modules)
+        from fp4tune.integrations.vllm import register
+        register(), register()
+        assert known.QUANTIZATION_METHODS.count("fp4tune") == 1
+        print(*sorted(set(sys.modules) - before))"""
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    names = loaded.splitlines()[-1].split()
+    assert len(names) < 10 and all(name.startswith("fp4tune") for name in names)
