@@ -106,10 +106,3 @@ def test_a_layer_that_cannot_run_is_refused_when_it_is_made():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             split(layer.but(**change))
-
-
-def test_a_state_dict_with_float_experts_is_refused_with_the_cure():
-    module, _ = split(layer_of())
-    floats = {"gate_up_proj": torch.zeros(EXPERTS, 2 * N, K), "down_proj": torch.zeros(EXPERTS, K, N)}
-    with pytest.raises(RuntimeError, match=r'ignore=\["experts"\]'):
-        module.load_state_dict(floats, strict=False)

@@ -217,3 +217,32 @@ def test_quantizing_warns_of_the_hooks_that_it_drops(caplog):
     model[1].register_forward_hook(lambda module, inputs, output: 2 * output)
     fp4tune.quantize_model(model, "int4")
     assert "drops the forward hooks of 1, and of 0 more" in caplog.text
+
+
+def as_first_release_quantized(model, format):
+    """It took every plain `Linear` but the head and the routers, in towers too, and nothing else."""
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Linear and name.rpartition(".")[2] not in ("lm_head", "gate", "router"):
+            model.set_submodule(name, fp4tune.nn.Linear(fp4tune.quantize(module.weight, format), module.bias))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("qwen3_moe", {}), ("qwen3_moe", {"hidden_act": "tanh"}), ("gpt_oss", {}), ("gpt2", GPT2), ("gemma3", {})],
+)
+def test_a_state_dict_of_the_first_release_loads(kind, changes):
+    original = tiny(kind, **changes)
+    old = as_first_release_quantized(copy.deepcopy(original), "int4")
+    blank = copy.deepcopy(original)
+    for parameter in blank.parameters():
+        parameter.fill_(1)
+    model = pickle.loads(pickle.dumps(fp4tune.quantize_model(blank, "int4")))
+    state = old.state_dict()
+    model.load_state_dict(state)
+    assert list(state) == list(old.state_dict())
+    assert_same_logits(model, fp4tune.quantize_model(original, "int4"))
+    towers = [name for name in packed(old) if "vision" in name]
+    assert bool(towers) == (kind == "gemma3")
+    for name in towers:
+        assert torch.equal(model.get_submodule(name).weight, old.get_submodule(name).weight.dequantize())

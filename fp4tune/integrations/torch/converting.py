@@ -5,8 +5,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from fp4tune.formats import get_format
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch import stacked_experts
+from fp4tune.integrations.torch import older_states, stacked_experts
 from fp4tune.integrations.torch.fusing import MLP, QKV, fuse
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.replaceable import is_linear, is_weight_read, matrix_of, packed_linear
@@ -25,6 +26,7 @@ Rounding = Callable[[Tensor], QuantizedWeight]
 _KEPT = re.compile(r"lm_head|gate|router|shared_expert_gate")  # the head, and the routers of mixtures of experts
 _ADAPTER = re.compile(r"lora_\w+|(\w+_)?adapters?")
 _TOWER = re.compile(r"(\w+_)?(vision|visual|audio|image)(_\w+)?|(multi_modal|mm)_projector")
+_ASIDE = "adapters and towers"
 # Layers that fp4tune or vLLM runs as one matrix. They are rounded as one, so that they share a global scale.
 _ROUNDED_TOGETHER = (
     QKV,
@@ -71,14 +73,15 @@ def quantize_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
-    def rounded(tensor: Tensor) -> QuantizedWeight:
-        return quantize(tensor, format, group_size=group_size, zero_points=zero_points)
-
-    unit = get_format(format).k_multiple
+    options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
+    rounded, unit = partial(quantize, **options), get_format(format).k_multiple
     rounded(torch.ones(1, unit, device="cpu"))  # a bad option, or a bad layer below, must not leave the model half done
-    names, left = _chosen(model, [ignore] if isinstance(ignore, str) else list(ignore))
+    reasons = _reasons_to_keep(model, [ignore] if isinstance(ignore, str) else list(ignore))
+    names, left = [name for name, reason in reasons.items() if not reason], Counter(filter(None, reasons.values()))
     before = sum(_checked_bytes(name, model.get_submodule(name), unit) for name in names)
     _warn_of_hooks(model, names)
+    sources = [source for name in names for source in older_states.sources_of(name, model.get_submodule(name))]
+    older_states.accept(model, sources, [name for name, reason in reasons.items() if reason == _ASIDE], options)
     stacks, after = {name for name in names if stacked_experts.is_stacked(model.get_submodule(name))}, 0
     for parent, children in by_parent(names).items():
         new: dict[str, nn.Module] = {}
@@ -141,8 +144,8 @@ def _rounded_experts(model: nn.Module, name: str, rounded: Rounding) -> nn.Modul
     return stacked_experts.LoopedExperts(module, matrices)
 
 
-def _chosen(model: nn.Module, ignore: list[str]) -> tuple[list[str], Counter[str]]:
-    """The modules to quantize, and the number of others by the reason for which they stay."""
+def _reasons_to_keep(model: nn.Module, ignore: list[str]) -> dict[str, str | None]:
+    """For each linear layer and stack of experts, why it stays as it is; None for those to quantize."""
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
@@ -166,7 +169,7 @@ def _chosen(model: nn.Module, ignore: list[str]) -> tuple[list[str], Counter[str
         if module is head or within(name, _KEPT):
             return "the head and routers"
         if within(name, _ADAPTER) or (has_language_model and within(name, _TOWER)):
-            return "adapters and towers"
+            return _ASIDE
         if any(uses[id(each)] > 1 for key, each in module.named_parameters(recurse=False) if key != "bias"):
             return "tied weights"
         if isinstance(module, nn.Linear) and type(module) is not nn.Linear and is_weight_read(model, name):
@@ -174,12 +177,12 @@ def _chosen(model: nn.Module, ignore: list[str]) -> tuple[list[str], Counter[str
         return None if is_linear(module) or stacked_experts.is_stacked(module) else "layers with code of their own"
 
     reasons = {name: reason_to_keep(name, module) for name, module in layers.items()}
-    if not (names := [name for name, reason in reasons.items() if not reason]):
+    if all(reasons.values()):
         raise ValueError("the model has no torch.nn.Linear left to quantize")
     for name, reason in reasons.items():
         if reason == "layers with code of their own" and not isinstance(layers[name], nn.Linear):
             _log.warning(f"fp4tune: the experts of {name} are not quantized, because they have code of their own.")
-    return names, Counter(filter(None, reasons.values()))
+    return reasons
 
 
 def _is_layer(name: str, module: nn.Module) -> bool:

@@ -72,14 +72,6 @@ class Experts(PackedModule):
     def _biases(self) -> dict[str, Any]:
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}down_proj" in state_dict:  # transformers' name for the float stack
-            rest[-1].append(  # the list of errors
-                f"{prefix}down_proj: the saved experts are floats, as quantize_model of fp4tune 0.1.0 left them, and "
-                'these are 4-bit. To load them, pass quantize_model ignore=["experts"]'
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
     def extra_repr(self) -> str:
         limit = "" if self.limit is None else f", limit={self.limit}"
         return f"up={self.up!r}, gated={self.gate is not None}, activation={self.activation}{limit}"
