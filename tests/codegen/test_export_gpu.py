@@ -21,15 +21,30 @@ from exports import (
     templates_of,
 )
 
+from fp4tune.families import get_family
 from fp4tune.runtime.devices import local_target
 
 pytestmark = pytest.mark.gpu
 LARGE = {"m": 512, "n": 3072, "k": 4096, "l": 2}
 RAGGED = {"m": 77, "n": 232, "k": 11520, "l": 2}
+# The expert layer's kernels each serve other token counts.
+EXPERT_TOKENS = {"direct": 1, "bulk": 13, "ring": 13, "wgmma": RAGGED["m"]}
 
 
-def ragged_of(family):
-    return problem_of(family, VARIANTS.get(family, ()), **RAGGED)
+def ragged_of(family, tokens=RAGGED["m"]):
+    return problem_of(family, VARIANTS.get(family, ()), **RAGGED | {"m": tokens})
+
+
+def ragged_cases(family, target):
+    """A token count and a config for each template that can run."""
+    if family != "moe":
+        return [(RAGGED["m"], config) for config in elaborate_configs(ragged_of(family), target)]
+    moe, cases = get_family(family), []
+    for kernel in moe.kernels:
+        problem = ragged_of(family, tokens := EXPERT_TOKENS[kernel.name])
+        if not moe.illegal(problem, target, config := kernel.default(problem, target)):
+            cases.append((tokens, config))
+    return cases
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +57,8 @@ def builds(tmp_path_factory):
 
     with ThreadPoolExecutor(32) as pool:
         for family in FAMILIES:
-            large, ragged = problem_of(family, **LARGE), ragged_of(family)
-            elaborate = [(ragged, config) for config in elaborate_configs(ragged, target)]
+            large = problem_of(family, **LARGE)
+            elaborate = [(ragged_of(family, tokens), config) for tokens, config in ragged_cases(family, target)]
             if target.arch == "sm_90a":
                 assert [config["kernel"] for _, config in elaborate] == templates_of(family)
             futures[family, "checks"] = [
@@ -62,10 +77,10 @@ def builds(tmp_path_factory):
 @needs_nvcc
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_launcher_runs_on_a_new_thread_and_a_side_stream_and_in_a_graph(family, builds):
-    for library in builds[family, "libraries"]:
-        launcher = Launcher(library.result(), ragged_of(family), local_target(), "cuda")
+    for (count, _), library in zip(ragged_cases(family, local_target()), builds[family, "libraries"], strict=True):
+        launcher = Launcher(library.result(), ragged_of(family, count), local_target(), "cuda")
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        tokens = launcher.most_tokens and RAGGED["m"]  # fewer than the export's M
+        tokens = launcher.most_tokens and count  # fewer than the export's M, unless that is 1
         torch.cuda.synchronize()
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(launcher, stream=side.cuda_stream, tokens=tokens).result() == 0

@@ -3,6 +3,7 @@
 import random
 import subprocess
 from functools import cache
+from itertools import islice
 
 import cases
 import pytest
@@ -27,12 +28,13 @@ KERNELS = {
     if isinstance(kernel, TemplateKernel)
 }
 SIZES = {"m": 40, "n": 264, "k": 16384, "l": 2}  # large enough for every knob to matter
+TOKENS = {"direct": 1}  # of kernels that take no more
 
 
-def problem_of(family, turn=0):
+def problem_of(family, kernel, turn=0):
     """The variants of the emulated cases take turns."""
     _, variant, _ = PROBLEMS[family.name][turn % len(PROBLEMS[family.name])]
-    return cases.problem_of(family.name, variant, **SIZES)
+    return cases.problem_of(family.name, variant, **SIZES | {"m": TOKENS.get(kernel.name, SIZES["m"])})
 
 
 def smallest(kernel):
@@ -62,7 +64,7 @@ def machine_code(problem, target, config):
 def legal_pairs():
     for name, (family, kernel) in KERNELS.items():
         for target in TARGETS:
-            if legal_configs(family, kernel, problem_of(family), target):
+            if legal_configs(family, kernel, problem_of(family, kernel), target):
                 yield pytest.param(name, target, id=f"{name}-{target.arch}")
 
 
@@ -79,7 +81,7 @@ def compiled_pairs():
 def test_a_template_compiles_wherever_it_is_legal(name, target):
     """With as many knobs as possible off their first value, since those add code, and any that only this GPU has."""
     family, kernel = KERNELS[name]
-    problem = problem_of(family, TARGETS.index(target))
+    problem = problem_of(family, kernel, TARGETS.index(target))
     config = legal_configs(family, kernel, problem, target)[0]
     for knob in reversed(kernel.knobs):
         switches = len(knob.values) == 2 or not knob.ordered or knob.name == "split"
@@ -105,16 +107,19 @@ def test_no_template_and_no_architecture_is_left_out():
 def test_each_knob_changes_the_machine_code(name, knob):
     """The launches are left out of the fingerprint: a knob that changed only those would be dead in the source."""
     family, kernel = KERNELS[name]
-    problem = problem_of(family)
-    target, first, second = next(
+    problem = problem_of(family, kernel)
+    pairs = (
         (target, config, other)
         for target in sorted(TARGETS, key=lambda target: target.arch != "sm_90a")
         for config in legal_configs(family, kernel, problem, target)
         for other in (config | {knob.name: value} for value in knob.values)
         if other != config and not family.illegal(problem, target, other)
     )
-    prints = {fingerprint(machine_code(problem, target, config), "") for config in (first, second)}
-    assert len(prints) == 2, f"{config_text(first)} compiles alike with {knob.name}={second[knob.name]}"
+    # A knob that limits the registers shows only at a value that binds, so each other value gets a turn.
+    assert any(
+        len({fingerprint(machine_code(problem, target, config), "") for config in configs}) == 2
+        for target, *configs in islice(pairs, len(knob.values) - 1)
+    )
 
 
 @needs_nvcc

@@ -40,6 +40,7 @@ def address():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in LOOPBACK_ONLY.items():
             patch.setenv(name, value)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)  # workers unpickle `Mortal`
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", HEAD], env=fakes.environment(), text=True, **pipes) as head:
             address = head.stdout.readline().strip()
@@ -68,6 +69,7 @@ def test_a_lost_worker_costs_only_its_unfinished_work(address, tmp_path):
         problems = [family.problem([n]) for n in (256, 512, 1024)]
         recording = find_recording(fakes.write_recording(tmp_path / "toy.json", problems))
         runs = run_on_ray(address, problems, Settings(sampler="exhaustive"), recording)
+    assert not [run.error for run in runs if run.error]
     assert [run.winner.config["threads"] for run in runs] == [128] * 3
     assert [len(run.notices) for run in runs] == [0, 1, 0] and len(runs[1].started.resumed) >= 4
     with Reader(store_path()) as store:
