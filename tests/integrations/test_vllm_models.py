@@ -1,6 +1,7 @@
 """The plug-in among vLLM's own configs, models and weight loaders. It needs vLLM, but neither its engine nor a GPU."""
 
 import copy
+import json
 import logging
 import pickle
 import subprocess
@@ -11,10 +12,12 @@ import pages
 import pytest
 import torch
 import vllm_ranks
+from golden import DATA
 from safetensors.torch import load_file, save_file
 from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS, edit_config, write
 from vllm_ranks import TOKENS, Rank, engine_config, hidden_states
 
+import fp4tune
 from fp4tune.integrations.vllm.workload import workload
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
@@ -96,6 +99,45 @@ def test_other_names_and_layers_that_are_fused_on_disk(tmp_path, model_type, siz
     folder, reference = write(tmp_path, model_type, "modelopt", dtype="float16")
     ranks = ranks_of(folder, size)
     assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) >= 3
+
+
+def test_shared_experts_in_a_model_that_vllm_runs_through_transformers(tmp_path):
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+    folder, reference = write(
+        tmp_path, "qwen2_moe", "int4", dtype="float16", num_experts=4, num_experts_per_tok=2, **sizes
+    )
+    ranks = ranks_of(folder)
+    assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 5
+    assert launched(ranks) == {use.problem for use in workload(folder, [1])}
+
+
+@pytest.mark.parametrize("kind", ["int4", "modelopt"])
+def test_deepseeks_latent_attention_loads_and_launches_what_tune_lists(tmp_path, kind):
+    sizes = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+    folder, _ = write(tmp_path, "deepseek_v3", kind, v_head_dim=128, moe_intermediate_size=128, **sizes)
+    edit_config(folder, topk_method="noaux_tc", scoring_func="sigmoid")
+    ranks = ranks_of(folder, attention_backend=None)
+    assert launched(ranks) == {use.problem for use in workload(folder, [1], dtype="float16")}
+
+
+@pytest.mark.parametrize("name", ["tiny_ct_nvfp4a16", "tiny_ct_w4a16", "tiny_modelopt_nvfp4"])
+def test_the_golden_checkpoints_agree_with_load_model(name, caplog):
+    ranks = ranks_of(DATA / name, dtype="float16")
+    assert error_of(ranks, fp4tune.load_model(DATA / name, device="cpu", dtype=torch.float32)) < CLOSE
+    assert len(methods(ranks[0])) >= 4 and "unknown key" not in caplog.text
+
+
+def test_modelopts_mixed_precision_in_its_own_file(tmp_path):
+    folder, reference = write(tmp_path, "qwen3_moe", "modelopt", dtype="float16")
+    names = [key.rpartition(".")[0] for key in load_file(folder / "model.safetensors") if key.endswith("scale_2")]
+    layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
+    settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": None, "quantized_layers": layers}
+    edit_config(folder, quantization_config=None)
+    (folder / "hf_quant_config.json").write_text(
+        json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
+    )
+    ranks = ranks_of(folder, 2)
+    assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 3
 
 
 def test_the_comparison_notices_one_wrong_global_scale(tmp_path):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from tiny_models import _words, compressed_mxfp4, modelopt_nvfp4, tiny, write_checkpoint
 
-_IGNORED = ["lm_head", "re:.*mlp.gate$", "re:.*router$", "re:.*moe.gate$"]
+_IGNORED = ["lm_head", "re:.*mlp.gate$", "re:.*router$", "re:.*moe.gate$", "re:.*shared_expert_gate$"]
 
 
 def _integers(weight, group, zero_points, dtype, order=None):

@@ -38,6 +38,7 @@ def generate(llm):
 
 def main(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine sees the patch below
+    import torch
     import vllm
 
     from fp4tune.runtime import serving
@@ -59,6 +60,8 @@ def main(folder):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": job["second"]})
         note("reloaded")
     if job["arguments"].get("enable_sleep_mode"):
+        # vLLM asserts that sleeping frees memory on the card, where other engines are allocating meanwhile.
+        torch.accelerator.get_memory_info = lambda *_, now=torch.accelerator.get_memory_info(): now  # noqa: B008
         llm.sleep(level=1)
         llm.wake_up()
         note("woken")

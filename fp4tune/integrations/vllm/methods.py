@@ -15,7 +15,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor import parameter as parameters
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from vllm.model_executor.utils import set_weight_attrs
@@ -35,6 +35,7 @@ from fp4tune.integrations.vllm.schemes import Columns, Part, Scheme
 SWIGLU = "fp4tune_swiglu"  # the key of --additional-config that asks for gate, up and the SiLU in one launch
 # vLLM's own models that compute down_proj(act_fn(gate_up_proj(x))), and use those modules in no other way.
 _PLAIN_MLPS = ("LlamaMLP.forward", "Qwen3MLP.forward", "Qwen3MoeMLP.forward")
+_PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")  # the second only knows more names of tensors
 _ACTIVATIONS = {
     "silu": "silu",
     "gelu_tanh": "gelu_tanh",
@@ -253,7 +254,7 @@ class Fp4tuneMoEMethod(_Method, FusedMoEMethodBase):
             moe.hidden_dim, width, moe.experts_per_token, activation, limit, moe.is_act_and_mul, is_gpt_oss
         )
         is_unusual = layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta or (limit and activation not in LIMITS)
-        is_own_kind = type(layer) is not RoutedExperts and not is_gpt_oss
+        is_own_kind = type(layer).__name__ not in _PLAIN_EXPERTS and not is_gpt_oss
         refusals = {
             f"experts with this form of {moe.activation.value}": not activation or is_unusual or moe.qat_activation_key,
             "experts that the model loads in a way of its own": is_own_kind or moe.tp_shard_with_padding,
