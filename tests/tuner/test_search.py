@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import fakes
@@ -213,7 +214,10 @@ def test_an_interruption_keeps_a_stored_winner_that_nothing_has_beaten(family, s
 
 def start(script, *arguments):
     command = fakes.command(script, "search", "--shape", GEMV.shape_text, *arguments)
-    return subprocess.Popen(command, env=fakes.environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # A shell's background jobs ignore SIGINT, and so would their children.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, env=fakes.environment(), text=True, preexec_fn=heed_ctrl_c, **pipes)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -74,7 +74,8 @@ def quantize_model(
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
     options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
-    rounded, unit = partial(quantize, **options), get_format(format).k_multiple
+    rounded: Rounding = partial(quantize, **options)
+    unit = get_format(format).k_multiple
     rounded(torch.ones(1, unit, device="cpu"))  # a bad option, or a bad layer below, must not leave the model half done
     reasons = _reasons_to_keep(model, [ignore] if isinstance(ignore, str) else list(ignore))
     names, left = [name for name, reason in reasons.items() if not reason], Counter(filter(None, reasons.values()))

@@ -33,7 +33,7 @@ def sources_of(name: str, module: Any) -> list[Source]:
 def accept(model: nn.Module, sources: list[Source], kept: list[str], options: dict[str, Any]) -> None:
     """Let `model.load_state_dict` take floats for `sources`, and 4-bit weights for the float layers in `kept`."""
     if sources or kept:
-        model.register_load_state_dict_pre_hook(partial(convert, sources, kept, options))  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(partial(convert, sources, kept, options))
 
 
 def convert(
