@@ -56,3 +56,10 @@ def test_the_limit_is_an_argument_and_must_be_positive(library):
         launcher.limit, launcher.arguments = [ctypes.c_float(limit)], launcher.arguments._replace(factors=(limit,))
         assert launcher() == (0 if limit > 0 else 1)
         assert launcher.mismatch() is None if limit > 0 else launcher.out.isnan().all()
+
+
+def test_routing_weights_must_be_aligned_as_floats(library):
+    launcher = Launcher(library, PROBLEMS[0], target_for(ARCH), "cpu")
+    pointers = list(launcher.pointers)
+    pointers[[operand.name for operand in launcher.signature.inputs].index("topk_weights")] += 2
+    assert launcher(pointers) == 1 and launcher.out.isnan().all()
