@@ -20,7 +20,7 @@ from fp4tune.formats import get_format
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:
-    from fp4tune.integrations.transformers.workload import Use
+    from fp4tune.integrations.torch.launches import Use
 
 
 def tune(

@@ -89,6 +89,11 @@ def split_experts(state: State) -> Iterator[State]:
     return (state | {name: tensor[expert] for name, tensor in parts.items()} for expert in range(experts))
 
 
+def cut_rows(state: State, rows: slice) -> State:
+    """Views of some rows of a matrix, or of each matrix of a stack."""
+    return {name: tensor[..., rows, :] if name in BY_ROW else tensor for name, tensor in state.items()}
+
+
 def _format_of(state: State) -> WeightFormat:
     for format in reversed(FORMATS.values()):  # so that a new format need not narrow what the older ones recognize
         if format.recognizes(state):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fp4tune.formats import packing
-from fp4tune.formats.format import BY_ROW, SHARED_BY_EXPERTS
+from fp4tune.formats.format import SHARED_BY_EXPERTS
 from fp4tune.formats.layout import STRIP, Layout
-from fp4tune.formats.state import as_tensors, checked_matrix, checked_permutation, split_experts
+from fp4tune.formats.state import as_tensors, checked_matrix, checked_permutation, cut_rows, split_experts
 
 _DEQUANTIZE_CHUNKS = 20  # at least: decoding takes up to three times the memory of a chunk's result
 _CHUNK_ELEMENTS = 1 << 23  # at most
@@ -144,13 +144,10 @@ class QuantizedWeight:
 
     def _rows(self, rows: slice) -> "QuantizedWeight":
         """A copy of some rows of the matrix, or of each matrix of a stack. The slice may have a step."""
-
-        def cut(state: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: tensor[rows] if name in BY_ROW else tensor for name, tensor in state.items()}
-
         if experts := self._layout.experts:
-            return self._from_experts((cut(self._expert_state(each)) for each in range(experts)), experts, self.format)
-        return self._from_state(cut(self.state_dict()), self.format)
+            states = (cut_rows(self._expert_state(each), rows) for each in range(experts))
+            return self._from_experts(states, experts, self.format)
+        return self._from_state(cut_rows(self.state_dict(), rows), self.format)
 
     def _expert(self, expert: int) -> "QuantizedWeight":
         """A copy of one matrix of a stack, as a dense weight."""

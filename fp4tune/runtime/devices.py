@@ -1,11 +1,17 @@
 """The GPUs in this machine, asked of the driver. This imports no torch and creates no context."""
 
+import os
 from functools import cache
 from typing import Any
 
 from fp4tune.codegen.compile import nvrtc_version
 from fp4tune.codegen.target import Target, arch_name
 from fp4tune.errors import CudaError, Fp4tuneError, NoGpuError
+
+
+def cpu_cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def checked(reply: tuple[Any, ...]) -> Any:

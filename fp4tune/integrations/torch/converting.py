@@ -16,7 +16,7 @@ from fp4tune.formats import get_format
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import older_states, stacked_experts
-from fp4tune.integrations.torch.fusing import MLP, QKV, fuse
+from fp4tune.integrations.torch.fusing import SIDE_BY_SIDE, fuse
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.replaceable import is_linear, is_weight_read, matrix_of, packed_linear
 
@@ -27,15 +27,6 @@ _KEPT = re.compile(r"lm_head|gate|router|shared_expert_gate")  # the head, and t
 _ADAPTER = re.compile(r"lora_\w+|(\w+_)?adapters?")
 _TOWER = re.compile(r"(\w+_)?(vision|visual|audio|image)(_\w+)?|(multi_modal|mm)_projector")
 _ASIDE = "adapters and towers"
-# Layers that fp4tune or vLLM runs as one matrix. They are rounded as one, so that they share a global scale.
-_ROUNDED_TOGETHER = (
-    QKV,
-    MLP[:2],
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 _log = logging.getLogger("fp4tune")
 
 
@@ -122,7 +113,7 @@ def packed_bytes(module: nn.Module) -> int:
 def _rounded_layers(model: nn.Module, parent: str, children: list[str], rounded: Rounding) -> dict[str, nn.Module]:
     old = {child: matrix_of(model.get_submodule(joined(parent, child))).detach() for child in children}
     weights: dict[str, QuantizedWeight] = {}
-    for group in _ROUNDED_TOGETHER:
+    for group in SIDE_BY_SIDE:  # rounded as one, so that they share a global scale
         if set(group) <= set(old) and len({(old[name].shape[1], old[name].dtype) for name in group}) == 1:
             whole = rounded(torch.cat([old[name] for name in group]))
             bounds = pairwise((0, *accumulate(len(old[name]) for name in group)))

@@ -14,6 +14,15 @@ from fp4tune.integrations.torch.projections import Projection, Projections, conc
 
 QKV = ("q_proj", "k_proj", "v_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
+# Layers that fp4tune or vLLM runs as one matrix, in the order of their rows.
+SIDE_BY_SIDE = (
+    QKV,
+    MLP[:2],
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 _HOOK_ID = -1  # torch counts its own from 0
 
 

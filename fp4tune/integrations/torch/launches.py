@@ -1,6 +1,7 @@
 """The kernel launches of a model's forward pass, read from its packed modules. `precompile` and `tune` use them."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,28 @@ class Launch:
         n = first.n + sum(each.n for each in others if self.family == "linear")
         shape = (tokens, n, first.k, *((first.experts, self.top) if first.experts else ()))
         return get_family(self.family).problem(shape, dtype=dtype, **shared_variant(self.layers), **self.options)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A problem, and how often one forward pass launches it."""
+
+    problem: Problem
+    layers: tuple[str, ...]  # the last parts of their names, joined by + where they are one launch
+    calls: int
+
+
+def uses_of(labelled: Iterable[tuple[str, Launch]], tokens: Sequence[int], dtype: str) -> list[Use]:
+    """The distinct problems of one forward pass's launches, by token count."""
+    calls, examples = Counter[tuple[str, Problem]](), {}
+    for label, launch in labelled:
+        calls[key := (label, launch.problem(1, dtype))] += 1
+        examples[key] = launch
+    found: dict[Problem, dict[str, int]] = defaultdict(dict)
+    for m in sorted(tokens):
+        for key, count in calls.items():
+            found[examples[key].problem(m, dtype)][key[0]] = count  # token counts that share a problem count once
+    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
 
 
 def launches(model: nn.Module, top: int | None = None) -> Iterator[Launch]:

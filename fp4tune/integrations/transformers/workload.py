@@ -1,9 +1,7 @@
 """The problems that a checkpoint's model launches. The model is built and fused as for loading, but without values."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
@@ -12,9 +10,8 @@ from torch import Tensor, nn
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.locating import Source
 from fp4tune.checkpoints.plan import Plan, plan_checkpoint
-from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.torch.converting import by_parent, install, joined
-from fp4tune.integrations.torch.launches import launches
+from fp4tune.integrations.torch.launches import Launch, Use, launches, uses_of
 from fp4tune.integrations.torch.modules import Linear
 from fp4tune.integrations.torch.projections import PlannedWeight
 from fp4tune.integrations.transformers import loading
@@ -23,32 +20,18 @@ from fp4tune.integrations.transformers.tensor_parallel import shard
 _META = torch.device("meta")
 
 
-@dataclass(frozen=True)
-class Use:
-    """A problem, and how often one forward pass launches it."""
-
-    problem: Problem
-    layers: tuple[str, ...]  # the last parts of their names, joined by + where they are one launch
-    calls: int
-
-
 def workload(source: Source, tokens: Sequence[int], tp: int = 1, dtype: str | None = None) -> list[Use]:
     """The distinct problems of one of `tp` ranks, by token count."""
     checkpoint = Checkpoint(source)
     dtype = dtype or loading.activation_dtype(checkpoint, None, on_gpu=True)
     plan = plan_checkpoint(checkpoint)
     model = _planned_model(checkpoint, plan) or _model_from_names(checkpoint, plan)
-    calls, examples = Counter[tuple[str, Problem]](), {}
-    for launch in (shard(each, checkpoint, tp) for each in launches(model)):
-        leaves = (next(part for part in reversed(name.split(".")) if not part.isdigit()) for name in launch.layers)
-        key = ("+".join(leaves), launch.problem(1, dtype))
-        calls[key] += 1
-        examples[key] = launch
-    found: dict[Problem, dict[str, int]] = defaultdict(dict)
-    for m in sorted(tokens):
-        for key, count in calls.items():
-            found[examples[key].problem(m, dtype)][key[0]] = count  # token counts that share a problem count once
-    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
+    sharded = (shard(each, checkpoint, tp) for each in launches(model))
+    return uses_of(((_label(launch), launch) for launch in sharded), tokens, dtype)
+
+
+def _label(launch: Launch) -> str:
+    return "+".join(next(part for part in reversed(name.split(".")) if not part.isdigit()) for name in launch.layers)
 
 
 def _planned_model(checkpoint: Checkpoint, plan: Plan) -> nn.Module | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.formats.layout import Layout
+from fp4tune.formats.state import cut_rows
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integers import round_up
 from fp4tune.integrations.torch.launches import Launch
@@ -115,10 +116,10 @@ def pack_dense(
         rows, order = slice(edges[first], edges[end]), None
         if g_idx is None:
             unit = schemes.unit_of(scheme.group_size, columns)
-            state = schemes.cut_rows(schemes.read(scheme, name, tensors, columns, unit), rows)
+            state = cut_rows(schemes.read(scheme, name, tensors, columns, unit), rows)
         else:
             whole = schemes.read_act_order(scheme, name, tensors, columns, g_idx[first])
-            state, order = take_columns(schemes.cut_rows(whole, rows), columns)
+            state, order = take_columns(cut_rows(whole, rows), columns)
         states.append(state if factors is None else state | {"global_scale": factors[first]})
         orders.append(order)
     states = schemes.in_one_format(states, before.runs[0].layout if before else None)

@@ -11,6 +11,7 @@ from fp4tune.families.moe.shapes import Description
 from fp4tune.families.packed import shared_variant
 from fp4tune.formats.format import BY_ROW, State
 from fp4tune.formats.layout import Layout
+from fp4tune.formats.state import cut_rows
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.launches import Launch
 from fp4tune.integrations.vllm import schemes
@@ -55,7 +56,7 @@ def pack_experts(
     # One kernel decodes all three stacks, so if down's groups must be made smaller, the others' are too.
     unit = schemes.unit_of(scheme.group_size, arrangement.width)
     w13 = _read_stack(scheme, name, "w13", tensors, Columns.all(arrangement.hidden), unit)
-    states = {role: schemes.cut_rows(w13, rows) for role, rows in arrangement.roles.items()}
+    states = {role: cut_rows(w13, rows) for role, rows in arrangement.roles.items()}
     states["down"] = _read_stack(scheme, name, "w2", tensors, arrangement.width, unit)
     if part := scheme.storage.global_scale:
         factors = [*tensors[f"w13_{part}"].unbind(1), tensors[f"w2_{part}"]]

@@ -15,7 +15,7 @@ from fp4tune.checkpoints.layer import Layer, open_layer
 from fp4tune.checkpoints.readers import READERS
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
-from fp4tune.formats.format import BY_ROW, State
+from fp4tune.formats.format import State
 from fp4tune.formats.layout import Layout
 from fp4tune.integers import ceil_div
 
@@ -190,11 +190,6 @@ def global_scales(scheme: Scheme, name: str, stored: Tensor) -> Tensor:
     if not bool(((factors > 0) & factors.isfinite()).all()):
         raise ValueError(f"a {scheme.storage.global_scale} of {name} is missing, or is not a positive, finite number")
     return factors
-
-
-def cut_rows(state: State, rows: slice) -> State:
-    """Of a matrix, or of each matrix of a stack."""
-    return {name: tensor[..., rows, :] if name in BY_ROW else tensor for name, tensor in state.items()}
 
 
 def in_one_format(states: list[State], before: Layout | None) -> list[State]:

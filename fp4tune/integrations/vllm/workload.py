@@ -1,6 +1,6 @@
 """The problems that vLLM launches for a checkpoint. They follow from the layers' names, so vLLM need not be here."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -12,27 +12,17 @@ from fp4tune.checkpoints.layer import Layer
 from fp4tune.checkpoints.locating import Source
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.checkpoints.stacks import expert_role
-from fp4tune.codegen.problem import Problem
 from fp4tune.formats.layout import Layout
 from fp4tune.integers import ceil_div, round_up
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.fusing import SIDE_BY_SIDE
+from fp4tune.integrations.torch.launches import Launch, Use, uses_of
 from fp4tune.integrations.transformers import tensor_parallel
 from fp4tune.integrations.transformers.loading import activation_dtype
-from fp4tune.integrations.transformers.workload import Use
 from fp4tune.integrations.vllm.act_order import share_of
 from fp4tune.integrations.vllm.schemes import Columns, unit_of
 
 _META = torch.device("meta")
-# The layers of a checkpoint that vLLM makes one layer of, in the order of their rows.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-_FUSED_WITH = {name: names for names in _FUSED for name in names}
+_FUSED_WITH = {name: names for names in SIDE_BY_SIDE for name in names}
 _LEFT_TO_VLLM = ("lm_head", "embed_tokens")
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "relu2"}
 
@@ -43,15 +33,7 @@ def workload(
     """The distinct problems of `tp` ranks, by token count."""
     checkpoint = Checkpoint(source)
     dtype = dtype or activation_dtype(checkpoint, None, on_gpu=True)
-    calls, examples = Counter[tuple[str, Problem]](), {}
-    for label, launch in _launches(checkpoint, tp, expert_parallel):
-        calls[key := (label, launch.problem(1, dtype))] += 1
-        examples[key] = launch
-    found: dict[Problem, dict[str, int]] = defaultdict(dict)
-    for m in sorted(tokens):
-        for key, count in calls.items():
-            found[examples[key].problem(m, dtype)][key[0]] = count
-    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
+    return uses_of(_launches(checkpoint, tp, expert_parallel), tokens, dtype)
 
 
 def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterator[tuple[str, Launch]]:

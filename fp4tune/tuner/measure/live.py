@@ -1,6 +1,5 @@
 """Measuring on a GPU: threads here compile, and a worker process checks and times. This does not import torch."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +25,7 @@ _START_SECONDS = 300.0  # importing torch from a cold network disk can take minu
 
 
 def compile_threads(sharers: int = 1) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = devices.cpu_cores()
     return min(16, max(min(2, cores), cores // sharers - 1))
 
 
