@@ -12,6 +12,16 @@ from fp4tune.families import get_family
 
 HOPPER = Target.for_arch("sm_90a")
 EVEN = {"kernel": "even", "strips": 4, "row_warps": 1, "k_warps": 16, "unroll": 1, "blocks": 1, "equal": 1}
+MMA = {
+    "kernel": "mma",
+    "tokens": 8,
+    "tiles": 2,
+    "k_warps": 16,
+    "unroll": 1,
+    "vector": 16,
+    "cache": "wide",
+    "prefetch": 1,
+}
 RING = {"kernel": "ring", "tokens": 16, "tiles": 2, "row_warps": 1, "k_warps": 8, "stages": 3}
 
 
@@ -26,6 +36,8 @@ def code_loads_before_the_wait(source):
     [
         ("linear", "1x4096x4096", "int4", EVEN, 4),
         ("swiglu", "16x2048x4096", "nvfp4", EVEN, 4),
+        ("linear", "1x4096x4096", "int4", MMA, 4),
+        ("swiglu", "8x2048x4096", "nvfp4", MMA | {"k_warps": 8, "unroll": 2, "prefetch": 0}, 8),
         ("linear", "16x4096x4096", "nvfp4", RING, 8),
     ],
 )

@@ -37,7 +37,7 @@ template <int BYTES> INLINE Bytes<BYTES> load_coherent(const void* p) {
   return v;
 }
 
-#define LOAD_AFTER_WAIT_WITH(HINTS)                                                                                  \
+#define LOAD_ORDERED_WITH(HINTS)                                                                                     \
   if constexpr (BYTES == 16)                                                                                         \
     asm volatile("ld.global" HINTS ".v4.u32 {%0,%1,%2,%3}, [%4];"                                                    \
                  : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) : "l"(p));                     \
@@ -47,14 +47,14 @@ template <int BYTES> INLINE Bytes<BYTES> load_coherent(const void* p) {
   else if constexpr (BYTES == 2) asm volatile("ld.global" HINTS ".u16 %0, [%1];" : "=r"(v.word[0]) : "l"(p));        \
   else asm volatile("ld.global" HINTS ".u8 %0, [%1];" : "=r"(v.word[0]) : "l"(p));
 
-// A coherent load with cache hints. L1 says whether the line stays in that cache. With WIDE, a miss makes L2 fetch
-// 256 bytes.
-template <int BYTES, bool L1 = true, bool WIDE = !L1> INLINE Bytes<BYTES> load_after_wait(const void* p) {
+// A load that ptxas does not move across pdl_wait(), with cache hints. L1 says whether the line stays in that cache.
+// With WIDE, a miss makes L2 fetch 256 bytes.
+template <int BYTES, bool L1 = true, bool WIDE = !L1> INLINE Bytes<BYTES> load_ordered(const void* p) {
   Bytes<BYTES> v;
-  if constexpr (!L1 && WIDE) { LOAD_AFTER_WAIT_WITH(".L1::no_allocate.L2::256B") }
-  else if constexpr (!L1) { LOAD_AFTER_WAIT_WITH(".L1::no_allocate") }
-  else if constexpr (WIDE) { LOAD_AFTER_WAIT_WITH(".L2::256B") }
-  else { LOAD_AFTER_WAIT_WITH("") }
+  if constexpr (!L1 && WIDE) { LOAD_ORDERED_WITH(".L1::no_allocate.L2::256B") }
+  else if constexpr (!L1) { LOAD_ORDERED_WITH(".L1::no_allocate") }
+  else if constexpr (WIDE) { LOAD_ORDERED_WITH(".L2::256B") }
+  else { LOAD_ORDERED_WITH("") }
   return v;
 }
 

@@ -19,7 +19,7 @@ template <int BYTES, bool = true, bool = false> Bytes<BYTES> load(const void* p)
   return load_coherent<BYTES>(p);
 }
 
-template <int BYTES, bool = true, bool = false> Bytes<BYTES> load_after_wait(const void* p) {
+template <int BYTES, bool = true, bool = false> Bytes<BYTES> load_ordered(const void* p) {
   return load_coherent<BYTES>(p);
 }
 
