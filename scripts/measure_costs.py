@@ -37,7 +37,7 @@ FOLDER = Path(__file__).parent / "measurements"
 FEW, SOME, MANY = (1, 1, 1, 1, 2, 4), (8, 16, 16, 16, 32), (32, 64, 64, 64, 128, 256, 512, 1024, 2048)
 TURNS = (
     *(("linear", FEW), ("linear", SOME), ("int4-gemv", FEW), ("linear", MANY), ("moe", (1,))),
-    *(("swiglu", FEW + SOME + MANY), ("nvfp4-gemv", FEW), ("linear", SOME), ("nvfp4-dual-gemm", SOME[:2] + MANY)),
+    *(("swiglu", FEW + SOME + MANY[:5]), ("nvfp4-gemv", FEW), ("linear", SOME), ("nvfp4-dual-gemm", SOME[:2] + MANY)),
     *(("linear", FEW), ("moe", (2, 4, 8, 16, 16, 32, 64, 128, 256, 512, 1024)), ("linear", MANY)),
 )
 # The ranges of the rows, of k and of the number of weights: mostly large layers, and then small, flat and tall ones.

@@ -10,6 +10,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.families.gemv import Division
 
 LATENCY = 0.6  # microseconds that a load from memory takes
+BLOCK_START = 0.0014  # microseconds from the start of one block to that of the next, with PDL
 SM_INTAKE = 40  # bytes that one SM can take from the L2 in a cycle
 
 
@@ -88,5 +89,6 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "activations": busiest * stream.x_bytes / SM_INTAKE * cycle,
         },
         "issue": {name: issue * k_iters * count for name, count in stream.instructions.items()},
+        "starts": {"overlapped_blocks": BLOCK_START * blocks * launch.overlap},
         "latency": {"loads": waves * round_trips * LATENCY, "arithmetic": 2 * waves * k_iters * iteration},
     }

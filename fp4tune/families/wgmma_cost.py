@@ -1,5 +1,6 @@
 """The work of the wgmma main loop, for the cost models of the kernels that are built on it."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -96,11 +97,15 @@ class DenseWgmmaCost(KernelCost[W]):
                 tiles, split = self.kernel.tiles(problem, config), config["split"]
                 if self.kernel.illegal(problem, target, config) or tiles * (split - 1) > 3 * target.sms:
                     continue
-                yield config
-                if tokens > 64:
-                    yield config | {"stages": 5, "weight_stages": 3}
-                if split == 1 and tiles > target.sms:
-                    yield config | {"persistent": 1}
-                    yield config | {"persistent": 1, "weight_stages": config["weight_stages"] + 1}
-                if split == 1 and tokens >= 128:
-                    yield config | {"persistent": int(tiles > target.sms), "multicast": 2}
+                for each in (config, *self._deepest(problem, target, config)):
+                    yield each
+                    if split == 1 and tiles > target.sms:
+                        yield each | {"persistent": 1}
+                    if split == 1 and tokens >= 128:
+                        yield each | {"persistent": int(tiles > target.sms), "multicast": 2}
+
+    def _deepest(self, problem: Problem, target: Target, config: dict[str, Any]) -> list[dict[str, Any]]:
+        """The config with the deepest pipelines that fit, if they are deeper than its own."""
+        deeper = (config | {"stages": stages, "weight_stages": 3} for stages in (6, 5, 4))
+        fitting = (each for each in deeper if self.kernel.shared_bytes(problem, each) <= target.shared_bytes)
+        return [each for each in itertools.islice(fitting, 1) if each != config]

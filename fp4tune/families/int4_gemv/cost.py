@@ -72,5 +72,11 @@ class EvenCost(KernelCost[EvenKernel]):
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
         values, pdl = {knob.name: knob.values for knob in self.kernel.knobs}, int(target.has("pdl"))
-        configs = self.combinations(**values | {"wide": (1,), "overlap": (pdl,), "warm": range(1 + pdl)})
-        return (config for config in configs if not self.kernel.wasteful(problem, target, config))
+        for config in self.combinations(**values | {"wide": (1,), "overlap": (pdl,), "warm": (0,)}):
+            if not self.kernel.wasteful(problem, target, config):
+                yield config | {"wide": int(self._has_whole_pieces(problem, config))}
+
+    def _has_whole_pieces(self, problem: Problem, config: Config) -> bool:
+        """Whether a block's part of a row, in one iteration, is made of pieces of 256 bytes."""
+        warps = self.kernel.warps(problem, config)
+        return warps == _k_tiles(problem) or (warps % 2 == 0 and problem["k"] % 512 == 0)

@@ -1,22 +1,20 @@
 """`linear` and `swiglu` for a few dozen tokens on Hopper, with the rows and k divided evenly among the SMs."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp4tune.codegen.cost import SERIAL, KernelCost, Work
 from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel, TmaDescriptor
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import wgmma
 from fp4tune.families.linear.kernels import OVERLAP
-from fp4tune.families.packed import layout_of, scales_late
+from fp4tune.families.packed import layout_of
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS
 from fp4tune.integers import ceil_div, round_up
 
 # How many clusters of each size an H100 or H200 with 132 SMs runs at once. A cluster cannot span two GPCs.
 _CLUSTERS_ON_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22}
-# The default stages of activations and of weights, by groups and k_groups.
-_DEPTHS = {(1, 1): (10, 4), (2, 1): (6, 3), (3, 1): (5, 3), (1, 2): (4, 3)}
+TOKENS = Knob("tokens", (16, 32, 64, 128), wgmma.TOKENS.doc)
+SPLIT = Knob("split", tuple(_CLUSTERS_ON_132_SMS), "split-K: blocks in a cluster, which divide the k of its rows")
 
 
 class Division(NamedTuple):
@@ -30,10 +28,10 @@ class BalancedKernel(TemplateKernel):
     name = "balanced"
     template = "linear/balanced.cu.j2"
     knobs = (
-        Knob("tokens", (32, 64, 128), wgmma.TOKENS.doc),
+        TOKENS,
         wgmma.GROUPS,
         Knob("k_groups", (1, 2), "consumer warpgroups that share the same rows and divide their k"),
-        Knob("split", tuple(_CLUSTERS_ON_132_SMS), "split-K: blocks in a cluster, which divide the k of its rows"),
+        SPLIT,
         Knob("stages", (3, 4, 5, 6, 10), "pipeline stages of activations, each of a k-tile of 128"),
         Knob("weight_stages", (2, 3, 4), "pipeline stages of weights, each of two k-tiles"),
         OVERLAP,
@@ -63,7 +61,7 @@ class BalancedKernel(TemplateKernel):
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if reason := wgmma.unavailable(problem, target):
             return reason
-        if problem["m"] < 32 or problem["m"] <= FEW_TOKENS < config["tokens"]:
+        if problem["m"] < 16 or problem["m"] <= FEW_TOKENS < config["tokens"]:
             return "the tile is wider than the problem has tokens"
         if config["groups"] > 1 and config["k_groups"] > 1:
             return "a block's warpgroups divide either the rows or k"
@@ -76,7 +74,7 @@ class BalancedKernel(TemplateKernel):
         return None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if not 32 <= problem["m"] <= 128 or config["tokens"] != problem["m"]:
+        if config["tokens"] != problem["m"]:
             return "the tile does not match the problem's tokens"
         division = self.divide(problem, target, config)
         if ceil_div(division.row_tiles, division.passes) < config["groups"]:
@@ -96,52 +94,3 @@ class BalancedKernel(TemplateKernel):
         shared = max(self.shared_bytes(problem, config), target.shared_bytes // 2 + 1024)
         x = TmaDescriptor("x", "tokens", problem["k"], config["tokens"])
         return Schedule((Launch("linear", grid, threads, shared, config["split"], bool(config["overlap"]), x),))
-
-
-class BalancedCost(KernelCost[BalancedKernel]):
-    """The amounts are read off an H100's timings at 64 tokens, so their constants are close to 1 without a fit."""
-
-    def work(self, problem: Problem, target: Target, config: Config) -> list[Work]:
-        division, tokens = self.kernel.divide(problem, target, config), config["tokens"]
-        warpgroups, senders = config["groups"] * config["k_groups"], config["split"] * config["k_groups"] - 1
-        k_tiles = division.row_tiles * config["k_groups"] * division.k_tiles  # that the busiest SM multiplies
-        cheap = scales_late(problem)  # which takes fewer instructions to decode
-        in_flight = (config["stages"] - 2) * config["k_groups"]
-        serial = {
-            "launch": 1.0,
-            "no_overlap": 0.5 * (not config["overlap"]),
-            "epilogue": 0.65 * warpgroups * tokens / 64,
-            "split_sums": 0.3 * division.passes * senders * tokens / 64,
-            "later_passes": 1.2 * (division.passes - 1),
-            "few_stages": 0.02 * division.passes * division.k_tiles * max(0, 3 - in_flight),
-            "two_weight_stages": 0.02 * k_tiles * (config["weight_stages"] == 2),
-        }
-        issue = {
-            "mma": k_tiles * 0.08 * tokens / 64,
-            "decode": k_tiles * (0.081 if cheap else 0.098),
-            "bubbles": division.passes * division.k_tiles * (0.105 if cheap else 0.13),
-        }
-        return [{SERIAL: serial, "issue": issue}]
-
-    def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
-        """Each division, with the pipelines that suit it. A short k does not repay the kernel's slower start."""
-        if not _is_measured(problem):
-            return
-        for (groups, k_groups), (stages, weight_stages) in _DEPTHS.items():
-            for split in (1, 2, 3, 4):
-                knobs = {"tokens": 64, "groups": groups, "k_groups": k_groups, "split": split}
-                knobs |= {"stages": stages, "weight_stages": weight_stages, "overlap": 1}
-                config = {"kernel": self.kernel.name, **knobs}
-                if self.kernel.illegal(problem, target, config) or self.kernel.wasteful(problem, target, config):
-                    continue
-                long = self.kernel.divide(problem, target, config).k_tiles * k_groups >= 16
-                if long and self.kernel.shared_bytes(problem, config) <= target.shared_bytes:
-                    yield config
-
-
-def _is_measured(problem: Problem) -> bool:
-    """Whether this kernel has been timed beside the wgmma main loop on such a problem. Only then is it a default."""
-    layout = layout_of(problem)
-    plain = (layout.format, layout.group_size, layout.zero_points) in (("int4", 128, False), ("nvfp4", 16, False))
-    usual = plain and problem.family == "linear" and problem.option("dtype") == "bfloat16"
-    return usual and problem["m"] == 64 and problem["n"] * problem["k"] >= 1 << 24

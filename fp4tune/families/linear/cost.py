@@ -1,4 +1,4 @@
-"""The cost models of the kernels of `linear` and `swiglu`."""
+"""The cost models of the kernels of `linear` and `swiglu` for few tokens."""
 
 import itertools
 import math
@@ -9,18 +9,15 @@ from fp4tune.codegen.cost import SERIAL, KernelCost, Work
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families import gemm, gemm_cost, gemv, gemv_cost, wgmma, wgmma_cost
+from fp4tune.families import gemv, gemv_cost, wgmma
 from fp4tune.families.linear import mma_gemm
 from fp4tune.families.linear.even import MOST_TOKENS, EvenKernel
 from fp4tune.families.linear.kernels import FewTokensKernel, MmaKernel, RingKernel
-from fp4tune.families.linear.many_tokens import WgmmaKernel
-from fp4tune.families.linear.mma_gemm import GemmKernel
 from fp4tune.families.packed import format_of, layout_of
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS, STRIP
 from fp4tune.integers import ceil_div
 
 F = TypeVar("F", bound=FewTokensKernel)
-_MOST_WORKSPACE = 400 << 10  # bytes for each SM that the split-K of a default `gemm` may take
 
 
 def decoder_of(problem: Problem) -> str:
@@ -223,55 +220,3 @@ class EvenCost(KernelCost[EvenKernel]):
         strips, warps = self.kernel.shares(problem, target, config).strips, self.kernel.warps(problem, config)
         most = 512 // ceil_div(warps * config["blocks"], 4) // 8 * 8
         return most - self.kernel.registers(problem, strips, config["unroll"])
-
-
-class WgmmaCost(wgmma_cost.DenseWgmmaCost[WgmmaKernel]):
-    def work(self, problem: Problem, target: Target, config: Config) -> list[Work]:
-        gemm = wgmma_cost.Gemm(
-            tiles=self.kernel.tiles(problem, config),
-            tokens=config["tokens"],
-            k=problem["k"],
-            nbytes=layout_of(problem).nbytes * (1 + self.kernel.gated),
-            shared_bytes=self.kernel.shared_bytes(problem, config),
-            decoder=decoder_of(problem),
-            overlap=config["overlap"],
-        )
-        return [wgmma_cost.work(target, config, gemm)]
-
-    def shortlist(self, problem: Problem, target: Target) -> Iterable[Config]:
-        return self.tilings(problem, target, overlap=(1,)) if problem["m"] >= 16 else ()
-
-
-class GemmCost(KernelCost[GemmKernel]):
-    def work(self, problem: Problem, target: Target, config: Config) -> list[Work]:
-        layout, split, m = layout_of(problem), config["split"], problem["m"]
-        wave, waves, rest = self.kernel.division(problem, target, config)
-        whole, last = waves * wave // target.sms, ceil_div(rest * split, target.sms)  # blocks on the busiest SM
-        k_tiles = whole * layout.k_tiles + last * ceil_div(layout.k_tiles, split)
-        load = gemm_cost.Load(whole + last, k_tiles, layout.nbytes * self.kernel.matrices)
-        work = gemm_cost.work(problem, target, config, load)
-        sums = rest * split * min(m, config["tokens"]) * gemm.rows(config) * (split > 1)
-        work[SERIAL]["second_launch"] = 2.0 * (split > 1)
-        work[SERIAL]["split_sums"] = 4e-3 * sums / (target.sms * gemv_cost.SM_INTAKE * target.speeds.clock)
-        return [work]
-
-    def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
-        if not mma_gemm.is_fastest(problem, target):
-            return
-        widths = (int(tokens) for tokens in gemm.TOKENS.values if mma_gemm.suits(problem["m"], int(tokens)))
-        for tokens, (tiles, row_warps, k_warps) in itertools.product(widths, gemm.WARP_SHAPES):
-            shape = {"tokens": tokens, "tiles": tiles, "row_warps": row_warps, "k_warps": k_warps}
-            if gemm.illegal(problem, shape) or gemm.rows(shape) < min(tokens, 128):  # x would outweigh the weights
-                continue
-            for stages in gemm.useful_stages(problem, target, shape):
-                config = {"kernel": self.kernel.name, **shape, "stages": stages}
-                for split in self._splits(problem, target, config):
-                    yield config | {"split": split, "overlap": int(target.has("pdl"))}
-
-    def _splits(self, problem: Problem, target: Target, config: Config) -> list[int]:
-        """No split, and the one that fills the last wave best at a price for each part."""
-        k_tiles, (wave, _, rest) = layout_of(problem).k_tiles, self.kernel.division(problem, target, config)
-        waves = _MOST_WORKSPACE * target.sms // (4 * config["tokens"] * gemm.rows(config) * wave)
-        most = min(k_tiles / 3, waves * wave / max(1, rest))
-        splits = (split for split in map(int, mma_gemm.SPLIT.values) if split <= max(1, most))
-        return sorted({1, min(splits, key=lambda split: ceil_div(rest * split, target.sms) * (k_tiles / split + 4))})

@@ -14,9 +14,9 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.linear import cost, mma_gemm, overruling
+from fp4tune.families.linear import cost, many_tokens_cost, mma_gemm, overruling
 from fp4tune.families.linear import extremes as linear_extremes
-from fp4tune.families.linear.balanced import BalancedCost, BalancedKernel
+from fp4tune.families.linear.balanced import BalancedKernel
 from fp4tune.families.linear.even import EvenKernel
 from fp4tune.families.linear.kernels import MmaKernel, RingKernel
 from fp4tune.families.linear.many_tokens import WgmmaKernel
@@ -41,14 +41,14 @@ class DenseFamily(PackedFamily):
         gated = len(self.matrices) == 2
         self._mma, self._ring, self._wgmma = MmaKernel(gated=gated), RingKernel(gated=gated), WgmmaKernel(gated=gated)
         self._even, self._gemm = EvenKernel(gated=gated), mma_gemm.GemmKernel(gated=gated)
-        self._balanced = BalancedCost(BalancedKernel(gated=gated))
+        self._balanced = many_tokens_cost.BalancedCost(BalancedKernel(gated=gated))
         self.kernels = (self._mma, self._ring, self._wgmma, self._even, self._gemm, self._balanced.kernel)
         self.costs = (
             cost.MmaCost(self._mma),
             cost.RingCost(self._ring),
-            cost.WgmmaCost(self._wgmma),
+            many_tokens_cost.WgmmaCost(self._wgmma),
             cost.EvenCost(self._even),
-            cost.GemmCost(self._gemm),
+            many_tokens_cost.GemmCost(self._gemm),
             self._balanced,
         )
 

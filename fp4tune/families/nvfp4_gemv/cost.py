@@ -40,8 +40,8 @@ class DotCost(KernelCost[DotKernel]):
                 row_warps={1: (2, 4), 2: (1, 2)}.get(int(k_warps), (1,)),
                 k_warps=(k_warps,),
                 unroll=(1, 2),
-                vector=(widest,),
-                cache=("bypass",),
+                vector=(16, 8) if widest == 16 and problem["k"] <= 4096 else (widest,),  # 8 pads a short row less
+                cache=("bypass", "wide") if int(k_warps) >= 8 else ("bypass",),
                 prefetch=(0, 1),
                 split=gemv.SPLIT.values,
                 decode=("table",),
