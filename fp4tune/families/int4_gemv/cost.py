@@ -72,7 +72,7 @@ class EvenCost(KernelCost[EvenKernel]):
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
         values, pdl = {knob.name: knob.values for knob in self.kernel.knobs}, int(target.has("pdl"))
-        for config in self.combinations(**values | {"wide": (1,), "overlap": (pdl,), "warm": (0,)}):
+        for config in self.combinations(**values | {"wide": (1,), "overlap": (pdl,), "warm": range(1 + pdl)}):
             if not self.kernel.wasteful(problem, target, config):
                 yield config | {"wide": int(self._has_whole_pieces(problem, config))}
 
