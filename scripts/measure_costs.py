@@ -177,6 +177,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the number of the first problem to draw")
     parser.add_argument("--configs", type=int, default=20, help="for each problem")
     parser.add_argument("--family", action="append", help="only this one; it may be repeated")
+    parser.add_argument("--least-tokens", type=int, default=1, help="skip the problems that have fewer")
     parser.add_argument("--most-tokens", type=int, default=1 << 30, help="skip the problems that have more")
     parser.add_argument("--arch", help="time the configs of this older architecture, such as sm_80")
     parser.add_argument("--folder", type=Path, default=FOLDER)
@@ -192,7 +193,7 @@ def main() -> None:
             problem
             for problem in map(draw_problem, range(arguments.first, arguments.first + arguments.problems))
             if problem.family in (arguments.family or [problem.family]) and matrix_of(problem) not in excluded
-            if "n" not in dict(problem.dims) or problem["m"] <= arguments.most_tokens
+            if "n" not in dict(problem.dims) or arguments.least_tokens <= problem["m"] <= arguments.most_tokens
             if problem not in recording.sweeps or not recording.sweeps[problem].is_fresh(problem, target)
         )
         for problem, builds in compiled(pool, problems, target, arguments.configs):
