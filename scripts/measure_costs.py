@@ -97,10 +97,10 @@ def matrix_of(problem: Problem) -> tuple[int, int]:
 
 
 def draw_configs(problem: Problem, target: Target, count: int, near: float = NEAR) -> list[Config]:
-    """The rules' choice, the best that the model sees, more that it rates well, and some a step from those."""
+    """The default, the best that the model sees, more that it rates well, and some a step from those."""
     family, generator = get_family(problem.family), random.Random(str(problem))
     ranked = list(family.ranked(problem, target))
-    chosen = [getattr(family, "by_rule", family.default)(problem, target), *(config for _, config in ranked[:3])]
+    chosen = [family.default(problem, target), *(config for _, config in ranked[:3])]
     for kernel in family.kernels:
         chosen += [config for us, config in ranked if config["kernel"] == kernel.name and us < 1.5 * ranked[0][0]][:2]
     # The default's kernel is drawn as if it were the best, in case the model is wrong about it.

@@ -50,11 +50,6 @@ def cannot_overlap(target: Target, config: Config) -> str | None:
     )
 
 
-def overlap_pays(blocks: int, nbytes: float, target: Target) -> bool:
-    """Whether PDL shortens a GEMV. It hides about a microsecond, but blocks then start no faster than one in 1.4 ns."""
-    return target.has("pdl") and 1.4 * blocks <= 1100 + nbytes / (target.sms * target.speeds.sm_bandwidth)
-
-
 def wasteful(k_tiles: int, row_blocks: int, target: Target, config: Config) -> str | None:
     division = divide(k_tiles, config)
     if division.warps <= config["k_warps"] // 2:

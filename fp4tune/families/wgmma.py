@@ -124,28 +124,3 @@ class WgmmaKernel(TemplateKernel):
         ):
             return "the two pipelines are out of proportion"
         return None
-
-    def estimate(self, problem: Problem, target: Target, config: Config) -> float:
-        """A rough time in cycles, good enough to choose a default tile and split."""
-        tokens, groups, split = config["tokens"], config["groups"], config["split"]
-        waves = ceil_div(self.tiles(problem, config) * split, target.usable_sms(split))
-        # A k-block takes the longest of: wgmma plus decoding, the L2's delivery of x, and one warpgroup's latencies.
-        weights = 290 if config.get("vector") == 8 else 145  # narrow copies take issue slots from the decoding warps
-        k_block = max((2 * tokens + weights) * groups, 3.2 * tokens, 2 * tokens + 240)
-        finish = 500 + 6 * tokens * groups + 60 * split + (430 + 5 * tokens * groups) * (split > 1)
-        finish += 15 * tokens * groups * (split > 2 and tokens > 64)  # a large inbox must wait for the stages' room
-        finish += 65 * (split == 3)  # a split in three leaves the whole epilogue to one block
-        return waves * (ceil_div(ceil_div(problem["k"], 256), split) * 4 * k_block + finish)
-
-    def default(self, problem: Problem, target: Target, **others: int) -> Config:
-        def configure(tokens: int, groups: int, split: int) -> Config:
-            config = {"kernel": self.name, "tokens": tokens, "groups": groups, "stages": 0}
-            config |= {"weight_stages": 2 if tokens > 64 else 3, "unroll": 4, "multicast": 1, "split": split}
-            config |= {"persistent": int(split == 1 and self.tiles(problem, config) > target.sms), **others}
-            config["multicast"] = 2 if config["persistent"] and tokens > 128 else 1
-            roomy = (config | {"stages": stages} for stages in (4, 3, 2))
-            return next((each for each in roomy if self.shared_bytes(problem, each) <= target.shared_bytes), {})
-
-        configs = [configure(int(t), g, s) for t in TOKENS.values for g in (1, 2, 3) for s in (1, 2, 3, 4, 8)]
-        legal = (config for config in configs if config and not self.illegal(problem, target, config))
-        return min(legal, key=lambda config: self.estimate(problem, target, config))

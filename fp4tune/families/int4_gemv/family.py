@@ -57,7 +57,7 @@ class Int4Gemv(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        return self._even.default(problem, target) or self._kernel.default(problem, target)
+        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"]

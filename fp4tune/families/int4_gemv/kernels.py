@@ -1,8 +1,7 @@
-"""The kernels of the INT4 GEMV: their knobs, limits, launches and defaults."""
+"""The kernels of the INT4 GEMV: their knobs, limits and launches."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -64,34 +63,6 @@ class MmaKernel(TemplateKernel):
         whole = Launch("int4_gemv", (_row_blocks(problem, config), 1, 1), threads, overlap=bool(config["overlap"]))
         return gemv.schedule(whole, config["rows"], problem["m"], target, config)
 
-    def default(self, problem: Problem, target: Target) -> Config:
-        """A small matrix gets many warps with few loads each. A large one gets a single wave of looping blocks."""
-        k_tiles, rows_per_sm = _k_tiles(problem), problem["m"] / target.sms
-        small = rows_per_sm < 16 or (rows_per_sm < 40 and rows_per_sm * k_tiles < 512)
-        # Long rows that start inside a group are read faster by blocks of few rows, with no prefetch.
-        unaligned_k = problem["k"] % GROUP > 0 and k_tiles > 28 and rows_per_sm < 64
-        rows = 32 if k_tiles <= 2 and rows_per_sm > 400 else 8 if small or unaligned_k else 16
-        waves = _row_blocks(problem, {"rows": rows}) / target.sms
-        k_warps = gemv.at_least(k_tiles, gemv.K_WARPS)
-        if k_tiles > 6:
-            warps = (24 if small else 32) if unaligned_k else 48 if small else 16  # on each SM
-            k_warps = min(k_warps, gemv.at_most(max(2, warps / waves), gemv.K_WARPS))
-        split = gemv.at_most(min(1.5 / waves, k_tiles / 6, max(gemv.LARGEST_CLUSTER, k_tiles / 32)), gemv.SPLIT)
-        k_iters = k_tiles / (k_warps * split)
-        prefetch = k_iters > (3 if waves * split > 0.1 else 1) if small else k_iters > 1 and not unaligned_k
-        blocks = _row_blocks(problem, {"rows": rows}) * split
-        return {
-            "kernel": "mma",
-            "rows": rows,
-            "k_warps": k_warps,
-            "unroll": 1,
-            "vector": 16,
-            "cache": "wide",
-            "prefetch": int(prefetch),
-            "split": split,
-            "overlap": int(gemv.overlap_pays(blocks, problem["m"] * problem["k"] * 17 / 32, target)),
-        }
-
 
 class EvenKernel(TemplateKernel):
     """Its many block sizes let the rows divide evenly among the SMs. It has no split-K."""
@@ -137,43 +108,3 @@ class EvenKernel(TemplateKernel):
         warps, grid = self.warps(problem, config), (_row_blocks(problem, config), 1, 1)
         launch = Launch("int4_gemv", grid, 32 * warps, warps * _STAGED_X_BYTES, overlap=bool(config["overlap"]))
         return Schedule((launch,))
-
-    def default(self, problem: Problem, target: Target) -> Config | None:
-        """A config whose blocks keep every SM busy to the end, or None. Other configs are slower than `mma`."""
-        if not target.has("pdl") or not gemv.is_large(problem["m"] * problem["k"], target) or _k_tiles(problem) < 6:
-            return None
-        config = self._many_waves(problem, target) or self._one_wave(problem, target)
-        return None if not config or self.illegal(problem, target, config) else config
-
-    def _many_waves(self, problem: Problem, target: Target) -> Config | None:
-        """Blocks of one or two iterations, which are so short that a last wave that is partly empty costs little."""
-        k_tiles = _k_tiles(problem)
-        at_once = k_tiles <= 14 and 32 % k_tiles <= 6  # such blocks leave few of an SM's 32 warps unused
-        config = self._config(problem, 16, k_tiles if at_once else ceil_div(k_tiles, 2))
-        least = 2.2 if _period(problem) == 1 else 1.9  # `mma` is slower on rows that start inside a group
-        return config if k_tiles <= 32 and self._waves(problem, target, config) >= least else None
-
-    def _one_wave(self, problem: Problem, target: Target) -> Config | None:
-        """Blocks that all run at once and fill the SMs, with as many warps as possible."""
-        if _period(problem) > 1:
-            return None
-        for most, rows in itertools.product((32, 20, 16, 12, 10, 8, 6, 4), (16, 20, 24)):
-            config = self._config(problem, rows, most)
-            warps = self.warps(problem, config)
-            # In a longer loop, `mma` with its double buffering multiplies 16 rows faster.
-            suits = warps >= 4 and (rows > 16 or _k_tiles(problem) <= 3 * warps)
-            if suits and 0.95 <= self._waves(problem, target, config) <= 1:
-                return config
-        return None
-
-    def _config(self, problem: Problem, rows: int, warps: int) -> Config:
-        """The config whose blocks need no more iterations than with this many warps."""
-        config = {"kernel": "even", "rows": rows, "k_warps": gemv.at_least(warps, _EVEN_K_WARPS)}
-        used = self.warps(problem, config)
-        # Fetching 256 bytes loses where a block's part of a row, in one iteration, is not made of such pieces.
-        wide = used == _k_tiles(problem) or (used % 2 == 0 and problem["k"] % 512 == 0)
-        return config | {"k_warps": gemv.at_least(used, _EVEN_K_WARPS), "wide": int(wide), "overlap": 1, "warm": 0}
-
-    def _waves(self, problem: Problem, target: Target, config: Config) -> float:
-        resident = self.warps_per_sm(config) // self.warps(problem, config)
-        return _row_blocks(problem, config) / (resident * target.sms) if resident else math.inf

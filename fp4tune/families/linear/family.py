@@ -14,8 +14,7 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.linear import cost, many_tokens_cost, mma_gemm, overruling
-from fp4tune.families.linear import extremes as linear_extremes
+from fp4tune.families.linear import cost, many_tokens_cost, mma_gemm
 from fp4tune.families.linear.balanced import BalancedKernel
 from fp4tune.families.linear.even import EvenKernel
 from fp4tune.families.linear.kernels import MmaKernel, RingKernel
@@ -39,18 +38,15 @@ class DenseFamily(PackedFamily):
 
     def __init__(self) -> None:
         gated = len(self.matrices) == 2
-        self._mma, self._ring, self._wgmma = MmaKernel(gated=gated), RingKernel(gated=gated), WgmmaKernel(gated=gated)
-        self._even, self._gemm = EvenKernel(gated=gated), mma_gemm.GemmKernel(gated=gated)
-        self._balanced = many_tokens_cost.BalancedCost(BalancedKernel(gated=gated))
-        self.kernels = (self._mma, self._ring, self._wgmma, self._even, self._gemm, self._balanced.kernel)
         self.costs = (
-            cost.MmaCost(self._mma),
-            cost.RingCost(self._ring),
-            many_tokens_cost.WgmmaCost(self._wgmma),
-            cost.EvenCost(self._even),
-            many_tokens_cost.GemmCost(self._gemm),
-            self._balanced,
+            cost.MmaCost(MmaKernel(gated=gated)),
+            cost.RingCost(RingKernel(gated=gated)),
+            many_tokens_cost.WgmmaCost(WgmmaKernel(gated=gated)),
+            cost.EvenCost(EvenKernel(gated=gated)),
+            many_tokens_cost.GemmCost(mma_gemm.GemmKernel(gated=gated)),
+            many_tokens_cost.BalancedCost(BalancedKernel(gated=gated)),
         )
+        self.kernels = tuple(each.kernel for each in self.costs)
 
     @abstractmethod
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected: ...
@@ -66,23 +62,7 @@ class DenseFamily(PackedFamily):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        return overruling.default(self, problem, target, self.by_rule(problem, target))
-
-    def by_rule(self, problem: Problem, target: Target) -> Config:
-        if mma_gemm.is_fastest(problem, target):
-            return next(self.ranked(problem, target))[1]
-        if target.has("wgmma") and (config := linear_extremes.default(self._mma, self._ring, problem, target)):
-            return config
-        tokens, layout, share = problem["m"], layout_of(problem), self._mma.share(problem, target)
-        # wgmma does badly on a few long rows, which give each SM one warpgroup, and well on many short ones.
-        long = share.split > 8 or (self._mma.tiles(problem) <= 2 * target.sms and layout.k_tiles >= 28 * share.split)
-        short = layout.k_tiles <= 8 and share.tiles > 16
-        can_wgmma = target.has("wgmma") and layout.scale_range == "narrow"
-        if can_wgmma and tokens > (32 if long else 8 if short else 16):
-            configs = (self._wgmma.default(problem, target, overlap=1), *self._balanced.shortlist(problem, target))
-            return min(configs, key=lambda config: self.estimate(problem, target, config) or 0)
-        staged = tokens > 4 and share.tiles > 1 and layout.k_tiles > 4
-        return (self._ring if staged else self._mma).default(problem, target)
+        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * len(self.matrices) * problem["m"] * problem["n"] * problem["k"]

@@ -3,13 +3,12 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemv, wgmma
-from fp4tune.families.packed import format_of, layout_of
+from fp4tune.families.packed import layout_of
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS
 from fp4tune.integers import ceil_div, round_up
 
@@ -17,13 +16,6 @@ OVERLAP = Knob("overlap", (0, 1), "programmatic dependent launch (PDL): fetch we
 _TOKENS = Knob("tokens", (8, 16, 32, 64), "most tokens in a block")
 _TILES = Knob("tiles", (1, 2, 3, 4), "tiles of 16 rows of weights for each warp")
 _SPLIT = replace(gemv.SPLIT, values=(1, 2, 4, 8, 16))
-
-
-class Share(NamedTuple):
-    """What one SM takes: so many tiles, over one of `split` parts of k."""
-
-    tiles: int
-    split: int
 
 
 class FewTokensKernel(TemplateKernel):
@@ -77,28 +69,6 @@ class FewTokensKernel(TemplateKernel):
         whole = Launch("linear", grid, threads, shared, overlap=bool(config["overlap"]))
         return gemv.schedule(whole, tokens * rows, problem["m"] * problem["n"], target, config, 1 + self.gated)
 
-    def share(self, problem: Problem, target: Target) -> Share:
-        """The division of the weights that gives the busiest SM least to load, at a price for each split."""
-        k_tiles, tokens = layout_of(problem).k_tiles, min(problem["m"], 16)
-        tiles = self.tiles(problem) * ceil_div(problem["m"], 64)
-        shares = [
-            Share(ceil_div(tiles, max(1, target.usable_sms(split) // split)), split)
-            for split in (1, 2, 4, 8, 16)
-            if split == 1 or k_tiles >= (10 if gemv.can_cluster(target, split) else 16) * split
-        ]
-        # A k-tile of 16 tokens takes about as long to load as a k-tile of 16 rows of weights.
-        return min(shares, key=lambda each: (each.tiles + tokens / 16) / each.split * (1 + math.log2(each.split) / 6))
-
-    def fitted(self, problem: Problem, target: Target, **knobs: object) -> Config:
-        """A config with these knobs, and only the warps that k and memory allow."""
-        config: dict[str, Any] = {"tokens": min(max(problem["m"], 8), 64), "overlap": int(target.has("pdl"))}
-        config |= knobs
-        loads = ceil_div(layout_of(problem).k_tiles, config.get("unroll", 1) * config["split"])
-        config["k_warps"] = min(config["k_warps"], gemv.at_least(loads, gemv.K_WARPS))
-        while self.schedule(problem, target, config).launches[0].shared_bytes > target.shared_bytes:
-            config["k_warps"] //= 2
-        return {"kernel": self.name} | {knob.name: config[knob.name] for knob in self.knobs}
-
 
 class MmaKernel(FewTokensKernel):
     name = "mma"
@@ -127,33 +97,6 @@ class MmaKernel(FewTokensKernel):
         if gemv.is_large(problem["n"] * problem["k"], target) and (config["vector"] < 16 or config["cache"] == "plain"):
             return "a matrix this large needs the widest loads"
         return super().wasteful(problem, target, config)
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        knobs = (self._light if problem["m"] <= 4 else self._heavy)(problem, target)
-        return self.fitted(problem, target, vector=16, cache="wide", **knobs)
-
-    def _light(self, problem: Problem, target: Target) -> dict[str, int]:
-        """Blocks of one tile, several of which fit on an SM."""
-        tiles, split = self.share(problem, target)
-        k_tiles = ceil_div(layout_of(problem).k_tiles, split)
-        k_warps = 16 if self.tiles(problem) <= (2 if split > 1 else 2.6) * target.sms else 8
-        long = k_tiles > 8 * k_warps
-        unroll = 2 if not long and k_tiles > (4 if tiles > 4 else k_warps) else 1
-        if tiles == 1 and split > 1 and k_tiles > 32 and gemv.can_cluster(target, 2 * split):
-            split, unroll = 2 * split, 1  # two blocks on each SM hide one another's waits
-        return {"tiles": 1, "k_warps": k_warps, "unroll": unroll, "prefetch": int(long), "split": split}
-
-    def _heavy(self, problem: Problem, target: Target) -> dict[str, int]:
-        """Blocks that each take an SM's whole share, if they can."""
-        m, (tiles, split) = problem["m"], self.share(problem, target)
-        if tiles > 2:  # a split would only add blocks
-            tiles, split = ceil_div(self.tiles(problem), target.sms), 1
-        k_tiles, k_warps = ceil_div(layout_of(problem).k_tiles, split), 16 if m <= (32 if tiles == 1 else 16) else 8
-        # Scaling after the mma takes a second set of accumulators, so ptxas has no registers to overlap iterations.
-        scales_late = format_of(problem).rounds_scaled_weights
-        prefetch = 2 if scales_late and k_tiles > 2 * k_warps else int(k_tiles > k_warps)
-        tiles = 3 if tiles == 3 and m <= 16 else min(2, tiles)
-        return {"tiles": tiles, "k_warps": k_warps, "unroll": 1, "prefetch": prefetch, "split": split}
 
 
 class RingKernel(FewTokensKernel):
@@ -184,16 +127,3 @@ class RingKernel(FewTokensKernel):
         if config["tiles"] * config["row_warps"] * config["k_warps"] > 32:
             return "the block would take too many registers"
         return super().wasteful(problem, target, config)
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        """As few blocks as can be on each SM, and equally many on all."""
-        share, split = self.share(problem, target)
-        block = min(ceil_div(share, ceil_div(share, 16)), self.tiles(problem))  # tiles
-        tiles = 1 if block <= 5 else 2
-        if problem["m"] <= 32 and layout_of(problem).k_tiles >= 32 * split:  # enough for eight teams of warps
-            tiles = {3: 3, 4: 2}.get(block, tiles)
-        row_warps = ceil_div(block, tiles)
-        k_warps, stages = gemv.at_most(min(8, 20 / row_warps), gemv.K_WARPS), 3 if problem["m"] <= 16 else 2
-        return self.fitted(
-            problem, target, tiles=tiles, row_warps=row_warps, k_warps=k_warps, stages=stages, split=split
-        )

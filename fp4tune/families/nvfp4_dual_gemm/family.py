@@ -16,7 +16,6 @@ from fp4tune.families.nvfp4_dual_gemm import reference
 from fp4tune.families.nvfp4_dual_gemm.cost import MmaCost, WgmmaCost
 from fp4tune.families.nvfp4_dual_gemm.kernels import MmaKernel, ScaledMmKernel, WgmmaKernel
 from fp4tune.formats.layout import require_whole_blocks
-from fp4tune.integers import ceil_div
 
 if TYPE_CHECKING:
     import torch
@@ -52,17 +51,7 @@ class Nvfp4DualGemm(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        m, k, columns = problem["m"], problem["k"], problem["l"] * problem["n"]
-        tiny = k <= 256 and ceil_div(m, 16) * columns <= 16 * target.sms
-        if tiny or (k <= 128 and m <= 64 and columns <= 64 * target.sms):
-            # Too little work to pay for a second launch.
-            return {"kernel": "mma", "tokens": 8 if m <= 8 else 16, "warps": 4, "tiles": 1, "unroll": 2}
-        if target.has("wgmma"):
-            return self._hopper.default(problem, target, vector=8 if k % 32 else 16)
-        tokens = min(128, max(8, 1 << (m - 1).bit_length()))
-        full = ceil_div(m, tokens) * columns >= 96 * target.sms
-        warps = 8 if full or tokens == 128 else 4
-        return {"kernel": "mma", "tokens": tokens, "warps": warps, "tiles": 2 if full else 1, "unroll": 1}
+        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 4 * problem["m"] * problem["n"] * problem["k"] * problem["l"]

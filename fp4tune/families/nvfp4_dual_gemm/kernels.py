@@ -1,4 +1,4 @@
-"""The kernels of the NVFP4 dual GEMM: their knobs, limits, launches and defaults."""
+"""The kernels of the NVFP4 dual GEMM: their knobs, limits and launches."""
 
 from __future__ import annotations
 
@@ -44,15 +44,6 @@ class WgmmaKernel(wgmma.WgmmaKernel):
             main = replace(main, shared_bytes=max(main.shared_bytes, round_up(target.shared_bytes // 2 + 1, 1024)))
         expand = Launch("expand", (l * ceil_div(m, 32) * ceil_div(k_tiles, 4), 1, 1), 256)
         return Schedule((expand, main), 128 * l * m * k_tiles) if k_tiles else Schedule((main,))
-
-    def default(self, problem: Problem, target: Target, **others: int) -> Config:
-        config = super().default(problem, target, **others)
-        if config["vector"] == 16 or problem["m"] > 64 or problem["k"] < 4096 or problem["n"] < 16 * target.sms:
-            return config
-        # Issuing 8-byte copies is the bottleneck. Small blocks, several on each SM, have the most warps to issue them.
-        config = {**config, "groups": 1, "persistent": 0}
-        room = 3 * target.sms / self.tiles(problem, config)
-        return config | {"split": 4 if room >= 4 else 2 if room >= 2 else 1}
 
 
 class MmaKernel(TemplateKernel):

@@ -50,7 +50,7 @@ class Nvfp4Gemv(Family):
         )
 
     def default(self, problem: Problem, target: Target) -> Config:
-        return self._kernel.default(problem, target)
+        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"] * problem["l"]
