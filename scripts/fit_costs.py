@@ -22,7 +22,7 @@ from fp4tune.tuner.measure.recording import Recording
 PARTS = 5
 NOISE = 0.02  # errors beyond this count linearly, so that a few odd configs do not bend the fit
 LEVEL = 0.5  # the weight of an error that all of a problem's configs share, which changes no choice
-PULL = 0.03  # the weight that draws each constant's logarithm towards zero
+PULL = 0.06  # the weight that draws each constant's logarithm towards zero
 
 
 class Timing(NamedTuple):

@@ -21,6 +21,7 @@ class Gemm(NamedTuple):
     tokens: float  # that a tile is multiplied at, on average
     k: int
     nbytes: float  # of weights, in the whole launch
+    x_bytes: float  # of activations, likewise
     shared_bytes: int
     decoder: str  # the name of the amount that decoding counts under
     overlap: bool
@@ -55,9 +56,16 @@ def work(target: Target, config: Config, gemm: Gemm) -> dict[str, dict[str, floa
             "unaligned_k": 30 * busiest * k_blocks * groups * cycle * (gemm.k % 64 > 0),
             "one_owner": 3 * busiest * tokens * groups * cycle * (split == 3),
             "split": waves * 0.05 * (split - 1),
+            "large_clusters": 0.03 * busiest * k_blocks * groups * mma * (split > 3),
+            "persistent": 0.01 * busiest * k_blocks * groups * mma * persistent,
+            "few_warpgroups": 0.05 * busiest * k_blocks * mma / min(busiest, resident),
             "split_sums": waves * 5 * tokens * groups * cycle * (split - 1) / split,
         },
-        "memory": {"bytes": memory, "unaligned_k": 0.1 * memory * (gemm.k % 64 > 0)},
+        "memory": {
+            "bytes": memory,
+            "activations": memory * gemm.x_bytes / gemm.nbytes,
+            "unaligned_k": 0.1 * memory * (gemm.k % 64 > 0),
+        },
         "intake": {
             "weights": busiest * k_blocks * groups * 2200 / SM_INTAKE * cycle,
             "activations": busiest * k_blocks * tokens * 128 / SM_INTAKE * cycle / multicast,

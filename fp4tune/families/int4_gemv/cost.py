@@ -65,8 +65,10 @@ class EvenCost(KernelCost[EvenKernel]):
             sums=rows,
             registers=2048 // self.kernel.warps_per_sm(config) // 8 * 8,
         )
-        work = gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)
+        schedule = self.kernel.schedule(problem, target, config)
+        work = gemv_cost.work(target, config, schedule, stream)
         work[SERIAL]["cold_start"] = 0.1 * (not config["warm"])
+        work[SERIAL]["warming"] = 0.03 * config["warm"] * schedule.launches[0].grid[0] / target.sms
         work["memory"]["short_fetches"] = 0.01 * work["memory"]["bytes"] * (not config["wide"])
         return [work]
 

@@ -13,7 +13,7 @@ from fp4tune.families import gemv, gemv_cost, wgmma
 from fp4tune.families.linear import mma_gemm
 from fp4tune.families.linear.even import MOST_TOKENS, EvenKernel
 from fp4tune.families.linear.kernels import FewTokensKernel, MmaKernel, RingKernel
-from fp4tune.families.packed import format_of, layout_of
+from fp4tune.families.packed import format_of, layout_of, scales_late
 from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS, STRIP
 from fp4tune.integers import ceil_div
 
@@ -89,9 +89,14 @@ class MmaCost(FewTokensCost[MmaKernel]):
         registers = 22 + 8 * token_tiles + 10 * tiles * (token_tiles - 1) + 16.5 * loaded
         if not format_of(problem).rounds_scaled_weights and tiles == 1:
             registers += 7 - 4.5 * loaded
+        if scales_late(problem):
+            layout = layout_of(problem)
+            registers += (4 * layout.zero_points + 6 * (layout.tile_groups - 1)) * loaded
         light = loaded <= 2 and problem["m"] < 8  # the launch bounds hold these to 64
         stream = self.stream(problem, config, depth, min(registers, 64) if light else registers)
-        return [gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)]
+        work = gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)
+        work[SERIAL]["spills"] = 0.005 * work["memory"]["bytes"] * max(0, registers - 64) * light
+        return [work]
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
         m = problem["m"]
@@ -152,6 +157,7 @@ class EvenCost(KernelCost[EvenKernel]):
             decoder_of(problem): 65 * unroll * shares.strips * cycle,
             "mma": 32 * unroll * ceil_div(shares.strips, 2) * ceil_div(m, 8) * cycle,
             "loop": (30 + 2 * m) * unroll * cycle,
+            "zero_points": 8 * unroll * shares.strips * layout.zero_points * cycle,
         }
         issue = ceil_div(warps, 4) * sum(step.values())
         spilled = max(0, -self.spare_registers(problem, target, config))
@@ -176,9 +182,17 @@ class EvenCost(KernelCost[EvenKernel]):
                     "few_teams": min(m, 16) / 16 / division.warps,
                     "few_warps": 4 * issue / warps,
                     "few_loads": 0.3 * max(0, 64 / (warps * shares.strips * unroll) - 1),
+                    "many_strips": 0.1 * max(0, shares.strips - 3),
+                    "later_passes": 0.1 * (shares.passes - 1) * ceil_div(m, 8),
+                    "k_warps": 0.01 * division.warps,
+                    "lone_team": 0.1 * memory * (config["row_warps"] == 1) / division.k_iters,
                     "odd_strip": 0.2 * m * shares.rows * cycle * (shares.strips % 2),
                 },
-                "memory": {"bytes": 0.5 * memory, "share": 0.5 * share / (1e3 * speeds.sm_bandwidth)},
+                "memory": {
+                    "bytes": 0.5 * memory,
+                    "share": 0.5 * share / (1e3 * speeds.sm_bandwidth),
+                    "short_runs": 0.05 * memory / (division.warps * unroll),
+                },
                 "intake": {
                     "weights": 0.5 * share / gemv_cost.SM_INTAKE * cycle,
                     "activations": blocks * shares.passes * k_tiles * 256 * m / gemv_cost.SM_INTAKE * cycle,

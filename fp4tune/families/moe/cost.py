@@ -204,6 +204,7 @@ class WgmmaCost(ExpertCost[WgmmaKernel]):
             tokens=routed.width,
             k=product.layout.k,
             nbytes=routed.experts * _expert_bytes(product),
+            x_bytes=2 * pairs(problem) * product.layout.k,
             shared_bytes=many_tokens._shared_bytes(product, knobs),
             decoder=decoder_of(problem),
             overlap=True,

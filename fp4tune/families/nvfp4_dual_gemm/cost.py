@@ -23,6 +23,7 @@ class WgmmaCost(wgmma_cost.DenseWgmmaCost[WgmmaKernel]):
             tokens=config["tokens"],
             k=problem["k"],
             nbytes=_weight_bytes(problem),
+            x_bytes=2 * problem["l"] * problem["m"] * problem["k"],
             shared_bytes=self.kernel.shared_bytes(problem, config),
             decoder="decode" if config["vector"] == 16 else "decode_narrow",
             overlap=True,
