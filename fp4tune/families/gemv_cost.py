@@ -1,13 +1,13 @@
 """The work of a kernel whose warps stream weights along k, for the cost models of kernels for few tokens."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from fp4tune.codegen.cost import SERIAL, resident_blocks
 from fp4tune.codegen.kernel import Config, Schedule
 from fp4tune.codegen.target import Target
-from fp4tune.families.gemv import Division
+from fp4tune.families import gemv
 
 LATENCY = 0.6  # microseconds that a load from memory takes
 BLOCK_START = 0.0014  # microseconds from the start of one block to that of the next, with PDL
@@ -29,8 +29,18 @@ class Stream(NamedTuple):
     padding: float  # k-tiles past the end of k, as a share of those inside it
 
 
-def padding(k_tiles: int, config: Config, division: Division) -> float:
+def padding(k_tiles: int, config: Config, division: gemv.Division) -> float:
     return division.k_iters * division.warps * config.get("unroll", 1) * config.get("split", 1) / k_tiles - 1
+
+
+def splits(k_tiles: int, row_blocks: int, target: Target, shape: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The splits of k for a shortlist. More warps come before more blocks, so a split of long loops needs all warps."""
+    for config in (shape | {"split": split} for split in gemv.SPLIT.values):
+        if gemv.wasteful(k_tiles, row_blocks, target, config):
+            return
+        unsplit = config["split"] == 1 and row_blocks >= target.sms
+        if unsplit or gemv.divide(k_tiles, config).k_iters <= 2 or shape["k_warps"] == gemv.K_WARPS.values[-1]:
+            yield config
 
 
 def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> dict[str, dict[str, float]]:
@@ -67,6 +77,7 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "last_wave": 0.3 * last_wave * round_trips * LATENCY,
             "last_block": 0.05 * memory / waves * (waves > 1),
             "changeover": 0.5 * (waves - 1) / resident,
+            "lone_block": 0.05 * memory * (resident == 1 and waves > 1),
             "reduction": stream.sums * cycle,
             "cluster_sums": 4 * stream.sums / warps * clustered * cycle,
             "k_warps": 0.01 * stream.k_warps,

@@ -67,6 +67,7 @@ def scales_late(problem: Problem) -> bool:
     return format_of(problem).rounds_scaled_weights and problem["m"] <= FEW_TOKENS
 
 
+@lru_cache(1024)
 def layout_of(problem: Problem) -> Layout:
     """The layout of the problem's [n, k] weight, which is a stack if the problem has a dimension `experts`."""
     options = (problem.option(name) for name in _LAYOUT_OPTIONS)

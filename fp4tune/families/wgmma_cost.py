@@ -103,7 +103,9 @@ class DenseWgmmaCost(KernelCost[W]):
                 **others,
             ):
                 tiles, split = self.kernel.tiles(problem, config), config["split"]
-                if self.kernel.illegal(problem, target, config) or tiles * (split - 1) > 3 * target.sms:
+                if tiles * (split - 1) > 3 * target.sms or self._leaves_idle(problem, target, config):
+                    continue
+                if self.kernel.illegal(problem, target, config):
                     continue
                 for each in (config, *self._deepest(problem, target, config)):
                     yield each
@@ -111,6 +113,14 @@ class DenseWgmmaCost(KernelCost[W]):
                         yield each | {"persistent": 1}
                     if split == 1 and tokens >= 128:
                         yield each | {"persistent": int(tiles > target.sms), "multicast": 2}
+
+    def _leaves_idle(self, problem: Problem, target: Target, config: Config) -> bool:
+        """Whether a warpgroup has no rows, or most SMs have no block though the tiles or k could be divided further."""
+        tiles, split, groups = self.kernel.tiles(problem, config), config["split"], config["groups"]
+        if groups > 1 and tiles == self.kernel.tiles(problem, {**config, "groups": groups - 1}):
+            return True
+        divisible = groups > 1 or (split < 8 and 1024 * split <= problem["k"]) or config["tokens"] > 64
+        return divisible and 3 * tiles * split <= target.sms
 
     def _deepest(self, problem: Problem, target: Target, config: dict[str, Any]) -> list[dict[str, Any]]:
         """The config with the deepest pipelines that fit, if they are deeper than its own."""

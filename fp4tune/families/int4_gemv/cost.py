@@ -8,7 +8,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemv, gemv_cost
 from fp4tune.families.int4_gemv.kernels import EvenKernel, MmaKernel, _k_tiles
-from fp4tune.integers import round_up
+from fp4tune.integers import ceil_div, round_up
 
 
 class MmaCost(KernelCost[MmaKernel]):
@@ -34,17 +34,21 @@ class MmaCost(KernelCost[MmaKernel]):
         return [gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)]
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
-        configs = self.combinations(
-            rows=(8, 16, 32),
+        k_tiles = _k_tiles(problem)
+        shapes = self.combinations(
+            rows=[rows for rows in (8, 16, 32) if rows < 2 * max(8, problem["m"])],
             k_warps=gemv.K_WARPS.values,
             unroll=(1, 2),
             vector=(16,),
             cache=("wide",),
-            prefetch=(0, 1),
-            split=gemv.SPLIT.values,
+            prefetch=(0,),
+            split=(1,),
             overlap=(int(target.has("pdl")),),
         )
-        return (config for config in configs if not self.kernel.wasteful(problem, target, config))
+        for shape in shapes:
+            for config in gemv_cost.splits(k_tiles, ceil_div(problem["m"], shape["rows"]), target, shape):
+                variants = (config, config | {"prefetch": 1}) if config["split"] <= 2 else (config,)
+                yield from (each for each in variants if not self.kernel.wasteful(problem, target, each))
 
 
 class EvenCost(KernelCost[EvenKernel]):

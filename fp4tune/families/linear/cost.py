@@ -127,18 +127,19 @@ class RingCost(FewTokensCost[RingKernel]):
         m = problem["m"]
         if m < 8 or self.is_outclassed(problem, target):
             return
-        for size, split in self.divisions(problem, target, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16), 6):
+        most = 6 if m <= 32 else 4
+        for size, split in self.divisions(problem, target, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16), most):
             for tiles in (1, 2, 3) if m <= 32 else (1, 2):
                 if size % tiles or (row_warps := size // tiles) > 8:
                     continue
-                most = gemv.at_least(layout_of(problem).k_tiles / split, gemv.K_WARPS)
-                most = min(most, gemv.at_most(min(24 / row_warps, 32 / size, 16 - (row_warps > 1)), gemv.K_WARPS))
+                teams = gemv.at_least(layout_of(problem).k_tiles / split, gemv.K_WARPS)
+                teams = min(teams, gemv.at_most(min(24 / row_warps, 32 / size, 16 - (row_warps > 1)), gemv.K_WARPS))
                 yield from self.suitable(
                     problem,
                     target,
                     tiles=(tiles,),
                     row_warps=(row_warps,),
-                    k_warps=(most, most // 2) if most > 1 else (1,),
+                    k_warps=(teams, teams // 2) if teams > 1 else (1,),
                     stages=(2, 3, 4),
                     split=(split,),
                 )

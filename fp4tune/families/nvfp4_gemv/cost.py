@@ -1,8 +1,6 @@
 """The cost model of the NVFP4 GEMV."""
 
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from fp4tune.codegen.cost import KernelCost, Work
 from fp4tune.codegen.kernel import Config
@@ -32,40 +30,32 @@ class DotCost(KernelCost[DotKernel]):
             sums=rows * config["row_warps"],
             registers=23 + 4.6 * loads if k_iters == 1 else 55 + 18 * loads if depth > 1 else 29 + 6.7 * loads,
         )
-        return [gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)]
+        work = gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)
+        # A block that takes whole rows at once reads consecutive memory.
+        work["memory"]["scattered"] = 0.05 * work["memory"]["bytes"] * (1 - 1 / k_iters)
+        return [work]
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
         m, k = problem["m"], problem["k"]
         widest = min(8 if k % 32 else 16, gemv.at_least(k / 64, gemv.VECTOR))
-        fixed = {"decode": ("table",), "overlap": (int(target.has("pdl")),)}
-        shapes = self.combinations(
-            rows=[rows for rows in map(int, ROWS.values) if rows <= m],
-            row_warps=(1, 2, 4),
-            k_warps=gemv.K_WARPS.values,
-            unroll=(1, 2) if m * widest >= 32 else (1, 2, 4),
-            vector=(16, 8) if widest == 16 and k <= 4096 else (widest,),  # 8 pads a short row less
-            cache=("bypass",),
-            prefetch=(0,),
-            split=(1,),
-            **fixed,
-        )
-        # A tiny matrix in a large batch has no config that is worth a trial, so one plain config is always listed.
-        yield (plain := next(shapes)) | {"rows": gemv.at_most(min(m, 4), ROWS), "vector": widest}
-        for shape in itertools.chain([plain], shapes):
-            if 2 <= shape["row_warps"] * shape["k_warps"] <= max(4, shape["k_warps"]):
-                yield from self._variants(problem, target, shape)
-
-    def _variants(self, problem: Problem, target: Target, shape: dict[str, Any]) -> Iterator[Config]:
-        """The ways to split k and to load, for one shape of a block."""
-        k_tiles = _k_tiles(problem, shape)
-        for split in map(int, gemv.SPLIT.values):
-            if self.kernel.wasteful(problem, target, config := shape | {"split": split}):
-                return
-            k_iters = gemv.divide(k_tiles, config).k_iters
-            if k_iters > 2 and split < gemv.SPLIT.values[-1] and 8 * split * _row_blocks(problem, shape) <= target.sms:
-                continue  # long loops on a small part of the SMs
-            yield config
-            if shape["k_warps"] >= 8:
-                yield config | {"cache": "wide"}
-            if not self.kernel.wasteful(problem, target, ahead := config | {"prefetch": 1}):
-                yield ahead
+        for k_warps in (all_warps := tuple(map(int, gemv.K_WARPS.values))):
+            shapes = self.combinations(
+                rows=[rows for rows in map(int, ROWS.values) if rows <= m],
+                row_warps={1: (2, 4), 2: (1, 2)}.get(k_warps, (1,)),
+                k_warps=(k_warps,),
+                unroll=(1, 2),
+                vector=(16, 8) if widest == 16 and k <= 4096 else (widest,),  # 8 pads a short row less
+                cache=("wide" if k_warps >= 8 else "bypass",),
+                prefetch=(0,),
+                split=(1,),
+                decode=("table",),
+                overlap=(int(target.has("pdl")),),
+            )
+            for shape in shapes:
+                k_tiles = _k_tiles(problem, shape)
+                for config in gemv_cost.splits(k_tiles, _row_blocks(problem, shape), target, shape):
+                    # Loops of a few warps are fast on some shapes and a third slower on others, for no cause found.
+                    erratic = k_warps < all_warps[-1] and gemv.divide(k_tiles, config).k_iters > 2
+                    # A large batch of tiny matrices has no config that is worth a trial, and still needs a default.
+                    if not erratic and (m < 8 or not self.kernel.wasteful(problem, target, config)):
+                        yield config
