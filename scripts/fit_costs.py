@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 
 
 class Case(NamedTuple):
-    """One problem on one GPU. The first timing is of the config that the family's rules chose."""
+    """One problem on one GPU. Problems with the same `matrix` are much alike."""
 
     group: str  # the family and the GPU
     matrix: tuple[int, int]
@@ -117,13 +117,12 @@ def fit(cases: Sequence[Case]) -> dict[str, Constants]:
 class Verdict(NamedTuple):
     errors: np.ndarray  # of each estimate, as a share of the time
     chosen: float  # the time of the config with the least estimate, over the best time
-    default: float  # the same for the config that the family's rules chose
 
 
 def judge(case: Case, constants: dict[str, Constants]) -> Verdict:
     table = Table([case])
     estimates, best = table.estimates(constants), table.us.min()
-    return Verdict(np.abs(estimates / table.us - 1), table.us[estimates.argmin()] / best, table.us[0] / best)
+    return Verdict(np.abs(estimates / table.us - 1), table.us[estimates.argmin()] / best)
 
 
 def left_out(cases: Sequence[Case]) -> list[Verdict]:
@@ -138,17 +137,17 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--write", action="store_true", help="put the fit to all problems into each family's cost.json")
     arguments = parser.parse_args()
-    columns = "Median error | 90th percentile | Model's choice x best | Worst | Rules' choice x best | Worst"
-    print(f"| Family | GPU | Problems | Timings | {columns} |\n{'|---' * 10}|")
+    columns = "Median error | 90th percentile | Model's choice x best | Worst"
+    print(f"| Family | GPU | Problems | Timings | {columns} |\n{'|---' * 8}|")
     for path, cases in load(sorted(arguments.folder.glob("*.json"))).items():
         groups = defaultdict(list)
         for case, verdict in zip(cases, left_out(cases), strict=True):
             groups[case.group].append(verdict)
         for group, verdicts in groups.items():
-            errors, *ratios = zip(*verdicts, strict=True)
+            errors, ratios = zip(*verdicts, strict=True)
             cells = [str(len(verdicts)), str(sum(map(len, errors)))]
             cells += (f"{error:.1%}" for error in np.percentile(np.concatenate(errors), (50, 90)))
-            cells += (f"{statistics.geometric_mean(each):.3f} | {max(each):.2f}" for each in ratios)
+            cells += (f"{statistics.geometric_mean(ratios):.3f}", f"{max(ratios):.2f}")
             print(f"| {group} | {' | '.join(cells)} |", flush=True)
         if arguments.write:
             rounded = json.loads(json.dumps(fit(cases)), parse_float=lambda text: float(f"{float(text):.3g}"))

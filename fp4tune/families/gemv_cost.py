@@ -41,6 +41,8 @@ def splits(k_tiles: int, row_blocks: int, target: Target, shape: dict[str, Any])
         unsplit = config["split"] == 1 and row_blocks >= target.sms
         if unsplit or gemv.divide(k_tiles, config).k_iters <= 2 or shape["k_warps"] == gemv.K_WARPS.values[-1]:
             yield config
+            if shape["overlap"] and row_blocks > 32 * target.sms:  # with PDL, so many blocks may start too slowly
+                yield config | {"overlap": 0}
 
 
 def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> dict[str, dict[str, float]]:

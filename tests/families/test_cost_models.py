@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import random
 import statistics
 from dataclasses import replace
 
@@ -56,8 +57,8 @@ def test_every_problem_has_a_short_list_with_sound_estimates_on_every_architectu
         problem = scripts[0].draw_problem(index)
         family, target = get_family(problem.family), Target.for_arch(ARCHITECTURES[index // 12])
         ranked = list(family.ranked(problem, target))
-        # An estimate takes about 30 us, and a default must be chosen in 20 ms.
-        assert 0 < len(ranked) <= 400, problem
+        # An estimate takes about 50 us, and a default must be chosen in 20 ms.
+        assert 0 < len(ranked) <= 300, problem
         cold_bytes = sum(operand.nbytes for operand in family.signature(problem).inputs if operand.cold)
         memory_us = min(cold_bytes, family.read_bytes(problem)) / (1e3 * target.speeds.sm_bandwidth * target.sms)
         assert 0.75 * memory_us < ranked[0][0] <= ranked[-1][0] < math.inf, problem
@@ -88,21 +89,23 @@ def test_the_fit_recovers_the_constants_that_made_the_times(scripts):
 
 
 @pytest.mark.parametrize("path", MEASUREMENTS, ids=lambda path: path.stem)
-def test_nothing_that_the_search_is_judged_on_is_in_the_fit(scripts, path):
+def test_nothing_that_the_search_or_the_benchmark_is_judged_on_is_in_the_fit(scripts, path):
     measured = set(map(scripts[0].matrix_of, Recording.load(path).sweeps))
-    assert measured and not measured & scripts[0].recorded()
+    assert measured and not measured & scripts[0].held_out()
 
 
-def test_the_model_overrules_the_rules_where_it_has_been_measured():
-    """5120 rows divide badly into the rules' tiles of 16: on an H100, `even` takes 0.8 of their time."""
+@pytest.mark.parametrize("target", [H100, H200], ids=str)
+def test_rows_that_divide_badly_among_the_sms_are_divided_evenly(target):
+    """5120 rows make 320 tiles of 16 for 132 SMs: on an H100, `even` takes 0.8 of their time."""
     family = get_family("linear")
+    assert family.default(family.problem("1x5120x17408", weights="int4"), target)["kernel"] == "even"
 
-    def overruled(shape, target=H100, **variant):
-        problem = family.problem(shape, weights="int4", **variant)
-        default = family.default(problem, target)
-        return default["kernel"] if default != family.by_rule(problem, target) else None
 
-    assert overruled("1x5120x17408") == "even" and overruled("64x5376x1024") == "wgmma"
-    assert overruled("1x2112x7168") == "mma"  # too small for `even`
-    assert not overruled("1x24576x4096")  # the rules' choice is about as good
-    assert not any((overruled("1x5120x17408", H200), overruled("1x5120x17408", group_size=32)))
+@pytest.mark.parametrize("name", ["linear", "swiglu", "nvfp4-dual-gemm"])
+def test_matrices_of_any_proportions_have_a_legal_default(name):
+    family, generator = get_family(name), random.Random(name)
+    for arch in ("sm_90a", "sm_80", "sm_90a", "sm_120a") * 25:
+        target = replace(Target.for_arch(arch), sms=generator.choice((1, 7, 132, 132)))
+        m, n, k = (round(most ** generator.random()) for most in (4096, 100_000, 2048))
+        problem = family.problem((m, n, 16 * k))
+        assert family.illegal(problem, target, family.default(problem, target)) is None, (problem, target)

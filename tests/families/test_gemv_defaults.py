@@ -1,4 +1,4 @@
-"""The rules that choose a GEMV's config without measuring."""
+"""The GEMVs' configs that are chosen without measuring."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
 
-H100, H200 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132), Target("NVIDIA H200", "sm_90a", 132)
+H100 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132)
 A100 = Target.for_arch("sm_80")
 
 
@@ -26,21 +26,11 @@ def test_every_default_is_legal(name, target):
         assert family.illegal(problem, target, family.default(problem, target)) is None, problem
 
 
-@pytest.mark.parametrize(
-    ("shape", "target", "chosen"),
-    [
-        ("24576x4096", H100, {"kernel": "even", "rows": 16, "k_warps": 8}),  # three waves of two iterations
-        ("5120x17408", H100, {"kernel": "even", "rows": 20, "k_warps": 10}),  # 256 blocks in 264 places
-        ("5376x21504", H100, {"kernel": "mma", "overlap": 1}),  # no block size fills the places
-        ("5120x17408", A100, {"kernel": "mma", "overlap": 0}),
-    ],
-)
-def test_int4_takes_even_only_where_its_blocks_fill_the_sms(shape, target, chosen):
-    assert chosen.items() <= default("int4-gemv", shape, target).items()
-
-
-def test_nvfp4_decodes_the_vector_less_often_where_an_sm_has_more_bandwidth():
-    assert [default("nvfp4-gemv", "7168x5120", target)["rows"] for target in (H100, H200)] == [2, 4]
+@pytest.mark.parametrize("shape", ["3x96x256", "1x65552x12", "1x4194288x8"])
+def test_a_batch_of_matrices_that_are_too_small_for_any_good_config_has_a_default(shape):
+    family = get_family("nvfp4-gemv")
+    for target in (H100, Target("small", "sm_80", 2)):
+        assert family.illegal(family.problem(shape), target, default("nvfp4-gemv", shape, target)) is None
 
 
 def test_a_grid_of_very_many_small_blocks_does_not_overlap():

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 from backends import Host, target_for
-from cases import CASES, EXTREMES, example
+from cases import CASES, example
 from emulation import EmulationError
 
 from fp4tune.codegen.render import render
 from fp4tune.families import get_family
-from fp4tune.families.linear import extremes as linear_extremes
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -18,14 +17,6 @@ def test_result_is_within_the_bound(backend, case):
     arguments = example(case.problem)
     result = backend.check(case.arch, case.config, arguments, case.problem.family)
     assert result.isfinite().all()
-
-
-@pytest.mark.parametrize("name", EXTREMES)
-def test_the_extreme_cases_reach_their_rules(name):
-    family = get_family(name)
-    for shape, options, arch in EXTREMES[name]:
-        problem, target = family.problem(shape, **options), target_for(arch)
-        assert family.by_rule(problem, target) == linear_extremes.default(*family.kernels[:2], problem, target)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.problem.family == "swiglu"][::2], ids=str)

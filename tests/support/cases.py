@@ -81,7 +81,7 @@ for _format in FORMATS.values():
         PROBLEMS["swiglu"].append(("128x33x352", _name, "sm_90a"))
     if _format.has_wide_scales:
         PROBLEMS["linear"].append(("32x29x608", _name | {"dtype": "fp16", "scale_range": "wide"}, "sm_90a"))
-# Matrices with few rows or very short ones for the SMs of `target_for`, which have defaults of their own.
+# Matrices with few rows or very short ones for the SMs of `target_for`, whose defaults are unlike the others.
 EXTREMES = {
     "linear": [
         ("1x70x2320", {}, "sm_90a"),
