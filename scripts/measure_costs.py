@@ -1,7 +1,8 @@
 """Time configs of random problems on this machine's GPU, for scripts/fit_costs.py.
 
 The times go into scripts/measurements/, in a recording for each GPU. Run it again to go on: it skips the problems that
-are there, unless their code has changed. The layers of benchmarks/layers.py and the shipped recordings are never drawn.
+are there, unless their code has changed. The shapes of benchmarks/layers.py, and of the shipped winners and
+recordings, are never drawn.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from dataclasses import replace
 from multiprocessing.pool import AsyncResult, Pool
 from pathlib import Path
 
+from fp4tune.cli.shape_file import read_shape_file
 from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.compile import compiler_version
 from fp4tune.codegen.kernel import Config, TemplateKernel, config_text
@@ -26,9 +28,10 @@ from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
 from fp4tune.db.records import Trial
-from fp4tune.families import get_family
+from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.tuner import shipping
 from fp4tune.tuner.measure.measurer import Floor
 from fp4tune.tuner.measure.recording import Recording, Sweep, find_recording, shipped_names
 
@@ -69,8 +72,8 @@ def draw_problem(index: int) -> Problem:
         k, n = size(1024, 6144, 256), size(256, 2048, generator.choice((64, 128, 256))) * (4 if experts < 32 else 1)
         return family.problem((m, min(n, 128 * (1500000 // (experts * k))), k, experts, top), **variant)
     rows, depth, (fewest, most) = generator.choice(MATRICES)
-    unit = generator.choice((32, 128, 256, 512, 512, 1024))
-    shapes = ((size(*rows, unit), size(*depth, min(unit, 512))) for _ in itertools.count())
+    unit = generator.choice((32, 128, 256, 512, 1024, 1024, 1024))
+    shapes = ((size(*rows, unit), size(*depth, unit)) for _ in itertools.count())
     n, k = next((n, k) for n, k in shapes if fewest <= n * k <= most)
     if name == "int4-gemv":
         return family.problem((n, k), dtype=generator.choice(("float32", "float32", "bfloat16")))
@@ -87,9 +90,10 @@ def recorded() -> set[tuple[int, int]]:
 
 
 def held_out() -> set[tuple[int, int]]:
-    """Those, and the matrices of the benchmark."""
+    """Those, and the matrices of the benchmark and of the shipped winners."""
     layers = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "layers.py"))["LAYERS"]
-    return {(layer.n, layer.k) for layer in layers} | recorded()
+    standard = read_shape_file(shipping.SHAPES, DEFAULT_FAMILY, {}).problems
+    return {(layer.n, layer.k) for layer in layers} | set(map(matrix_of, standard)) | recorded()
 
 
 def matrix_of(problem: Problem) -> tuple[int, int]:
@@ -179,6 +183,7 @@ def main() -> None:
     parser.add_argument("--family", action="append", help="only this one; it may be repeated")
     parser.add_argument("--least-tokens", type=int, default=1, help="skip the problems that have fewer")
     parser.add_argument("--most-tokens", type=int, default=1 << 30, help="skip the problems that have more")
+    parser.add_argument("--large", action="store_true", help="skip the problems with under 16 MB of weights")
     parser.add_argument("--arch", help="time the configs of this older architecture, such as sm_80")
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments, started = parser.parse_args(), time.monotonic()
@@ -194,6 +199,7 @@ def main() -> None:
             for problem in map(draw_problem, range(arguments.first, arguments.first + arguments.problems))
             if problem.family in (arguments.family or [problem.family]) and matrix_of(problem) not in excluded
             if "n" not in dict(problem.dims) or arguments.least_tokens <= problem["m"] <= arguments.most_tokens
+            if not arguments.large or get_family(problem.family).read_bytes(problem) >= 16e6
             if problem not in recording.sweeps or not recording.sweeps[problem].is_fresh(problem, target)
         )
         for problem, builds in compiled(pool, problems, target, arguments.configs):

@@ -80,6 +80,7 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "last_block": 0.05 * memory / waves * (waves > 1),
             "changeover": 0.5 * (waves - 1) / resident,
             "lone_block": 0.05 * memory * (resident == 1 and waves > 1),
+            "few_blocks": 0.1 * memory / resident * (waves > 1),
             "reduction": stream.sums * cycle,
             "cluster_sums": 4 * stream.sums / warps * clustered * cycle,
             "k_warps": 0.01 * stream.k_warps,

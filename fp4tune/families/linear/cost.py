@@ -18,6 +18,7 @@ from fp4tune.formats.layout import CODE_BYTES, FEW_TOKENS, STRIP
 from fp4tune.integers import ceil_div
 
 F = TypeVar("F", bound=FewTokensKernel)
+_SAFE_REGISTERS = 16  # to spare in a thread of `even`, with which ptxas spills little or nothing
 
 
 def decoder_of(problem: Problem) -> str:
@@ -161,11 +162,13 @@ class EvenCost(KernelCost[EvenKernel]):
             "zero_points": 8 * unroll * shares.strips * layout.zero_points * cycle,
         }
         issue = ceil_div(warps, 4) * sum(step.values())
-        spilled = max(0, -self.spare_registers(problem, target, config))
+        spilled = max(0, _SAFE_REGISTERS - self.spare_registers(problem, target, config))
         launches = self.kernel.schedule(problem, target, config).launches
-        # Shares that differ, and k-tiles past the end of k, each put branches into the main loop.
+        # Shares that differ, and k-tiles past the end of k, each put branches into the main loop. With neither, ptxas
+        # merges two steps, which takes more registers and moves the loads among the mma.
         ragged = layout.strips % (shares.blocks * shares.passes * config["row_warps"]) > 0
         padded = gemv_cost.padding(layout.k_tiles, config, division) > 0
+        merged = not (ragged or padded) and steps > 2
         return [
             {
                 SERIAL: {
@@ -176,7 +179,10 @@ class EvenCost(KernelCost[EvenKernel]):
                     "unroll": 0.1 * (unroll > 1),
                     "last_step": issue,
                     "reduction": 0.2 * m * shares.rows * division.warps * blocks * cycle / 8,
-                    "spills": 0.02 * spilled * steps * issue,
+                    "spills": 0.005 * spilled * steps * issue,
+                    "merged": 0.1 * steps * issue * merged,
+                    "merged_in_full_block": 0.1 * steps * issue * merged * (division.warps * config["row_warps"] >= 16),
+                    "lone_block": 0.2 * (blocks == 1),
                     "ragged": 0.05 * steps * issue * ragged,
                     "ragged_and_padded": 0.05 * steps * issue * ragged * padded * ceil_div(m, 8),
                     "split_sums": 0.3 * m * shares.rows * cycle * (split > 1),
@@ -209,29 +215,34 @@ class EvenCost(KernelCost[EvenKernel]):
         k_tiles = layout_of(problem).k_tiles
         strips = self.kernel.matrices * ceil_div(problem["n"], STRIP) / target.sms  # for each SM
         k_warps = next(knob.values for knob in self.kernel.knobs if knob.name == "k_warps")
-        for split, row_warps in itertools.product((1, 2, 4, 8), range(1, 9)):
-            share = strips * split / row_warps  # of a warp
-            if (split > 1 and (strips * split > 12 or 4 * split > k_tiles)) or (row_warps > 1 and share < 1.5):
+        for split, row_warps, blocks in itertools.product((1, 2, 4, 8), range(1, 9), (1, 2)):
+            share = strips * split / row_warps / blocks  # of a warp
+            if (split > 1 and (strips * split > 12 or 4 * split > k_tiles)) or (row_warps * blocks > 1 and share < 1.5):
+                continue
+            if blocks > 1 and (split > 1 or problem["m"] >= 8 or row_warps > 4):
                 continue
             # An SM should have 12 to 24 warps, or as many as k allows.
-            most = min(24 // row_warps, 1.5 * k_tiles / split)
+            most = min(24 // (row_warps * blocks), 1.5 * k_tiles / split)
             configs = self.combinations(
                 strips=(3, 4, 5, 6) if share > 4 else (2, 3, 4),
                 row_warps=(row_warps,),
                 k_warps=[each for each in map(int, k_warps) if most / 2 <= each <= most],
                 unroll=(1, 2) if share <= 3 else (1,),
-                blocks=(1,),
-                equal=(1,),
+                blocks=(blocks,),
+                equal=(0,),
                 split=(split,),
                 overlap=(int(target.has("pdl")),),
             )
             for config in configs:
-                if self.kernel.wasteful(problem, target, uneven := config | {"equal": 0}):
+                if self.kernel.wasteful(problem, target, config) or self.spare_registers(problem, target, config) < 8:
                     continue
-                if self.spare_registers(problem, target, config) >= 8:  # with fewer, ptxas often spills
-                    yield uneven if self.kernel.wasteful(problem, target, config) else config
+                yield config
+                if not self.kernel.wasteful(problem, target, equal := config | {"equal": 1}):
+                    yield equal
 
     def spare_registers(self, problem: Problem, target: Target, config: Config) -> int:
         strips, warps = self.kernel.shares(problem, target, config).strips, self.kernel.warps(problem, config)
         most = 512 // ceil_div(warps * config["blocks"], 4) // 8 * 8
-        return most - self.kernel.registers(problem, strips, config["unroll"])
+        # Weights that are scaled after the mma need a second set of accumulators.
+        late = scales_late(problem) * (problem["m"] > 8) * 2 * strips + 3 * strips * layout_of(problem).zero_points
+        return most - self.kernel.registers(problem, strips, config["unroll"]) - late

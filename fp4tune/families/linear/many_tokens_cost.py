@@ -59,6 +59,7 @@ class BalancedCost(KernelCost[BalancedKernel]):
             "split": 0.2 * (senders > 0),
             "split_sums": 0.3 * division.passes * senders * width,
             "later_passes": 1.2 * (division.passes - 1),
+            "spills": 0.03 * k_tiles * width * (warpgroups > 2 and division.passes > 1 and scales_late(problem)),
             "few_stages": 0.02 * steps * max(0, 3 - (config["stages"] - 2) * config["k_groups"]),
             "two_weight_stages": 0.02 * k_tiles * (config["weight_stages"] == 2),
         }

@@ -28,11 +28,16 @@ class DotCost(KernelCost[DotKernel]):
             streams=rows,
             padding=gemv_cost.padding(k_tiles, config, division),
             sums=rows * config["row_warps"],
-            registers=23 + 4.6 * loads if k_iters == 1 else 55 + 18 * loads if depth > 1 else 29 + 6.7 * loads,
+            registers=23 + 4.6 * loads
+            if k_iters == 1
+            else (29 + 13 * loads if k_iters == 2 else 55 + 18 * loads)
+            if depth > 1
+            else 29 + 6.7 * loads,
         )
         work = gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)
         # A block that takes whole rows at once reads consecutive memory.
         work["memory"]["scattered"] = 0.05 * work["memory"]["bytes"] * (1 - 1 / k_iters)
+        work["memory"]["short_tile"] = 0.1 * work["memory"]["bytes"] * (64 * config["vector"] * k_tiles / k - 1)
         return [work]
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
@@ -54,8 +59,12 @@ class DotCost(KernelCost[DotKernel]):
             for shape in shapes:
                 k_tiles = _k_tiles(problem, shape)
                 for config in gemv_cost.splits(k_tiles, _row_blocks(problem, shape), target, shape):
-                    # Loops of a few warps are fast on some shapes and a third slower on others, for no cause found.
-                    erratic = k_warps < all_warps[-1] and gemv.divide(k_tiles, config).k_iters > 2
+                    # Long loops of few warps are fast on some shapes and a third slower on others, for no cause found.
+                    k_iters = gemv.divide(k_tiles, config).k_iters
+                    if k_iters > 4 and k_warps < all_warps[-1]:
+                        continue
                     # A large batch of tiny matrices has no config that is worth a trial, and still needs a default.
-                    if not erratic and (m < 8 or not self.kernel.wasteful(problem, target, config)):
+                    if m < 8 or not self.kernel.wasteful(problem, target, config):
                         yield config
+                    if not self.kernel.wasteful(problem, target, ahead := config | {"prefetch": 1}):
+                        yield ahead
