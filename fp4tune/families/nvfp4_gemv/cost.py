@@ -16,6 +16,9 @@ class DotCost(KernelCost[DotKernel]):
         k_share, depth = k / config["split"], 1 + config["prefetch"]
         division = gemv.divide(k_tiles := _k_tiles(problem, config), config)
         k_iters, loads = division.k_iters, (rows + 1) * words / 4
+        registers = 23 + 4.6 * loads if k_iters == 1 else 29 + 6.7 * loads
+        if depth > 1 and k_iters > 1:
+            registers = 29 + 13 * loads if k_iters == 2 else 55 + 18 * loads
         stream = gemv_cost.Stream(
             nbytes=problem["l"] * problem["m"] * k * 9 / 16,
             block_bytes=rows * config["row_warps"] * k_share * 9 / 16,
@@ -28,11 +31,7 @@ class DotCost(KernelCost[DotKernel]):
             streams=rows,
             padding=gemv_cost.padding(k_tiles, config, division),
             sums=rows * config["row_warps"],
-            registers=23 + 4.6 * loads
-            if k_iters == 1
-            else (29 + 13 * loads if k_iters == 2 else 55 + 18 * loads)
-            if depth > 1
-            else 29 + 6.7 * loads,
+            registers=registers,
         )
         work = gemv_cost.work(target, config, self.kernel.schedule(problem, target, config), stream)
         # A block that takes whole rows at once reads consecutive memory.
