@@ -148,7 +148,7 @@ def test_a_locked_store_is_waited_for_once_and_used_again_when_it_is_free(monkey
     store_path().write_bytes(SOUND)
     waits, connect = [], sqlite3.connect
     monkeypatch.setattr(choice, "_PATIENCE", 0.01)
-    monkeypatch.setattr(FAMILY, "costs", ())  # so that the neighbour serves, however the model rates it
+    monkeypatch.setattr(FAMILY, "estimate", lambda *_: 1.0)  # so that the neighbour serves, however it is rated
     with contextlib.closing(connect(store_path(), isolation_level=None)) as writer:
         monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: waits.append(k["timeout"]) or connect(*a, **k))
         for _ in range(2):

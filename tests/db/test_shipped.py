@@ -31,13 +31,14 @@ GEMV = get_family("nvfp4-gemv")
 
 
 def audit():
-    """The faults of the shipped winners. Through the cache, a source that two GPUs share is compiled once."""
+    """The faults of the shipped winners. A fresh one's code is what ran on the card, so only a sample is compiled."""
 
     def fault(winner):
         problem, target = winner.key.problem, winner.key.target
         if winner.status not in ("ok", "stale"):
             return f"{problem} on {target.name}: {winner.status}"
-        if isinstance(get_family(problem.family).kernel(winner.config), TemplateKernel):
+        due = winner.status == "stale" or winner in sample.values()
+        if due and isinstance(get_family(problem.family).kernel(winner.config), TemplateKernel):
             try:
                 cubin_for(render(problem, target, winner.config).text, target.arch)
             except CompileError as error:
@@ -45,6 +46,7 @@ def audit():
         return None
 
     winners = [winner for target in shipped.targets() for winner in shipped.winners(target)]
+    sample = {(each.key.problem.family, each.config["kernel"]): each for each in winners}
     with ThreadPoolExecutor(2) as pool:
         return [each for each in pool.map(fault, winners) if each]
 
@@ -57,8 +59,7 @@ def test_every_shipped_config_is_legal_and_compiles():
 def test_the_whole_list_is_served(gpu, monkeypatch, capsys):
     monkeypatch.setattr(devices, "device_count", lambda: 0)
     target = fp4tune.explain("nvfp4-gemv", "7168x16384x1", gpu=gpu).target
-    lines = shipping.SHAPES.read_bytes().partition(b"# No winners are shipped yet")[0]
-    listed = read_shapes(lines, "shapes.txt", "nvfp4-gemv", {}).problems
+    listed = read_shapes(shipping.SHAPES.read_bytes(), "shapes.txt", "nvfp4-gemv", {}).problems
     assert {choose(problem, target).source for problem in listed} == {"shipped"}
     assert cli.run(["export", "--shape", "7168x16384x1", "--gpu", gpu]) == 0
     assert "Shipped with fp4tune" in capsys.readouterr().out

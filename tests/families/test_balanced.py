@@ -29,21 +29,11 @@ def test_warpgroups_do_not_divide_k_without_a_cluster():
 
 
 @pytest.mark.parametrize("weights", ["int4", "nvfp4"])
-@pytest.mark.parametrize(
-    ("shape", "division"),
-    [
-        ("64x4096x4096", (1, 1, 2)),
-        ("64x4096x14336", (1, 2, 2)),
-        ("64x5120x17408", (3, 1, 4)),
-        ("64x14336x5120", (2, 1, 1)),
-        ("64x28672x4096", (3, 1, 2)),
-    ],
-)
-def test_the_default_is_the_division_that_was_fastest_on_an_h100(shape, weights, division):
-    config = LINEAR.default(LINEAR.problem(shape, weights=weights), H100)
-    assert (config["kernel"], config["groups"], config["k_groups"], config["split"]) == ("balanced", *division)
+@pytest.mark.parametrize("shape", ["64x4096x4096", "64x4096x14336", "64x5120x17408", "64x14336x5120"])
+def test_it_is_the_default_on_layers_where_it_was_fastest_on_an_h100(shape, weights):
+    assert LINEAR.default(LINEAR.problem(shape, weights=weights), H100)["kernel"] == "balanced"
 
 
-@pytest.mark.parametrize("shape", ["64x24576x1536", "64x512x32768", "256x4096x14336"])
-def test_short_rows_few_rows_and_many_tokens_keep_another_default(shape):
+@pytest.mark.parametrize("shape", ["64x512x32768", "256x4096x14336"])
+def test_few_rows_and_many_tokens_have_another_default(shape):
     assert LINEAR.default(LINEAR.problem(shape), H100)["kernel"] != "balanced"

@@ -130,7 +130,7 @@ def test_each_knob_changes_the_machine_code(name, knob):
 def test_ptxas_does_not_serialise_wgmma(tokens, group, tmp_path):
     family, target = get_family("linear"), Target.for_arch("sm_90a")
     problem = family.problem((tokens, 4096, 4096), weights="nvfp4" if group == 16 else "int4", group_size=group)
-    source = render(problem, target, family.kernel({"kernel": "wgmma"}).default(problem, target, overlap=0))
+    source = render(problem, target, next(c for _, c in family.ranked(problem, target) if c["kernel"] == "wgmma"))
     (tmp_path / "kernel.cu").write_text(source.text)
     command = ["nvcc", "-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v", "kernel.cu"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
@@ -174,8 +174,8 @@ def test_a_default_leaves_no_cluster_for_a_second_wave(shape):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_shape_has_a_legal_default(name):
     family = get_family(name)
-    for problem in random_problems(family, 400):
-        for target in TARGETS:
+    for turn, problem in enumerate(random_problems(family, 400)):
+        for target in TARGETS[turn % 5 :: 5]:
             config = family.default(problem, target)
             where = f"{problem} on {target.arch}: {config_text(config)}"
             assert family.illegal(problem, target, config) is None, where

@@ -34,8 +34,8 @@ def test_it_is_quantized_saved_and_stacked():
 def test_linear_runs_it(emulator, tokens, dtype, kernel):
     weight, x = fp4tune.quantize(normal(210, 1056), "shifted"), normal(tokens, 1056, seed=1).to(dtype)
     arguments, family = Arguments((x, weight._data, None), (), weight._layout_text), get_family("linear")
-    config = family.default(family.bind(arguments, None).problem, target_for("sm_90a"))
-    assert config["kernel"] == kernel
+    ranked = family.ranked(family.bind(arguments, None).problem, target_for("sm_90a"))
+    config = next(config for _, config in ranked if config["kernel"] == kernel)
     result = Host(emulator).check("sm_90a", config, arguments, "linear")
     torch.testing.assert_close(result, (x.float() @ weight.dequantize().T).to(dtype), rtol=2**-7, atol=1e-3)
 

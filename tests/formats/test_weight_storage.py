@@ -21,7 +21,8 @@ def test_pickles_of_the_first_release_load_to_the_same_values_and_packed_bytes()
         assert weight.format == name and torch.equal(weight.dequantize(), saved["values"][name])
         assert torch.equal(weight._data, saved["packed"][name])
     saved = torch.load(DATA / "module_v1.pt", weights_only=False)
-    torch.testing.assert_close(saved["module"](saved["x"]), saved["y"])
+    # The order of a float32 sum depends on the CPU, so its error goes by the largest result.
+    torch.testing.assert_close(saved["module"](saved["x"]), saved["y"], rtol=0, atol=2**-20 * saved["y"].abs().max())
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -54,6 +54,8 @@ def test_shipped_winners():
 
 
 def test_a_missing_wait_is_found():
-    listing = disassemble(compile_source(default_source(*PROBLEMS[0]), HOPPER.arch))
+    problem = (family := get_family("linear")).problem("32x4096x4096")
+    config = next(c for _, c in family.ranked(problem, HOPPER) if c["kernel"] == "wgmma" and c["split"] > 1)
+    listing = disassemble(compile_source(render(problem, HOPPER, config).text, HOPPER.arch))
     assert any("HMUL2" in each or "HFMA2" in each for each in hazards(listing.replace("gsb0, 0x2", "gsb0, 0x6")))
     assert any(each.startswith("STAS") for each in hazards(listing.replace("gsb0, 0x0", "gsb0, 0x1")))
