@@ -1,6 +1,5 @@
 """A library on a card: its self-checks pass, they can fail, and its bits are the dispatcher's."""
 
-import os
 import subprocess
 import sys
 
@@ -49,6 +48,5 @@ def test_the_self_checks_pass_and_find_a_wrong_kernel(tmp_path):
 
 def test_the_bits_are_the_dispatchers():
     options = ["--no-timing", "--jobs", str(JOBS), "--exported", "1,16,100,2048"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    printed = run([sys.executable, ROOT / "benchmarks/library.py", *LAYERS, *options], env=environment).stdout
+    printed = run([sys.executable, ROOT / "benchmarks/library.py", *LAYERS, *options], env=fakes.environment()).stdout
     assert printed.count("| equal |") == 4 * len(LAYERS)

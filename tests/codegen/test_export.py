@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from export_cases import ragged_cases, ragged_of
 from exports import (
     CONTESTS,
     FAMILIES,
@@ -19,6 +20,7 @@ from exports import (
     problem_of,
     run,
     schedule_of,
+    templates_of,
 )
 from typer.testing import CliRunner
 
@@ -255,3 +257,11 @@ def test_the_banners_line_builds_the_self_check_with_no_warning(family, tmp_path
     config = max(configs, key=lambda config: schedule_of(problem, HOPPER, config).launches[-1].cluster)
     program = build(tmp_path / "export", problem, HOPPER, config)
     assert " T main\n" in run(["nm", program]).stdout
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_exports_that_run_on_a_card_have_a_legal_case_of_every_template(family):
+    hopper = Target.for_arch("sm_90a")
+    cases = ragged_cases(family, hopper)
+    assert [config["kernel"] for _, config in cases] == templates_of(family)
+    assert not any(get_family(family).illegal(ragged_of(family, tokens), hopper, config) for tokens, config in cases)

@@ -2,14 +2,13 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
+from export_cases import LARGE, ragged_cases, ragged_of
 from exports import (
     CONTESTS,
     FAMILIES,
-    VARIANTS,
     Launcher,
     build,
     contest_data,
@@ -22,37 +21,9 @@ from exports import (
     templates_of,
 )
 
-from fp4tune.families import get_family
 from fp4tune.runtime.devices import local_target
 
 pytestmark = pytest.mark.gpu
-LARGE = {"m": 512, "n": 3072, "k": 4096, "l": 2}
-RAGGED = {"m": 77, "n": 232, "k": 11520, "l": 2}
-# The expert layer's kernels each serve other token counts.
-EXPERT_TOKENS = {"direct": 1, "bulk": 13, "ring": 13, "wgmma": RAGGED["m"], "gemm": RAGGED["m"]}
-
-
-def ragged_of(family, tokens=RAGGED["m"]):
-    return problem_of(family, VARIANTS.get(family, ()), **RAGGED | {"m": tokens})
-
-
-def ragged_cases(family, target):
-    """A token count and a config for each template that can run."""
-    if family != "moe":
-        # A search tries `even` only on few tokens or many rows, and `gemm` only without wgmma, though Hopper runs it.
-        older = replace(target, arch="sm_80")
-        cases = {}
-        for tokens, card in ((RAGGED["m"], target), (13, target), (LARGE["m"], target), (RAGGED["m"], older)):
-            if len(cases) < len(templates_of(family)):
-                for config in elaborate_configs(ragged_of(family, tokens), card):
-                    cases.setdefault(config["kernel"], (tokens, config))
-        return [cases[name] for name in templates_of(family) if name in cases]
-    moe, cases = get_family(family), []
-    for kernel in moe.kernels:
-        problem = ragged_of(family, tokens := EXPERT_TOKENS[kernel.name])
-        if not moe.illegal(problem, target, config := kernel.default(problem, target)):
-            cases.append((tokens, config))
-    return cases
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +38,6 @@ def builds(tmp_path_factory):
         for family in FAMILIES:
             large = problem_of(family, **LARGE)
             elaborate = [(ragged_of(family, tokens), config) for tokens, config in ragged_cases(family, target)]
-            if target.arch == "sm_90a":
-                assert [config["kernel"] for _, config in elaborate] == templates_of(family)
             futures[family, "checks"] = [
                 pool.submit(checked, folder / f"{family}-check{i}", problem, target, config)
                 for i, (problem, config) in enumerate([(large, default_of(large, target)), *elaborate])

@@ -110,7 +110,9 @@ def test_every_winner_serves_and_none_is_stale_after(change, edit, monkeypatch):
     assert [choose(each.key.problem, each.key.target).source for each in stored] == ["tuned", "tuned"]
 
     assert [str(each.key.problem) for each in (*winners, *stored) if each.status != "ok"] == []
-    assert trials == [64, 64] and len(fresh_sweeps()) == len(find_recording("h100").sweeps)
+    # The sweep of swiglu is of an `mma` that loads nothing before its PDL wait, and its replay warns of that.
+    current = [problem.family for problem in find_recording("h100").sweeps if problem.family != "swiglu"]
+    assert trials == [64, 64] and fresh_sweeps() == current
 
 
 def test_a_change_of_code_makes_that_kernels_winners_trials_and_recordings_stale(edit):

@@ -1,0 +1,40 @@
+"""The problems and configs with which every template is exported and run."""
+
+from dataclasses import replace
+
+from exports import VARIANTS, elaborate_configs, problem_of, templates_of
+
+from fp4tune.families import get_family
+
+LARGE = {"m": 512, "n": 3072, "k": 4096, "l": 2}
+RAGGED = {"m": 77, "n": 232, "k": 11520, "l": 2}
+BALANCED = {"kernel": "balanced", "tokens": 64, "groups": 2, "k_groups": 1, "split": 3, "stages": 4}
+BALANCED |= {"weight_stages": 3, "overlap": 1}
+# The expert layer's kernels each serve other token counts.
+EXPERT_TOKENS = {"direct": 1, "bulk": 13, "ring": 13, "wgmma": RAGGED["m"], "gemm": RAGGED["m"]}
+
+
+def ragged_of(family, tokens=RAGGED["m"]):
+    return problem_of(family, VARIANTS.get(family, ()), **RAGGED | {"m": tokens})
+
+
+def ragged_cases(family, target):
+    """A token count and a config for each template that can run."""
+    if family != "moe":
+        # A search tries `even` only on few tokens or many rows, and `gemm` only without wgmma, though Hopper runs it.
+        older = replace(target, arch="sm_80")
+        cases = {}
+        for tokens, card in ((RAGGED["m"], target), (13, target), (LARGE["m"], target), (RAGGED["m"], older)):
+            if len(cases) < len(templates_of(family)):
+                for config in elaborate_configs(ragged_of(family, tokens), card):
+                    cases.setdefault(config["kernel"], (tokens, config))
+        # A search tries `balanced` only on a matrix that fills the SMs.
+        if "balanced" in templates_of(family) and target.has("wgmma"):
+            cases["balanced"] = 50, BALANCED
+        return [cases[name] for name in templates_of(family) if name in cases]
+    moe, cases = get_family(family), []
+    for kernel in moe.kernels:
+        problem = ragged_of(family, tokens := EXPERT_TOKENS[kernel.name])
+        if not moe.illegal(problem, target, config := kernel.default(problem, target)):
+            cases.append((tokens, config))
+    return cases
