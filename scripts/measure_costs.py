@@ -67,6 +67,8 @@ def draw_problem(index: int) -> Problem:
     variant = {"weights": generator.choice(("nvfp4", "nvfp4", "nvfp4", "int4", "int4", "int4", "mxfp4"))}
     if variant["weights"] == "int4" and generator.random() < 0.3:
         variant |= {"zero_points": "yes", "dtype": "float16"}
+    if variant["weights"] == "int4" and index % 5 == 0:
+        variant["group_size"] = "32" if index % 2 else "64"
     if name == "moe":
         experts, top = generator.choice(((8, 2), (16, 2), (32, 4), (64, 6), (64, 8), (128, 8), (128, 4), (160, 8)))
         k, n = size(1024, 6144, 256), size(256, 2048, generator.choice((64, 128, 256))) * (4 if experts < 32 else 1)

@@ -46,7 +46,8 @@ def audit():
         return None
 
     winners = [winner for target in shipped.targets() for winner in shipped.winners(target)]
-    sample = {(each.key.problem.family, each.config["kernel"]): each for each in winners}
+    # It has each kernel with each value of its first knob.
+    sample = {(each.key.problem.family, *list(each.config.values())[:2]): each for each in winners}
     with ThreadPoolExecutor(2) as pool:
         return [each for each in pool.map(fault, winners) if each]
 

@@ -243,6 +243,8 @@ class EvenCost(KernelCost[EvenKernel]):
     def spare_registers(self, problem: Problem, target: Target, config: Config) -> int:
         strips, warps = self.kernel.shares(problem, target, config).strips, self.kernel.warps(problem, config)
         most = 512 // ceil_div(warps * config["blocks"], 4) // 8 * 8
-        # Weights that are scaled after the mma need a second set of accumulators.
-        late = scales_late(problem) * (problem["m"] > 8) * 2 * strips + 3 * strips * layout_of(problem).zero_points
-        return most - self.kernel.registers(problem, strips, config["unroll"]) - late
+        layout = layout_of(problem)
+        more = 3 * layout.zero_points  # for each strip
+        if scales_late(problem) and problem["m"] > 8:  # each group is summed in accumulators of its own
+            more += 2 + 4 * (layout.tile_groups - 1)
+        return most - self.kernel.registers(problem, strips, config["unroll"]) - more * strips

@@ -88,6 +88,8 @@ class BalancedCost(KernelCost[BalancedKernel]):
         m = problem["m"]
         if wgmma.unavailable(problem, target) or m not in balanced.TOKENS.values:
             return
+        if scales_late(problem) and layout_of(problem).tile_groups > 2:  # ptxas serialises wgmma on groups so short
+            return
         for (groups, k_groups), split in itertools.product(_WARPGROUPS, balanced.SPLIT.values):
             division = {"kernel": self.kernel.name, "tokens": m, "groups": groups, "k_groups": k_groups, "split": split}
             configs = (division | {"stages": x, "weight_stages": w, "overlap": 1} for x, w in _DEPTHS)
