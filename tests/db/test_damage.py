@@ -1,6 +1,7 @@
 """No damage to a store stops a kernel, and the command line names the file."""
 
 import contextlib
+import functools
 import random
 import sqlite3
 
@@ -65,7 +66,8 @@ def refusals(capsys, tmp_path):
     return count
 
 
-def test_flipped_bits_and_truncation_stop_no_kernel(caplog):
+def test_flipped_bits_and_truncation_stop_no_kernel(caplog, monkeypatch):
+    monkeypatch.setattr(FAMILY, "default", functools.cache(FAMILY.default))  # it takes far longer than a read
     for content in damaged(500):
         store_path().write_bytes(content)
         require_kernels()
