@@ -111,9 +111,7 @@ def test_every_winner_serves_and_none_is_stale_after(change, edit, monkeypatch):
 
     judged = winners if change is nothing else winners[::3]
     assert [str(each.key.problem) for each in (*judged, *stored) if each.status != "ok"] == []
-    # The sweep of swiglu is of an `mma` that loads nothing before its PDL wait, and its replay warns of that.
-    current = [problem.family for problem in find_recording("h100").sweeps if problem.family != "swiglu"]
-    assert trials == [64, 64] and fresh_sweeps() == current
+    assert trials == [64, 64] and fresh_sweeps() == [problem.family for problem in find_recording("h100").sweeps]
 
 
 def test_a_change_of_code_makes_that_kernels_winners_trials_and_recordings_stale(edit):
