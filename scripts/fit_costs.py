@@ -23,6 +23,8 @@ PARTS = 5
 NOISE = 0.02  # errors beyond this count linearly, so that a few odd configs do not bend the fit
 LEVEL = 0.5  # the weight of an error that all of a problem's configs share, which changes no choice
 PULL = 0.06  # the weight that draws each constant's logarithm towards zero
+REGRET = 4  # the weight of the time that a problem loses by the model's choice
+KEEN = 20  # for that, a config's odds of being chosen fall with this power of its estimate
 
 
 class Timing(NamedTuple):
@@ -93,11 +95,15 @@ class Table:
 
 
 def fit(cases: Sequence[Case]) -> dict[str, Constants]:
-    """Least squares on the logarithms of the times. Configs that are far from their problem's best count less."""
+    """Least squares on the logarithms of the times, and on the time that each problem loses by the model's choice.
+
+    Configs that are far from their problem's best count less in the first. The second keeps them from being chosen.
+    """
     table = Table(cases)
     names = table.names()
     best = np.array([min(timing.us for timing in case.timings) for case in cases])
     weights = (best[table.case_of] / table.us) ** 4
+    losses = np.log(table.us / best[table.case_of])
 
     def constants(logarithms: np.ndarray) -> dict[str, Any]:
         nested: dict[str, Any] = {}
@@ -106,10 +112,13 @@ def fit(cases: Sequence[Case]) -> dict[str, Constants]:
         return nested
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        errors = np.log(table.estimates(constants(logarithms)) / table.us)
+        estimates = table.estimates(constants(logarithms))
+        errors = np.log(estimates / table.us)
         shared = np.bincount(table.case_of, weights * errors) / np.bincount(table.case_of, weights)
         scaled = np.sqrt(weights) * (errors - (1 - LEVEL) * shared[table.case_of])
-        return np.concatenate([scaled, PULL * logarithms])
+        odds = (estimates / best[table.case_of]) ** -KEEN
+        regrets = np.bincount(table.case_of, odds * losses) / np.bincount(table.case_of, odds)
+        return np.concatenate([scaled, REGRET * regrets, PULL * logarithms])
 
     return constants(least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=NOISE, ftol=1e-4).x)
 

@@ -12,6 +12,7 @@ from fp4tune.families import gemv
 LATENCY = 0.6  # microseconds that a load from memory takes
 BLOCK_START = 0.0014  # microseconds from the start of one block to that of the next, with PDL
 SM_INTAKE = 40  # bytes that one SM can take from the L2 in a cycle
+REGISTER_DOUBT = 1.2  # ptxas may take this many times the registers that a kernel's model expects
 
 
 class Stream(NamedTuple):
@@ -60,6 +61,8 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
     # With PDL, blocks go wherever the launch before has left room. If more fit than their share, some SMs get more.
     crowding = launch.overlap * (share <= resident) * min(1, resident / busiest - 1)
     last_wave = math.ceil(share / resident) - share / resident if share > resident else 0  # the part that is empty
+    # The registers are a guess. Blocks that only just fit into one wave may well need a second, nearly empty one.
+    surely = resident_blocks(target, warps, min(REGISTER_DOUBT * stream.registers, 2048 / warps), launch.shared_bytes)
     return {
         SERIAL: {
             "launch": 1.0,
@@ -77,6 +80,8 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "few_warps": memory / (together * warps),
             "in_step": 0.05 * memory * min(k_iters, stream.depth) / k_iters,
             "last_wave": 0.3 * last_wave * round_trips * LATENCY,
+            "second_wave": 0.3 * last_wave * round_trips * LATENCY * (waves <= 2),
+            "tight_fit": 0.3 * round_trips * LATENCY * (surely < share <= resident),
             "last_block": 0.05 * memory / waves * (waves > 1),
             "changeover": 0.5 * (waves - 1) / resident,
             "lone_block": 0.05 * memory * (resident == 1 and waves > 1),
