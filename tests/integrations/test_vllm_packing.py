@@ -294,6 +294,24 @@ def test_slabs_keep_every_byte_and_hold_no_more_than_a_slab_in_waiting(monkeypat
     assert {each.storage_offset() for each in weights} == {0}
 
 
+def test_a_slab_leaves_out_the_weights_that_would_make_torch_round_it_up(monkeypatch):
+    """Four layers are 10.5 MiB, and would leave 1.5 MiB unused. Without two of the small weights they are 10."""
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 10 << 20)
+    layers = [[torch.full((kib << 10,), i, dtype=torch.uint8) for kib in (256, 2432)] for i in range(7)]
+    layers, moving = (
+        [[torch.nn.Parameter(each, requires_grad=False) for each in layer] for layer in layers],
+        slabs.Slabs(),
+    )
+    sizes, empty = [], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda size, **options: sizes.append(size >> 10) or empty(size, **options))
+    for _ in layers:
+        moving.expect_layer()
+    for layer in layers:
+        moving.add_layer(layer)
+    assert sizes == [10240, 7 * 2688 - 10240]
+    assert all((weight == i).all() for i, layer in enumerate(layers) for weight in layer)
+
+
 def test_the_entry_point_never_stops_a_vllm_that_it_does_not_fit(monkeypatch, caplog):
     points = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     register = EntryPoint("fp4tune", points["vllm.general_plugins"]["fp4tune"], "").load()

@@ -14,6 +14,8 @@ from fp4tune.integers import round_up
 
 SLAB_BYTES = 1 << 30  # about; loading needs this much more for a moment, before there is a KV cache
 _ALIGNMENT = 512  # bytes, as torch's own allocations have
+_STEP = 2 << 20
+_MOST_TRIED = 14  # weights, of which any may be left out of a slab
 
 
 class Slabs:
@@ -28,13 +30,30 @@ class Slabs:
         """Take an expected layer's packed bytes. They move when a slab is full, or with the last layer."""
         self._waiting += weights
         self._layers_to_come -= 1
-        if self._layers_to_come == 0 or sum(weight.nbytes for weight in self._waiting) >= SLAB_BYTES:
-            _move_together(self._waiting)
-            self._waiting = []
+        sizes = list(map(_size, self._waiting))
+        if self._layers_to_come == 0 or sum(sizes) >= SLAB_BYTES:
+            staying = _left_out(sizes) if self._layers_to_come else ()
+            _move_together([weight for i, weight in enumerate(self._waiting) if i not in staying])
+            self._waiting = [self._waiting[i] for i in staying]
+
+
+def _size(weight: nn.Parameter) -> int:
+    return round_up(weight.nbytes, _ALIGNMENT)
+
+
+def _left_out(sizes: list[int]) -> tuple[int, ...]:
+    """The places of the weights that wait for the next slab, so that this one ends just short of a step."""
+    total = sum(sizes)
+    choices: dict[int, tuple[int, ...]] = {0: ()}  # by the bytes that they leave out
+    for place, size in list(enumerate(sizes))[-_MOST_TRIED:]:
+        choices = {
+            out + size: (*places, place) for out, places in choices.items() if 2 * (out + size) < total
+        } | choices
+    return choices[min(choices, key=lambda out: ((out - total) % _STEP, out))]
 
 
 def _move_together(weights: list[nn.Parameter]) -> None:
-    *starts, size = [0, *accumulate(round_up(weight.nbytes, _ALIGNMENT) for weight in weights)]
+    *starts, size = [0, *accumulate(map(_size, weights))]
     slab = torch.empty(size, dtype=torch.uint8, device=weights[0].device).untyped_storage()
     for start, weight in zip(starts, weights, strict=True):
         # With a slice of the storage, and not of a tensor, torch.compile sees no offset and no aliasing.
