@@ -86,16 +86,12 @@ def draw_problem(index: int) -> Problem:
     return family.problem((m, n // 2 if name == "swiglu" else n, k), **variant)
 
 
-def recorded() -> set[tuple[int, int]]:
-    """The matrices that the search is judged on."""
-    return {matrix_of(problem) for name in shipped_names() for problem in find_recording(name).sweeps}
-
-
 def held_out() -> set[tuple[int, int]]:
-    """Those, and the matrices of the benchmark and of the shipped winners."""
+    """The matrices that judge the model: those of the benchmark, the shipped winners and the recordings."""
     layers = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "layers.py"))["LAYERS"]
     standard = read_shape_file(shipping.SHAPES, DEFAULT_FAMILY, {}).problems
-    return {(layer.n, layer.k) for layer in layers} | set(map(matrix_of, standard)) | recorded()
+    recorded = [problem for name in shipped_names() for problem in find_recording(name).sweeps]
+    return {(layer.n, layer.k) for layer in layers} | set(map(matrix_of, [*standard, *recorded]))
 
 
 def matrix_of(problem: Problem) -> tuple[int, int]:

@@ -66,10 +66,6 @@ class Family(ABC):
     def signature(self, problem: Problem) -> Signature: ...
 
     @abstractmethod
-    def default(self, problem: Problem, target: Target) -> Config:
-        """A fast legal config of a template, chosen without measuring."""
-
-    @abstractmethod
     def flops(self, problem: Problem) -> int: ...
 
     @abstractmethod
@@ -85,6 +81,12 @@ class Family(ABC):
         """The result in float64, shaped as the output is, with the error that accumulation may add."""
 
     # A family may override these.
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        """A fast legal config of a template, chosen without measuring. A family without cost models must define it."""
+        for _, config in self.ranked(problem, target):
+            return config
+        raise ValueError(f"{problem} has no default on {target.arch}: no cost model's shortlist has a legal config")
 
     def reference(self, arguments: Arguments) -> Tensor:
         """The result in float64. This is what CPU tensors get."""

@@ -29,7 +29,7 @@ def test_warpgroups_do_not_divide_k_without_a_cluster():
 
 
 @pytest.mark.parametrize("weights", ["int4", "nvfp4"])
-@pytest.mark.parametrize("shape", ["64x4096x4096", "64x4096x14336", "64x5120x17408", "64x14336x5120"])
+@pytest.mark.parametrize("shape", ["64x4096x4096", "64x28672x4096", "64x4096x14336", "64x5120x17408", "64x14336x5120"])
 def test_it_is_the_default_on_layers_where_it_was_fastest_on_an_h100(shape, weights):
     assert LINEAR.default(LINEAR.problem(shape, weights=weights), H100)["kernel"] == "balanced"
 

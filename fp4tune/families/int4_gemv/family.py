@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
 from fp4tune.codegen.family import Family, Option
-from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.target import Target
 from fp4tune.families.int4_gemv import reference
 from fp4tune.families.int4_gemv.cost import EvenCost, MmaCost
 from fp4tune.families.int4_gemv.kernels import EvenKernel, MmaKernel
@@ -55,9 +53,6 @@ class Int4Gemv(Family):
             Operand("out", element, "[M]", size * m, size),
             {"out_stride": 1},
         )
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"]

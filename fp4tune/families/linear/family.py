@@ -10,10 +10,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
-from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.target import Target
 from fp4tune.families.linear import cost, many_tokens_cost, mma_gemm
 from fp4tune.families.linear.balanced import BalancedKernel
 from fp4tune.families.linear.even import EvenKernel
@@ -60,9 +58,6 @@ class DenseFamily(PackedFamily):
             Operand("out", element, "[tokens][N]", 2 * m * n, 2),
             {"tokens": m, "out_stride_m": n, "out_stride_n": 1},
         )
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * len(self.matrices) * problem["m"] * problem["n"] * problem["k"]

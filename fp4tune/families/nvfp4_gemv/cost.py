@@ -1,6 +1,7 @@
 """The cost model of the NVFP4 GEMV."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from fp4tune.codegen.cost import KernelCost, Work
 from fp4tune.codegen.kernel import Config
@@ -40,10 +41,24 @@ class DotCost(KernelCost[DotKernel]):
         return [work]
 
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
+        for shape in self._shapes(problem, target):
+            k_tiles = _k_tiles(problem, shape)
+            for config in gemv_cost.splits(k_tiles, _row_blocks(problem, shape), target, shape):
+                # Long loops of few warps are fast on some shapes and a third slower on others, for no cause found.
+                if gemv.divide(k_tiles, config).k_iters > 4 and config["k_warps"] != gemv.K_WARPS.values[-1]:
+                    continue
+                # A large batch of tiny matrices has no config that is worth a trial, and still needs a default.
+                if problem["m"] < 8 or not self.kernel.wasteful(problem, target, config):
+                    yield config
+                if not self.kernel.wasteful(problem, target, ahead := config | {"prefetch": 1}):
+                    yield ahead
+
+    def _shapes(self, problem: Problem, target: Target) -> Iterator[dict[str, Any]]:
+        """The blocks on the shortlist, before k is split."""
         m, k = problem["m"], problem["k"]
         widest = min(8 if k % 32 else 16, gemv.at_least(k / 64, gemv.VECTOR))
-        for k_warps in (all_warps := tuple(map(int, gemv.K_WARPS.values))):
-            shapes = self.combinations(
+        for k_warps in map(int, gemv.K_WARPS.values):
+            yield from self.combinations(
                 rows=[rows for rows in map(int, ROWS.values) if rows <= m],
                 row_warps={1: (2, 4), 2: (1, 2)}.get(k_warps, (1,)),
                 k_warps=(k_warps,),
@@ -55,15 +70,3 @@ class DotCost(KernelCost[DotKernel]):
                 decode=("table",),
                 overlap=(int(target.has("pdl")),),
             )
-            for shape in shapes:
-                k_tiles = _k_tiles(problem, shape)
-                for config in gemv_cost.splits(k_tiles, _row_blocks(problem, shape), target, shape):
-                    # Long loops of few warps are fast on some shapes and a third slower on others, for no cause found.
-                    k_iters = gemv.divide(k_tiles, config).k_iters
-                    if k_iters > 4 and k_warps < all_warps[-1]:
-                        continue
-                    # A large batch of tiny matrices has no config that is worth a trial, and still needs a default.
-                    if m < 8 or not self.kernel.wasteful(problem, target, config):
-                        yield config
-                    if not self.kernel.wasteful(problem, target, ahead := config | {"prefetch": 1}):
-                        yield ahead

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 
 from fp4tune.checks import output_strides
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.target import Target
 from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_gemv import reference
 from fp4tune.families.nvfp4_gemv.cost import DotCost
@@ -48,9 +46,6 @@ class Nvfp4Gemv(Family):
             strides | {"out_stride_m": 1, "out_stride_l": m},
             ("alpha",),
         )
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        return next(self.ranked(problem, target))[1]
 
     def flops(self, problem: Problem) -> int:
         return 2 * problem["m"] * problem["k"] * problem["l"]
