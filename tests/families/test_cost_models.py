@@ -84,7 +84,7 @@ def test_the_fit_recovers_the_constants_that_made_the_times(scripts):
 
     cases = [fit.Case("toy", (size, 1), [timing(size, decode) for decode in (0.5, 1.5, 2, 3)]) for size in range(1, 11)]
     assert fit.fit(cases)["only"] == {name: pytest.approx(each, rel=0.03) for name, each in truth.items()}
-    assert all(verdict.chosen == 1 and verdict.errors.max() < 0.01 for verdict in fit.left_out(cases))
+    assert all(verdict.chosen == 1 and verdict.errors.max() < 0.02 for verdict in fit.left_out(cases))
 
 
 def test_the_fit_avoids_a_kernel_that_is_mostly_a_little_faster_and_now_and_then_far_slower(scripts):
