@@ -14,6 +14,8 @@ from fp4tune.families import get_family
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{HERE}"]
 SANITIZERS = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
+# Each emulated thread allocates, so noting where and holding freed memory back would take much of a run's time.
+ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4"
 
 
 class EmulationError(AssertionError):
@@ -40,7 +42,7 @@ def _tensor_map(launch):
 class Emulator:
     def __init__(self, folder):
         self.folder, self.built = Path(folder), {}
-        _run([*COMPILER, "-O2", "-c", HERE / "runtime.cpp", HERE / "arithmetic.cpp"], cwd=folder)
+        _run([*COMPILER, "-O3", "-c", HERE / "runtime.cpp", HERE / "arithmetic.cpp"], cwd=folder)
 
     def build(self, source, schedule, capability):
         if (source, schedule, capability) in self.built:
@@ -89,5 +91,5 @@ class Emulator:
             for i, tensor in enumerate(buffers):
                 if tensor is not None:
                     (folder / str(i)).write_bytes(memory_of(tensor).numpy().tobytes())
-            _run([program, folder, kinds, *["reverse"] * reverse], env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+            _run([program, folder, kinds, *["reverse"] * reverse], env=os.environ | {"ASAN_OPTIONS": ASAN_OPTIONS})
             memory_of(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))
