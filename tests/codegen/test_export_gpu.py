@@ -26,36 +26,24 @@ from fp4tune.runtime.devices import local_target
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def builds(tmp_path_factory):
-    """For each family, futures of its libraries and of what its self-checks print. All are made at once."""
-    folder, target, futures = tmp_path_factory.mktemp("exports"), local_target(), {}
-
-    def checked(*arguments):
-        return run([build(*arguments)]).stdout
-
-    with ThreadPoolExecutor(32) as pool:
-        for family in FAMILIES:
-            large = problem_of(family, **LARGE)
-            elaborate = [(ragged_of(family, tokens), config) for tokens, config in ragged_cases(family, target)]
-            futures[family, "checks"] = [
-                pool.submit(checked, folder / f"{family}-check{i}", problem, target, config)
-                for i, (problem, config) in enumerate([(large, default_of(large, target)), *elaborate])
-            ]
-            futures[family, "libraries"] = [
-                pool.submit(
-                    build, folder / f"{family}-library{i}", problem, target, config, "-shared", "-Xcompiler=-fPIC"
-                )
-                for i, (problem, config) in enumerate(elaborate)
-            ]
-        yield futures
+def built(folder, cases, *instead):
+    """What `build` makes of each problem and config. They are compiled side by side."""
+    target = local_target()
+    with ThreadPoolExecutor() as pool:
+        futures = [
+            pool.submit(build, folder / str(i), problem, target, config, *instead)
+            for i, (problem, config) in enumerate(cases)
+        ]
+    return [future.result() for future in futures]
 
 
 @needs_nvcc
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_launcher_runs_on_a_new_thread_and_a_side_stream_and_in_a_graph(family, builds):
-    for (count, _), library in zip(ragged_cases(family, local_target()), builds[family, "libraries"], strict=True):
-        launcher = Launcher(library.result(), ragged_of(family, count), local_target(), "cuda")
+def test_the_launcher_runs_on_a_new_thread_and_a_side_stream_and_in_a_graph(family, tmp_path):
+    cases = ragged_cases(family, local_target())
+    exported = [(ragged_of(family, count), config) for count, config in cases]
+    for (count, _), library in zip(cases, built(tmp_path, exported, "-shared", "-Xcompiler=-fPIC"), strict=True):
+        launcher = Launcher(library, ragged_of(family, count), local_target(), "cuda")
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         tokens = launcher.most_tokens and count  # fewer than the export's M, unless that is 1
         torch.cuda.synchronize()
@@ -103,7 +91,10 @@ def test_the_submission_is_right(family, template, tmp_path):
 
 @needs_nvcc
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_self_check_passes(family, builds):
-    """Last, so that they run while the other tests do."""
-    for printed in (check.result() for check in builds[family, "checks"]):
+def test_the_self_check_passes(family, tmp_path):
+    """They run one at a time, since each takes up to 2 GB for its copies of the weights."""
+    large, target = problem_of(family, **LARGE), local_target()
+    cases = [(ragged_of(family, tokens), config) for tokens, config in ragged_cases(family, target)]
+    for program in built(tmp_path, [(large, default_of(large, target)), *cases]):
+        printed = run([program]).stdout
         assert "PASSED" in printed and float(re.search(r"([\d.]+) us", printed)[1]) > 0
