@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("--family", action="append", help="only this one; it may be repeated")
     parser.add_argument("--least-tokens", type=int, default=1, help="skip the problems that have fewer")
     parser.add_argument("--most-tokens", type=int, default=1 << 30, help="skip the problems that have more")
-    parser.add_argument("--large", action="store_true", help="skip the problems with under 16 MB of weights")
+    parser.add_argument("--size", choices=("small", "large"), help="only weights of under, or of at least, 16 MB")
     parser.add_argument("--arch", help="time the configs of this older architecture, such as sm_80")
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments, started = parser.parse_args(), time.monotonic()
@@ -197,7 +197,7 @@ def main() -> None:
             for problem in map(draw_problem, range(arguments.first, arguments.first + arguments.problems))
             if problem.family in (arguments.family or [problem.family]) and matrix_of(problem) not in excluded
             if "n" not in dict(problem.dims) or arguments.least_tokens <= problem["m"] <= arguments.most_tokens
-            if not arguments.large or get_family(problem.family).read_bytes(problem) >= 16e6
+            if arguments.size in (None, "large" if get_family(problem.family).read_bytes(problem) >= 16e6 else "small")
             if problem not in recording.sweeps or not recording.sweeps[problem].is_fresh(problem, target)
         )
         for problem, builds in compiled(pool, problems, target, arguments.configs):
