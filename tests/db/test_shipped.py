@@ -60,8 +60,7 @@ def test_every_shipped_config_is_legal_and_compiles():
 def test_the_whole_list_is_served(gpu, monkeypatch, capsys):
     monkeypatch.setattr(devices, "device_count", lambda: 0)
     target = fp4tune.explain("nvfp4-gemv", "7168x16384x1", gpu=gpu).target
-    lines = shipping.SHAPES.read_bytes().partition(b"# Only one GPU has a winner")[0]
-    listed = read_shapes(lines, "shapes.txt", "nvfp4-gemv", {}).problems
+    listed = read_shapes(shipping.SHAPES.read_bytes(), "shapes.txt", "nvfp4-gemv", {}).problems
     assert {choose(problem, target).source for problem in listed} == {"shipped"}
     assert cli.run(["export", "--shape", "7168x16384x1", "--gpu", gpu]) == 0
     assert "Shipped with fp4tune" in capsys.readouterr().out
