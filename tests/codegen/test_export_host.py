@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 from backends import target_for
-from cases import CASES, example
-from exports import FAMILIES, Launcher, launcher_factors, schedule_of
+from cases import CASES, Case, example
+from exports import FAMILIES, Launcher, default_of, launcher_factors, schedule_of
 
 from fp4tune.codegen import registry as families
 from fp4tune.codegen.export import export
@@ -98,6 +98,13 @@ def test_the_self_check_passes_a_right_kernel_and_times_it(case):
     assert calls == timing.MOST_COPIES * len(launches)
     assert copies == min(timing.MOST_COPIES, math.ceil(timing.ROTATED_BYTES / cold_bytes))
     assert f"\n{5 * len(launches)}.000 us" in done.stdout
+
+
+def test_the_self_check_takes_a_quarter_of_the_free_memory_on_a_gpu_that_others_use():
+    problem = get_family("int4-gemv").problem("512x4096")  # 1088 KiB, so 512 copies would be wanted
+    case = Case(problem, "sm_90a", default_of(problem, target_for("sm_90a")))
+    done = self_check(case, fault="crowded")
+    assert done.returncode == 0 and f"on {300 * 1024 // 1088} copies" in done.stderr
 
 
 def test_the_self_check_times_with_the_tuners_constants():

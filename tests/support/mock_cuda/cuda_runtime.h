@@ -18,7 +18,7 @@ using cudaEvent_t = float*;
 struct dim3 : Index {
   dim3(unsigned x, unsigned y = 1, unsigned z = 1) : Index{x, y, z} {}
 };
-struct cudaDeviceProp { const char* name; int l2CacheSize; size_t totalGlobalMem; };
+struct cudaDeviceProp { const char* name; int l2CacheSize; };
 struct cudaLaunchAttribute { int id; struct { int programmaticStreamSerializationAllowed; } val; };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -50,6 +50,7 @@ const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsigned long long);
 cudaError_t cudaDeviceSynchronize();
+cudaError_t cudaMemGetInfo(size_t*, size_t*);
 cudaError_t cudaMalloc(void**, size_t);
 cudaError_t cudaMemset(void*, int, size_t);
 cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind);

@@ -1,5 +1,5 @@
-// MOCK_FAULT is `idle` (kernels do nothing), `drop` (the first input loses its first 64 bytes), `launch` (it fails)
-// or `driver` (it has no entry points). Launches and graphs are logged to stderr.
+// MOCK_FAULT is `idle` (kernels do nothing), `drop` (the first input loses its first 64 bytes), `launch` (it fails),
+// `driver` (it has no entry points) or `crowded` (1200 MiB are free). Launches and graphs are logged to stderr.
 #include <map>
 #include <set>
 #include <utility>
@@ -85,7 +85,10 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorLaunchFailure ? "launch failure" : error == cudaErrorSymbolNotFound ? "symbol not found" : "invalid value";
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int) { return *gpu = {"a mock", 50 << 20, 80ull << 30}, cudaSuccess; }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int) { return *gpu = {"a mock", 50 << 20}, cudaSuccess; }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return *total = 80ull << 30, *free = fault("crowded") ? 1200 << 20 : *total, outside_capture();
+}
 cudaError_t cudaDeviceSynchronize() { return outside_capture(); }
 cudaError_t cudaMalloc(void** p, size_t bytes) { return posix_memalign(p, 256, bytes) ? cudaErrorInvalidValue : outside_capture(); }
 cudaError_t cudaMemset(void* p, int byte, size_t bytes) { return memset(p, byte, bytes), outside_capture(); }
