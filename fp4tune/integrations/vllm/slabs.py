@@ -46,9 +46,8 @@ def _left_out(sizes: list[int]) -> tuple[int, ...]:
     total = sum(sizes)
     choices: dict[int, tuple[int, ...]] = {0: ()}  # by the bytes that they leave out
     for place, size in list(enumerate(sizes))[-_MOST_TRIED:]:
-        choices = {
-            out + size: (*places, place) for out, places in choices.items() if 2 * (out + size) < total
-        } | choices
+        more = {out + size: (*places, place) for out, places in choices.items() if 2 * (out + size) < total}
+        choices = more | choices
     return choices[min(choices, key=lambda out: ((out - total) % _STEP, out))]
 
 
