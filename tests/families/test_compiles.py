@@ -2,7 +2,6 @@
 
 import random
 import subprocess
-from dataclasses import replace
 from functools import cache
 from itertools import islice
 
@@ -176,10 +175,9 @@ def test_a_default_leaves_no_cluster_for_a_second_wave(shape):
 def test_every_shape_has_a_legal_default(name):
     family = get_family(name)
     for turn, problem in enumerate(random_problems(family, 400)):
-        for typical in TARGETS[turn % 5 :: 5]:
-            target = replace(typical, sms=(1, 7, typical.sms, typical.sms)[turn % 4])
+        for target in TARGETS[turn % 5 :: 5]:
             config = family.default(problem, target)
-            where = f"{problem} on {target}: {config_text(config)}"
+            where = f"{problem} on {target.arch}: {config_text(config)}"
             assert family.illegal(problem, target, config) is None, where
             assert isinstance(kernel := family.kernel(config), TemplateKernel), where
             assert config.get("decode") != "hardware", where

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import random
 import statistics
 from dataclasses import replace
 
@@ -75,7 +76,13 @@ def test_the_constants_describe_the_measurements(scripts):
         assert statistics.median(abs(table.estimates(constants) / table.us - 1)) < 0.06, path
 
 
-def test_the_fit_recovers_the_constants_that_made_the_times(scripts):
+@pytest.mark.parametrize(("weighs_choices", "in_constants", "in_times"), [(False, 0.02, 0.01), (True, 0.03, 0.02)])
+def test_the_fit_recovers_the_constants_that_made_the_times(
+    scripts, monkeypatch, weighs_choices, in_constants, in_times
+):
+    """Weighing its choices pulls the estimates of close configs apart, so the fit is then a little less exact."""
+    if not weighs_choices:
+        monkeypatch.setattr(scripts[1], "REGRET", 0)
     fit, truth = scripts[1], {"serial": {"launch": 2.0}, "memory": {"bytes": 1.2}, "issue": {"decode": 0.6}}
 
     def timing(size, decode):
@@ -83,8 +90,8 @@ def test_the_fit_recovers_the_constants_that_made_the_times(scripts):
         return fit.Timing("only", [work], microseconds(work, truth))
 
     cases = [fit.Case("toy", (size, 1), [timing(size, decode) for decode in (0.5, 1.5, 2, 3)]) for size in range(1, 11)]
-    assert fit.fit(cases)["only"] == {name: pytest.approx(each, rel=0.03) for name, each in truth.items()}
-    assert all(verdict.chosen == 1 and verdict.errors.max() < 0.02 for verdict in fit.left_out(cases))
+    assert fit.fit(cases)["only"] == {name: pytest.approx(each, rel=in_constants) for name, each in truth.items()}
+    assert all(verdict.chosen == 1 and verdict.errors.max() < in_times for verdict in fit.left_out(cases))
 
 
 def test_the_fit_avoids_a_kernel_that_is_mostly_a_little_faster_and_now_and_then_far_slower(scripts):
@@ -106,6 +113,16 @@ def test_rows_that_divide_badly_among_the_sms_are_divided_evenly(target):
     """5120 rows make 320 tiles of 16 for 132 SMs: on an H100, `even` takes 0.8 of their time."""
     family = get_family("linear")
     assert family.default(family.problem("1x5120x17408", weights="int4"), target)["kernel"] == "even"
+
+
+@pytest.mark.parametrize("name", ["linear", "swiglu", "nvfp4-dual-gemm"])
+def test_matrices_of_any_proportions_have_a_legal_default(name):
+    family, generator = get_family(name), random.Random(name)
+    for arch in ("sm_90a", "sm_80", "sm_90a", "sm_120a") * 25:
+        target = replace(Target.for_arch(arch), sms=generator.choice((1, 7, 132, 132)))
+        m, n, k = (round(most ** generator.random()) for most in (4096, 100_000, 2048))
+        problem = family.problem((m, n, 16 * k))
+        assert family.illegal(problem, target, family.default(problem, target)) is None, (problem, target)
 
 
 def test_a_family_with_no_shortlist_and_no_default_of_its_own_names_the_problem(monkeypatch):

@@ -298,11 +298,8 @@ def test_a_slab_leaves_out_the_weights_that_would_make_torch_round_it_up(monkeyp
     """Four layers are 10.5 MiB, and would leave 1.5 MiB unused. Without two of the small weights they are 10."""
     monkeypatch.setattr(slabs, "SLAB_BYTES", 10 << 20)
     layers = [[torch.full((kib << 10,), i, dtype=torch.uint8) for kib in (256, 2432)] for i in range(7)]
-    layers, moving = (
-        [[torch.nn.Parameter(each, requires_grad=False) for each in layer] for layer in layers],
-        slabs.Slabs(),
-    )
-    sizes, empty = [], torch.empty
+    layers = [[torch.nn.Parameter(each, requires_grad=False) for each in layer] for layer in layers]
+    moving, sizes, empty = slabs.Slabs(), [], torch.empty
     monkeypatch.setattr(torch, "empty", lambda size, **options: sizes.append(size >> 10) or empty(size, **options))
     for _ in layers:
         moving.expect_layer()

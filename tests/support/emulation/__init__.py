@@ -14,8 +14,8 @@ from fp4tune.families import get_family
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{HERE}"]
 SANITIZERS = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
-# Each emulated thread allocates, so noting where and holding freed memory back would take much of a run's time.
-ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4"
+# Each emulated thread allocates, so noting the stack of every allocation would slow a run.
+ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0"
 
 
 class EmulationError(AssertionError):
