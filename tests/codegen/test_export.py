@@ -259,6 +259,13 @@ def test_the_banners_line_builds_the_self_check_with_no_warning(family, tmp_path
     assert " T main\n" in run(["nm", program]).stdout
 
 
+@needs_nvcc
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_template_gets_a_warning_from_nvccs_front_end(family, tmp_path):
+    for tokens, config in ragged_cases(family, HOPPER):
+        build(tmp_path / config["kernel"], ragged_of(family, tokens), HOPPER, config, "-ptx", "-fdevice-syntax-only")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_exports_that_run_on_a_card_have_a_legal_case_of_every_template(family):
     hopper = Target.for_arch("sm_90a")
