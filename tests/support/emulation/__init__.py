@@ -14,9 +14,9 @@ from fp4tune.families import get_family
 
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{HERE}"]
-SANITIZERS = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
 # gold links the sanitizers' libraries in a third of the time, and the tests link hundreds of programs.
-LINKER = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []
+COMPILER += ["-fuse-ld=gold"] if shutil.which("ld.gold") else []
+SANITIZERS = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
 # Each emulated thread allocates, so noting the stack of every allocation would slow a run.
 ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0"
 
@@ -70,7 +70,7 @@ class Emulator:
             "-g1",
             f"-D__CUDA_ARCH__={capability}0",
         ]
-        _run([*COMPILER, *LINKER, *flags, program.with_suffix(".cpp"), *objects, "-o", program], cwd=self.folder)
+        _run([*COMPILER, *flags, program.with_suffix(".cpp"), *objects, "-o", program], cwd=self.folder)
         self.built[source, schedule, capability] = program
         return program
 
