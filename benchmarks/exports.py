@@ -15,8 +15,8 @@ from harness import bench_without_bias, heading, name_of, row
 
 from fp4tune.bench.comparison import checked_replay
 from fp4tune.cli.shape_file import read_shapes
-from fp4tune.codegen.export import export
 from fp4tune.codegen.problem import Problem
+from fp4tune.export.single_file import export
 from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.runtime.choice import choose
 from fp4tune.runtime.devices import local_target

@@ -19,9 +19,9 @@ import torch
 from harness import heading, row
 
 from fp4tune import cli
-from fp4tune.c_library.functions import with_tokens
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
+from fp4tune.export.library.functions import with_tokens
 from fp4tune.families import get_family
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.dispatch import dispatch

@@ -61,8 +61,8 @@ def export(
     db: o.Db = None,
 ) -> None:
     """Write a shape's kernel as one standalone file, or a model's kernels as a C library."""
-    from fp4tune.codegen.export import FORMATS
-    from fp4tune.codegen.export import export as exported
+    from fp4tune.export.single_file import FORMATS
+    from fp4tune.export.single_file import export as exported
 
     if format.lower() not in (*FORMATS, "library"):
         raise ValueError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}, library")

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fp4tune.c_library.folder import require_folder, write_folder
-from fp4tune.c_library.functions import Function, named_functions, problems_by_layer, require_prefix
-from fp4tune.c_library.manifest import Call, layers_of
-from fp4tune.c_library.project import library_files
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_table, say
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.errors import NoGpuError
+from fp4tune.export.library.folder import require_folder, write_folder
+from fp4tune.export.library.functions import Function, named_functions, problems_by_layer, require_prefix
+from fp4tune.export.library.manifest import Call, layers_of
+from fp4tune.export.library.project import library_files
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import format_of
 from fp4tune.paths import user_path

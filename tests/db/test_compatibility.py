@@ -11,13 +11,13 @@ from fakes import GPU
 
 from fp4tune.codegen import jinja, library
 from fp4tune.codegen.code_hash import text_hash
-from fp4tune.codegen.export import launcher_name
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Knob, TemplateKernel
 from fp4tune.db import shipped, staleness
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Trial
 from fp4tune.db.store import Store, merge_files
+from fp4tune.export.single_file import launcher_name
 from fp4tune.families import all_families, get_family
 from fp4tune.runtime.choice import choose, store_path
 from fp4tune.tuner.measure.recording import find_recording

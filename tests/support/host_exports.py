@@ -10,8 +10,8 @@ from backends import target_for
 from emulation import COMPILER, HERE
 from exports import run, schedule_of
 
-from fp4tune.codegen.export import export
 from fp4tune.codegen.render import TEMPLATES, render
+from fp4tune.export.single_file import export
 from fp4tune.families import get_family
 
 MOCK = Path(__file__).parent / "mock_cuda"

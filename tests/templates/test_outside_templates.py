@@ -8,10 +8,10 @@ import toy
 
 from fp4tune.codegen import library, registry
 from fp4tune.codegen.compile import compile_source
-from fp4tune.codegen.export import export
 from fp4tune.codegen.kernel import Knob
 from fp4tune.codegen.render import environment, link, render
 from fp4tune.codegen.target import Target
+from fp4tune.export.single_file import export
 
 HOPPER = Target.for_arch("sm_90a")
 FIRST_RELEASE = Path(__file__).with_name("first_release_helpers.cu.j2").read_text()

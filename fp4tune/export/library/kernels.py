@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fp4tune.c_library.functions import Function
-from fp4tune.c_library.interface import library_environment
-from fp4tune.c_library.outline import Include, Part, outline
-from fp4tune.c_library.sharing import SharedCode
 from fp4tune.codegen import library
-from fp4tune.codegen.export import comment, shape_text
 from fp4tune.codegen.kernel import Schedule, TemplateKernel
 from fp4tune.codegen.render import Source, render, template_context
+from fp4tune.export.library.functions import Function
+from fp4tune.export.library.interface import library_environment
+from fp4tune.export.library.outline import Include, Part, outline
+from fp4tune.export.library.sharing import SharedCode
+from fp4tune.export.single_file import comment, shape_text
 from fp4tune.families import get_family
 from fp4tune.runtime.explain import Explanation
 

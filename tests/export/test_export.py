@@ -25,10 +25,10 @@ from exports import (
 from typer.testing import CliRunner
 
 from fp4tune.cli import app
-from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.kernel import LibraryKernel
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import ARCHITECTURES, Target
+from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import get_family
 
 HOPPER = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132)
@@ -225,7 +225,7 @@ def test_a_build_for_another_architecture_that_has_what_the_kernel_needs_works(t
 
 
 def test_exporting_does_not_import_torch():
-    run([sys.executable, "-c", "import sys, fp4tune.codegen.export; sys.exit('torch' in sys.modules)"])
+    run([sys.executable, "-c", "import sys, fp4tune.export.single_file; sys.exit('torch' in sys.modules)"])
 
 
 @needs_nvcc

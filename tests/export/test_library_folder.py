@@ -9,7 +9,7 @@ import pytest
 from exports import run
 from libraries import snapshot
 
-from fp4tune.c_library.folder import RECORD, write_folder
+from fp4tune.export.library.folder import RECORD, write_folder
 
 FIRST = {"CMakeLists.txt": "one\n", "src/a/m1.cu": "a\n", "src/b/m1.cu": "b\n", "src/same.h": "same\n"}
 SECOND = {"CMakeLists.txt": "two\n", "src/a/m1.cu": "A\n", "src/c/m1.cu": "c\n", "src/same.h": "same\n"}

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import fp4tune
-from fp4tune.c_library.functions import Function, with_tokens
-from fp4tune.c_library.interface import framed, interface_of, library_environment
-from fp4tune.c_library.kernels import kernel_files, kernel_name, schedule_of
-from fp4tune.c_library.manifest import Layer, manifest
-from fp4tune.c_library.outline import outline, plain_lines
-from fp4tune.c_library.sharing import SharedCode
-from fp4tune.codegen.export import WORKSPACE_ALIGNMENT, comment, export, gencode_flag, gpu_text, shape_text
 from fp4tune.codegen.target import TABLE, Target
+from fp4tune.export.library.functions import Function, with_tokens
+from fp4tune.export.library.interface import framed, interface_of, library_environment
+from fp4tune.export.library.kernels import kernel_files, kernel_name, schedule_of
+from fp4tune.export.library.manifest import Layer, manifest
+from fp4tune.export.library.outline import outline, plain_lines
+from fp4tune.export.library.sharing import SharedCode
+from fp4tune.export.single_file import WORKSPACE_ALIGNMENT, comment, export, gencode_flag, gpu_text, shape_text
 from fp4tune.families.packed import format_of, layout_of
 from fp4tune.formats import FORMATS
 from fp4tune.formats.layout import FEW_TOKENS, Layout

@@ -11,8 +11,8 @@ import torch
 from backends import target_for
 from exports import default_of
 
-from fp4tune.codegen.export import export, launcher_name
 from fp4tune.codegen.target import Target
+from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import get_family
 from fp4tune.families.packed import format_of, layout_of
 from fp4tune.formats import get_format

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import TypeVar
 
-from fp4tune.c_library.outline import Choice, Include, Lines, Part, plain_lines
+from fp4tune.export.library.outline import Choice, Include, Lines, Part, plain_lines
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

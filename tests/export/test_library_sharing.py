@@ -10,14 +10,14 @@ import pytest
 from backends import target_for
 from exports import FAMILIES, problem_of, run, templates_of
 
-from fp4tune.c_library.functions import Function
-from fp4tune.c_library.kernels import kernel_files, kernel_name
-from fp4tune.c_library.outline import marked, outline
-from fp4tune.c_library.sharing import SharedCode
 from fp4tune.codegen import library
 from fp4tune.codegen.code_hash import tokens
 from fp4tune.codegen.jinja import environment
 from fp4tune.codegen.render import render
+from fp4tune.export.library.functions import Function
+from fp4tune.export.library.kernels import kernel_files, kernel_name
+from fp4tune.export.library.outline import marked, outline
+from fp4tune.export.library.sharing import SharedCode
 from fp4tune.families import get_family
 from fp4tune.runtime.explain import Explanation
 

@@ -9,7 +9,7 @@ from backends import target_for
 from exports import Launcher, default_of
 from moe_layers import MOE
 
-from fp4tune.codegen.export import launcher_name
+from fp4tune.export.single_file import launcher_name
 from fp4tune.families.moe.shapes import layouts_of
 from fp4tune.families.packed import format_of
 from fp4tune.formats.weight import QuantizedWeight

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from fp4tune.codegen.build_guard import build_guard
 from fp4tune.codegen.compatibility import stored_problem
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
@@ -19,6 +18,7 @@ from fp4tune.codegen.render import TEMPLATES, Source, environment, render
 from fp4tune.codegen.target import ARCHITECTURES, Target
 from fp4tune.codegen.user import exporting
 from fp4tune.codegen.user.kernel import alignment_of, user_kernel
+from fp4tune.export.build_guard import build_guard
 
 _SUFFIXES = {"cu": ".cu.j2", "gpumode": ".gpumode.py.j2"}  # of a family's template for each format
 FORMATS = tuple(_SUFFIXES)

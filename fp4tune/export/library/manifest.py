@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import fp4tune
-from fp4tune.c_library.functions import Function, layer_of
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.export.library.functions import Function, layer_of
 
 VERSION = 1  # of manifest.json
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import fp4tune
 from fp4tune import cli
-from fp4tune.c_library.project import c_string
 from fp4tune.db.store import Store
+from fp4tune.export.library.project import c_string
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path

@@ -15,10 +15,10 @@ from cases import CASES, Case, example
 from exports import FAMILIES, Launcher, default_of, launcher_factors, schedule_of
 
 from fp4tune.codegen import registry as families
-from fp4tune.codegen.export import export
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
+from fp4tune.export.single_file import export
 from fp4tune.families import get_family
 from fp4tune.families.packed import format_of
 from fp4tune.formats.layout import FEW_TOKENS
