@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ from fp4tune.checkpoints.locating import (
     read_json,
     weight_files,
 )
+from fp4tune.checkpoints.settings import setting_names
 from fp4tune.checks import dtype_name
 
 T = TypeVar("T")
@@ -58,11 +59,19 @@ def cpu_by_default() -> Iterator[None]:
 class Checkpoint:
     """A folder, a safetensors file, a list of shards or a Hugging Face id. `Checkpoint.of` takes tensors in memory.
 
-    `config` replaces the checkpoint's own quantization config. `hub` is for ids: `revision`, `token`, `subfolder` and
-    the other arguments of `snapshot_download`.
+    `config` replaces the checkpoint's own quantization config. `ignore_settings` names unknown settings that the caller
+    knows to be harmless. `hub` is for ids: `revision`, `token`, `subfolder` and `snapshot_download`'s other arguments.
     """
 
-    def __init__(self, source: Source | Sequence[Source], config: Mapping[str, Any] | None = None, **hub: Any) -> None:
+    def __init__(
+        self,
+        source: Source | Sequence[Source],
+        config: Mapping[str, Any] | None = None,
+        *,
+        ignore_settings: Iterable[str] | None = None,
+        **hub: Any,
+    ) -> None:
+        self.ignored_settings = setting_names(ignore_settings)
         if config is not None and not isinstance(config, Mapping):
             raise TypeError(f"config must be a dict such as a quantization_config, not {type(config).__name__}")
         index: dict[str, str] = {}
@@ -95,9 +104,12 @@ class Checkpoint:
         config: Mapping[str, Any] | None = None,
         metadata: Mapping[str, str] | None = None,
         name: str = "the checkpoint",
+        *,
+        ignore_settings: Iterable[str] | None = None,
     ) -> "Checkpoint":
         """Tensors on any device, which are not copied. Those on the meta device are enough to plan with."""
         self = cls.__new__(cls)
+        self.ignored_settings = setting_names(ignore_settings)
         self._start(name, Path(), [])
         for key, tensor in tensors.items():
             dtype = dtype_name(tensor.dtype)

@@ -14,6 +14,7 @@ from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _WIDE_FLOATS = (*FLOATS, "F64")
+_EMPTY_TEXTS = ("false", "none", "null", "0", "[]", "{}")  # a header holds only strings
 _SIGNS_OF_QUANTIZATION = re.compile(r"_?weight_(scale|zero_point|global_scale).*|qzeros|g_idx|.*pre_quant_scale")
 _CODES = sorted({codes for reader in READERS for codes in reader.codes}, key=len, reverse=True)
 # The codes of a module follow a dot. Those of a parameter that holds a stack of experts follow an underscore.
@@ -158,8 +159,12 @@ def _audit(first: LayerTensors, codes: str) -> None:
     checkpoint, method = first.checkpoint, first.config.get("quant_method")
     readers = [each for each in READERS if (method in each.methods if method else codes in each.codes)]
     # torchao describes each tensor, in JSON under its name.
-    header = {key: text for key, text in checkpoint.metadata.items() if not text.startswith('{"_type"')}
-    first.audit({key: text for key, text in header.items() if not key.startswith("modelspec.")}, HEADER, "header")
+    header = {
+        key: text
+        for key, text in checkpoint.metadata.items()
+        if not text.startswith('{"_type"') and not key.startswith("modelspec.") and text.lower() not in _EMPTY_TEXTS
+    }
+    first.audit(header, HEADER, "header")
     if not readers and all(each.methods for each in READERS if codes in each.codes):
         return  # the layer is about to be refused for its quant_method
     keys = {key: rule for table in (COMMON, *(each.settings for each in readers)) for key, rule in table.items()}

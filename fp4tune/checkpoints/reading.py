@@ -1,6 +1,6 @@
 """The public functions that read a checkpoint's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp4tune.checkpoints.checkpoint import Checkpoint, Source
@@ -22,21 +22,29 @@ def find_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     return plan.layers
 
 
-def read_weights(path: Source, config: Mapping[str, Any] | None = None) -> dict[str, QuantizedWeight]:
+def read_weights(
+    path: Source, config: Mapping[str, Any] | None = None, *, ignore_settings: Iterable[str] | None = None
+) -> dict[str, QuantizedWeight]:
     """The 4-bit weights of a checkpoint, on the CPU, by module name.
 
     `path` is a folder, a safetensors file or a Hugging Face id. `config` is a `quantization_config`, to use in the
-    place of the checkpoint's own. Anything that cannot be read exactly raises ValueError, which names the layer.
+    place of the checkpoint's own. Anything that cannot be read exactly raises ValueError, which names the layer. So
+    does an unknown setting that is not false or empty, unless `ignore_settings` names it.
     """
-    return {name: layer.load() for name, layer in find_layers(Checkpoint(path, config)).items()}
+    checkpoint = Checkpoint(path, config, ignore_settings=ignore_settings)
+    return {name: layer.load() for name, layer in find_layers(checkpoint).items()}
 
 
 def read_experts(
-    path: Source, config: Mapping[str, Any] | None = None, *, device: Device = "cpu"
+    path: Source,
+    config: Mapping[str, Any] | None = None,
+    *,
+    device: Device = "cpu",
+    ignore_settings: Iterable[str] | None = None,
 ) -> dict[str, ExpertWeights]:
     """The stacks that `moe` takes, for each layer of experts in a checkpoint, by the name of its module.
 
     Each value has `gate`, `up`, `down`, `gate_bias`, `up_bias` and `down_bias`. The file may hold its experts one by
-    one or stacked, with gate and up apart or fused. `path` and `config` are as in `read_weights`.
+    one or stacked, with gate and up apart or fused. The other arguments are as in `read_weights`.
     """
-    return load_experts(Checkpoint(path, config), device)
+    return load_experts(Checkpoint(path, config, ignore_settings=ignore_settings), device)

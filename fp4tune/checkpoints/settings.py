@@ -2,10 +2,10 @@
 
 A table of keys maps each to a rule. `KNOWN` marks a key that is used or harmless, whatever it holds. A function
 returns the reason to refuse a value, or None. A nested table checks an object, or each object of a list, and its key
-`"*"` stands for names that the user chooses. A key that has no rule gets a warning.
+`"*"` stands for names that the user chooses. A key that has no rule is refused, unless it is false or empty.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 Rule = Callable[[Any], str | None]
@@ -14,7 +14,19 @@ Keys = Mapping[str, "Rule | Keys"]
 
 class Finding(NamedTuple):
     key: str  # the dotted path
-    refusal: str | None  # None for a key that is only unknown
+    refusal: str | None  # None for an unknown key, which the caller may choose to ignore
+
+    def is_named_by(self, names: frozenset[str]) -> bool:
+        """A key is named by its whole path, or by any end of it."""
+        return any(f".{self.key}".endswith(f".{name}") for name in names)
+
+
+def setting_names(names: Iterable[str] | None) -> frozenset[str]:
+    """The checked value of an `ignore_settings` argument."""
+    listed = [] if names is None else [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"ignore_settings must be a list of the names of settings, not {names!r}")
+    return frozenset(listed)
 
 
 def KNOWN(_: object) -> None:
@@ -51,11 +63,14 @@ def audit(value: object, keys: Keys, path: str = "") -> Iterator[Finding]:
             if inner is None:
                 continue
             if rule is None:
-                yield Finding(f"{path}{key}", None)
+                if inner:
+                    yield Finding(f"{path}{key}", None)
             elif isinstance(rule, Mapping):
                 yield from audit(inner, rule, f"{path}{label}.")
             elif reason := rule(inner):
                 yield Finding(f"{path}{key}", reason)
+    elif value:
+        yield Finding(path.removesuffix("."), f"is malformed: it is {value!r}, not an object")
 
 
 ROTATES = "rotates activations at run time (a Hadamard transform), which is not supported"

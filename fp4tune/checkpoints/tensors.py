@@ -41,11 +41,18 @@ class LayerTensors:
         raise ValueError(f"cannot read {self.name or 'the layer'} of {self.checkpoint.name}: {reason}")
 
     def audit(self, settings: object, keys: Keys, where: str) -> None:
-        """Refuse the settings that change the result, and warn of those that are unknown."""
-        for key, refusal in audit(settings, keys):
-            if refusal:
-                self.refuse(f"{key} in its {where} {refusal}")
-            self.checkpoint.warn(f"has the unknown key {key} in its {where}. It is ignored, and may change the result")
+        """Refuse the settings that change the result, and the unknown ones that the caller has not accepted."""
+        unknown = []
+        for found in audit(settings, keys):
+            if found.refusal:
+                self.refuse(f"{found.key} in its {where} {found.refusal}")
+            if not found.is_named_by(self.checkpoint.ignored_settings) and found.key not in unknown:
+                unknown.append(found.key)
+        if unknown:
+            self.refuse(
+                f"fp4tune does not know {', '.join(unknown)} in its {where}, which may change the result. "
+                f"If you know that it does not, pass ignore_settings={unknown}"
+            )
 
     def matches(self, pattern: str, *, anywhere: bool = False) -> bool:
         """Whether a config's regular expression matches the start of the layer's name, or any part of it."""

@@ -1,6 +1,7 @@
-"""Every key of a config or header is used, harmless, refused or warned of, and damaged tensors are named."""
+"""Every key of a config or header is used, harmless or refused, and damaged tensors are named."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from safetensors.torch import save_file
 import fp4tune
 
 
-def values(path):
-    return fp4tune.read_weights(path)[LAYER].dequantize()
+def values(path, **options):
+    return fp4tune.read_weights(path, **options)[LAYER].dequantize()
 
 
 def with_header(folder, name, **header):
@@ -46,26 +47,51 @@ def test_what_the_real_writers_wrote_gets_no_warning(caplog):
         ("ct_int4_sym", {"weights": {"novelty": "on"}}, "config_groups.*.weights.novelty"),
         ("ct_nvfp4", {"sparsity_config": {"novelty": 1}}, "sparsity_config.novelty"),
         ("modelopt_nvfp4", {"quantized_layers": {"a": {"novelty": 1}}}, "quantized_layers.*.novelty"),
-        ("torchao_nvfp4_plain", {"novelty": 0}, "novelty"),
+        ("torchao_nvfp4_plain", {"novelty": [0]}, "novelty"),
         ("ct_mxfp4", {"quant_algo": "NVFP4"}, "quant_algo"),  # another library's key
     ],
 )
-def test_an_unknown_key_gets_one_warning(tmp_path, caplog, name, edits, key):
-    torch.testing.assert_close(values(edited_layer(tmp_path, name, **edits)), expected(name))
-    (message,) = caplog.messages
-    assert f"unknown key {key} in its quantization config" in message
+def test_an_unknown_key_is_refused_unless_it_is_named(tmp_path, caplog, name, edits, key):
+    path = edited_layer(tmp_path, name, **edits)
+    for ignored in (None, ["other"], [key[1:]]):
+        with pytest.raises(ValueError, match=re.escape(f"does not know {key} in its quantization config")):
+            values(path, ignore_settings=ignored)
+    for ignored in ([key], [key.split(".")[-1]], key):
+        torch.testing.assert_close(values(path, ignore_settings=ignored), expected(name))
+    assert not caplog.text
 
 
-def test_unknown_keys_of_headers_and_side_files_get_one_warning_for_all_layers(tmp_path, caplog):
+@pytest.mark.parametrize("empty", [False, None, 0, "", [], {}])
+def test_an_unknown_key_that_is_false_or_empty_passes(tmp_path, caplog, empty):
+    path = edited_layer(tmp_path, "ct_int4_sym", novelty=empty, weights={"novelty": empty})
+    assert torch.equal(values(path), values(with_header(tmp_path, "ct_int4_sym", novelty=json.dumps(empty).strip('"'))))
+    assert not caplog.text
+
+
+def test_a_setting_that_is_known_to_change_the_result_cannot_be_ignored(tmp_path):
+    path = edited_layer(tmp_path, "gptq_v1_sym", rotation="hadamard")
+    with pytest.raises(ValueError, match="rotates"):
+        values(path, ignore_settings=["rotation"])
+    with pytest.raises(TypeError, match="ignore_settings must be a list"):
+        values(path, ignore_settings=True)
+
+
+def test_unknown_keys_of_headers_and_side_files_are_refused(tmp_path):
     described = json.loads(read(golden("torchao_nvfp4_plain"))[1][f"{LAYER}.weight"])
     described["_data"]["inner"] = True
-    values(with_header(tmp_path, "torchao_nvfp4_plain", outer="1", **{f"{LAYER}.weight": json.dumps(described)}))
+    path = with_header(tmp_path, "torchao_nvfp4_plain", outer="1", **{f"{LAYER}.weight": json.dumps(described)})
+    for ignored, refused in (("inner", "outer in its header"), ("outer", "_data.inner in its torchao metadata")):
+        with pytest.raises(ValueError, match=refused):
+            values(path, ignore_settings=[ignored])
+    torch.testing.assert_close(values(path, ignore_settings=["inner", "outer"]), expected("torchao_nvfp4_plain"))
     side = edited_model(tmp_path, "tiny_modelopt_nvfp4") / "hf_quant_config.json"
     side.write_text(json.dumps(json.loads(side.read_text()) | {"beside": 1}))
-    assert len(fp4tune.read_weights(side.parent)) == 7
-    assert [message.split("unknown key ")[1].split()[0] for message in caplog.messages] == [
-        *("outer", "_data.inner", "beside")
-    ]
+    for read_all in (fp4tune.read_weights, fp4tune.read_experts):
+        with pytest.raises(ValueError, match=r"ignore_settings=\['beside'\]"):
+            read_all(side.parent)
+    assert len(fp4tune.read_weights(side.parent, ignore_settings=["beside"])) == 7
+    with pytest.raises(ValueError, match="no 4-bit experts"):
+        fp4tune.read_experts(side.parent, ignore_settings=["beside"])
 
 
 @pytest.mark.parametrize(
@@ -83,6 +109,7 @@ def test_unknown_keys_of_headers_and_side_files_get_one_warning_for_all_layers(t
         ("ct_int4_sym", {"parts": {"bitmask": torch.ones(64, 32, dtype=torch.uint8)}}, "bitmask"),
         ("ct_int4_sym", {"moe_sparsity_config": {"method": "novice"}}, "novice"),
         ("modelopt_nvfp4", {"quant_method": "bitsandbytes", "parts": {"weight_scale": None}}, "is bitsandbytes"),
+        ("ct_nvfp4", {"sparsity_config": "2:4"}, "sparsity_config .* malformed"),
         ("ct_nvfp4", {"weights": {"sub_block_structure": [1, 4]}}, "sub_block_structure"),
         ("ct_nvfp4", {"parts": {"weight_zero_point": torch.ones(64, 16)}}, "no zero points"),
         ("modelopt_nvfp4", {"has_zero_point": True}, "has_zero_point"),
