@@ -24,7 +24,7 @@ from fp4tune.db.store import Store
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.runtime import choice
 from fp4tune.tuner.measure.measurer import Floor
-from fp4tune.tuner.measure.recording import Recording, Sweep, default_hash
+from fp4tune.tuner.measure.recording import Recording, Sweep
 
 FAMILY, TARGET = get_family(DEFAULT_FAMILY), Target("Placeholder", "sm_90a", 132)
 PROBLEM = FAMILY.problem("7168x16384")
@@ -60,9 +60,7 @@ def eight_writers(path: Path) -> bool:
 
 def kills(path: Path) -> bool:
     space, chance = FAMILY.space(PROBLEM, TARGET), random.Random(0)
-    sweep = Sweep(
-        Floor(1.0), default_hash(PROBLEM, TARGET), tuple(Trial(c, "timed", 1 + chance.random()) for c in space)
-    )
+    sweep = Sweep(Floor(1.0), tuple(Trial(c, "timed", 1 + chance.random()) for c in space))
     Recording(TARGET, "", "", {PROBLEM: sweep}).save(recording := path.with_suffix(".json"))
     options = ["--shape", PROBLEM.shape_text, "--replay", recording, "--db", path, "--trials", str(len(space))]
     command, quiet = [sys.executable, "-m", "fp4tune", "search", *options], subprocess.DEVNULL

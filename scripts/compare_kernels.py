@@ -1,8 +1,8 @@
 """Compare this checkout's kernels with those of another revision. docs/store.md says when and how.
 
-compare   Compile both versions of each shipped winner and probe, and list those whose machine code differs.
+compare   Compile both versions of each shipped winner, and list those whose machine code differs.
 time      On a GPU, time both versions of the cases that `compare --save` wrote, in turns.
-certify   Compare, and store today's hash for each shipped winner and probe that is the same or as fast.
+certify   Compare, and store today's hash for each shipped winner that is the same or as fast.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel, TmaDescript
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
-from fp4tune.db import shipped, staleness
+from fp4tune.db import shipped
 from fp4tune.errors import CompileError
 from fp4tune.families import get_family
 from fp4tune.files import write_atomically
@@ -37,7 +37,7 @@ from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.tuner.measure.live import compile_threads
 from fp4tune.tuner.measure.machine_code import fingerprint, instruction_count
 
-RELEASE = "258ab5f"  # fp4tune 0.1.0
+RELEASE = "53d6755"
 ROOT = Path(__file__).absolute().parents[1]
 ROUNDS = 9
 
@@ -63,13 +63,6 @@ for winner in (winner for target in shipped.targets() for winner in shipped.winn
     if hasattr(get_family(winner.key.problem.family).kernel(winner.config), "template"):
         us = winner.us if winner.status == "ok" else 0
         cases.append(describe(winner.key.problem, winner.key.target, winner.config, us))
-try:
-    from fp4tune.db.staleness import probes
-    cases += [describe(probe.problem, probe.target, probe.config) | {"certified": probe.holds} for probe in probes()]
-except ImportError:
-    for probe in json.load(sys.stdin):
-        problem = get_family(probe["family"]).problem(probe["shape"], **probe["variant"])
-        cases.append(describe(problem, Target("", probe["arch"], probe["sms"]), probe["config"]))
 json.dump(cases, sys.stdout)
 """
 
@@ -124,7 +117,7 @@ def _launch(values: list[Any]) -> Launch:
 
 
 def cases_of(other: str) -> list[Case]:
-    """The shipped winners of a checkout or a git revision, and the probes."""
+    """The shipped winners of a checkout or a git revision."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(other).absolute()
         if not (folder / "fp4tune").is_dir():
@@ -137,7 +130,6 @@ def cases_of(other: str) -> list[Case]:
             [sys.executable, "-B", "-c", _DESCRIBE],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": str(folder)},
-            input=f"[{','.join(probe.line for probe in staleness.probes())}]".encode(),
             stdout=subprocess.PIPE,
             check=True,
         )
@@ -215,16 +207,13 @@ def certify(cases: Sequence[Case], ratios: dict[str, float], tolerance: float) -
 
     def timed_equal(case: Case) -> bool:
         legal = not get_family(case.problem.family).illegal(case.problem, case.target, case.config)
-        # Only a time beside the release's counts for a probe. Steps that are each small could add up.
-        is_close = abs(ratios.get(case.timing_key, float("inf")) - 1) <= tolerance
-        return legal and is_close and not case.data.get("certified")
+        return legal and abs(ratios.get(case.timing_key, float("inf")) - 1) <= tolerance
 
     unequal = [case for case in compare(cases) if not timed_equal(case)]
     for case in unequal:
         print(f"neither the same nor timed equal: {case.name}")
     names = {case.name for case in unequal}
     _update_shipped([case for case in cases if case.name not in names])
-    _update_probes(cases, unequal)
     return not unequal
 
 
@@ -240,23 +229,6 @@ def _update_shipped(equal: Sequence[Case]) -> None:
     shipped.forget()
 
 
-def _update_probes(cases: Sequence[Case], unequal: Sequence[Case]) -> None:
-    """A kernel's probes are certified against the release or certified code, and only if all its cases are equal."""
-    by_name, refused = {case.name: case for case in cases}, {(case.kernel, case.target.arch) for case in unequal}
-    probes = []
-    for probe in staleness.probes():
-        case = by_name.get(_name(probe.problem, probe.target, probe.config))
-        if case and (case.data["text_hash"] == probe.released or case.data.get("certified")):
-            probe = replace(probe, certified=None if (case.kernel, case.target.arch) in refused else case.hash)
-        probes.append(probe)
-    write_atomically(staleness.PROBES, "".join(probe.line for probe in probes))
-    staleness.forget()
-    for family, kernel in dict.fromkeys((probe.problem.family, probe.config["kernel"]) for probe in probes):
-        main, other = (staleness.has_changed_since_release(family, kernel, a) for a in (staleness.MAIN_ARCH, "sm_80"))
-        verdict = "are stale" if main else f"hold on {staleness.MAIN_ARCH} only" if other else "hold"
-        print(f"{family} {kernel}: the times that fp4tune 0.1.0 stored {verdict}")
-
-
 def _selected(arguments: argparse.Namespace) -> list[Case]:
     by_kernel = defaultdict[str, dict[str, list[Case]]](lambda: defaultdict(list))
     for case in cases_of(arguments.against):
@@ -264,10 +236,10 @@ def _selected(arguments: argparse.Namespace) -> list[Case]:
         if family in (arguments.family or [family]) and kernel in (arguments.kernel or [kernel]):
             by_kernel[case.kernel][case.name].append(case)
     if not by_kernel:
-        sys.exit("no shipped winner or probe has that family and kernel")
+        sys.exit("no shipped winner has that family and kernel")
     chosen = []
     for by_name in by_kernel.values():
-        names = [name for name, each in by_name.items() if not arguments.shipped or each[0].data["us"] is not None]
+        names = list(by_name)
         random.Random(0).shuffle(names)
         chosen += [case for name in names[: arguments.sample] for case in by_name[name]]
     return chosen
@@ -282,14 +254,13 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--family", action="append", help="Only this family. It may be repeated.")
         each.add_argument("--kernel", action="append", help="Only this kernel, such as ring. It may be repeated.")
     comparing.add_argument("--sample", type=int, help="At most this many cases of each kernel, always the same ones.")
-    comparing.add_argument("--shipped", action="store_true", help="Only the shipped winners, and no probes.")
     comparing.add_argument("--save", type=Path, help="Write the cases that differ to this file, for `time`.")
     comparing.add_argument("--dump", type=Path, help="Write their sources and cubins to this folder, for nvdisasm.")
     timing.add_argument("cases", type=Path, help="The file that `compare --save` wrote.")
     timing.add_argument("-o", "--output", type=Path, required=True, help="The file of ratios to write, for `certify`.")
     certifying.add_argument("--timings", type=Path, help="The file that `time` wrote.")
     certifying.add_argument("--tolerance", type=float, default=0.02, help="Times this close are equal. Default: 0.02.")
-    certifying.set_defaults(sample=None, shipped=False)
+    certifying.set_defaults(sample=None)
     return parser
 
 

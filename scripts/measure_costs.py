@@ -169,7 +169,7 @@ def measure(problem: Problem, target: Target, builds: list[tuple[Config, bytes, 
         Trial(config, "timed", each.us, source_hash=code_hash)
         for (config, _, code_hash), each in zip(builds, times, strict=True)
     ]
-    return Sweep(floor, trials[0].source_hash, tuple(trials))
+    return Sweep(floor, tuple(trials))
 
 
 def main() -> None:

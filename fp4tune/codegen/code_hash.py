@@ -15,7 +15,7 @@ from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 
-_PREFIX = "2-"  # fp4tune 0.1.0 hashed the raw text, and wrote no prefix
+_PREFIX = "2-"  # the version of this way of hashing
 _TOKEN = re.compile(
     r"""
     //[^\n]* | /\*.*?\*/                          # comments
@@ -38,15 +38,6 @@ def source_hash(problem: Problem, target: Target, config: Config) -> str:
     digest, words = _summary(source.text.removeprefix(source.constants))
     parts = (*_used_constants(source.constants, words), digest, describe(kernel.schedule(problem, target, config)))
     return _PREFIX + _digest(" ".join(parts))
-
-
-def text_hash(problem: Problem, target: Target, config: Config) -> str:
-    """The hash that fp4tune 0.1.0 would store for today's source."""
-    return _digest(render(problem, target, config).text)
-
-
-def is_text_hash(stored: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{16}", stored))
 
 
 def describe(value: object) -> str:

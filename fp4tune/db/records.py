@@ -93,7 +93,7 @@ class Winner:
     @property
     def status(self) -> str:
         """One of SERVING, or else "failed", "illegal" or "unknown family"."""
-        from fp4tune.db.staleness import is_fresh  # late, as choosing a config needs no Jinja
+        from fp4tune.codegen.code_hash import source_hash  # late, as choosing a config needs no Jinja
 
         problem, target = self.key.problem, self.key.target
         try:
@@ -104,7 +104,7 @@ class Winner:
             return "failed"
         if not is_current(problem) or family.illegal(problem, target, self.config):
             return "illegal"
-        if not is_fresh(self.source_hash, problem, target, self.config):
+        if self.source_hash != source_hash(problem, target, self.config):
             return "stale"
         return "ok" if self.state == "final" else self.state
 

@@ -23,14 +23,7 @@ from fp4tune.runtime.devices import device_count
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.measurer import Floor, Measurer
-from fp4tune.tuner.measure.recording import (
-    Recording,
-    ReplayMeasurer,
-    Sweep,
-    default_hash,
-    find_recording,
-    shipped_names,
-)
+from fp4tune.tuner.measure.recording import Recording, ReplayMeasurer, Sweep, find_recording, shipped_names
 from fp4tune.tuner.search.events import Event
 from fp4tune.tuner.search.settings import Settings, parse_budget
 from fp4tune.tuner.search.trial_writer import Observer, Run
@@ -167,7 +160,7 @@ def record(
             event = run.error = Fp4tuneError(f"{run.problem} is not recorded: run this again when the GPU is idle")
         elif winner is event and winner and winner.state == "final":
             trials = tuple(run.trials[config_id(config)] for config in measurer.space(run.problem))
-            sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), default_hash(run.problem, measurer.target), trials)
+            sweep = Sweep(Floor(winner.floor_us, winner.cold_l2), trials)
             recording = recording.with_sweep(run.problem, sweep)
             recording.save(path)
         if observer:

@@ -10,10 +10,9 @@ import toy
 from fakes import GPU
 
 from fp4tune.codegen import jinja, library
-from fp4tune.codegen.code_hash import text_hash
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Knob, TemplateKernel
-from fp4tune.db import shipped, staleness
+from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Trial
 from fp4tune.db.store import Store, merge_files
@@ -29,7 +28,6 @@ OLD_STORE = fakes.TESTS / "data" / "store_v1.db"
 def forget_templates():
     for function in (*vars(jinja).values(), *vars(library).values()):
         getattr(function, "cache_clear", lambda: None)()
-    staleness.forget()
 
 
 @pytest.fixture
@@ -81,9 +79,8 @@ def shipped_winners():
     return [winner for target in shipped.targets() for winner in shipped.winners(target)]
 
 
-def old_store():
-    """The winners of the store from version 1, and how many of their trials a search would reuse."""
-    shutil.copy(OLD_STORE, store_path())
+def stored_winners():
+    """The store's winners, and how many of their trials a search would reuse."""
     with Reader(store_path()) as store:
         winners = store.winners()
         return winners, [len(valid_trials(store.history(each.key), each.key, each.compiler)) for each in winners]
@@ -106,12 +103,9 @@ def test_every_winner_serves_and_none_is_stale_after(change, edit, monkeypatch):
     assert all(
         shipped.path_of(gpu).read_text() == shipped.file_text(gpu, shipped.winners(gpu)) for gpu in shipped.targets()
     )
-    stored, trials = old_store()
-    assert [choose(each.key.problem, each.key.target).source for each in stored] == ["tuned", "tuned"]
-
     judged = winners if change is nothing else winners[::3]
-    assert [str(each.key.problem) for each in (*judged, *stored) if each.status != "ok"] == []
-    assert trials == [64, 64] and fresh_sweeps() == [problem.family for problem in find_recording("h100").sweeps]
+    assert [str(each.key.problem) for each in judged if each.status != "ok"] == []
+    assert fresh_sweeps() == [problem.family for problem in find_recording("h100").sweeps]
 
 
 def test_a_change_of_code_makes_that_kernels_winners_trials_and_recordings_stale(edit):
@@ -119,10 +113,16 @@ def test_a_change_of_code_makes_that_kernels_winners_trials_and_recordings_stale
         return {each.key.problem.family for each in winners if each.status == "stale"}
 
     before = stale(shipped_winners()[::3])
+    with Store(store_path()) as store:
+        for family, shape in (("int4-gemv", "64x1024"), ("nvfp4-gemv", "64x1024x1")):
+            winner = fakes.winner(get_family(family).problem(shape))
+            trial = Trial(winner.config, "timed", 10.0, 0.0, source_hash=winner.source_hash)
+            store.add_trials(fakes.search_of(winner.key.problem, family), [trial])
+            store.put_winner(winner)
     edit(get_family("nvfp4-gemv").kernels[0].template, lambda text: text.replace("threadIdx.x", "threadIdx.y", 1))
-    stored, trials = old_store()
+    stored, trials = stored_winners()
     assert stale(shipped_winners()[::3]) == before | {"nvfp4-gemv"} and "nvfp4-gemv" not in before
-    assert stale(stored) == {"nvfp4-gemv"} and trials == [64, 0] and "nvfp4-gemv" not in fresh_sweeps()
+    assert stale(stored) == {"nvfp4-gemv"} and trials == [1, 0] and "nvfp4-gemv" not in fresh_sweeps()
     assert {choose(each.key.problem, each.key.target).source for each in stored} == {"tuned"}
 
 
@@ -144,17 +144,14 @@ def test_a_recording_notices_a_change_to_a_kernel_that_is_not_the_defaults(edit,
     assert not sweep.is_fresh(problem, GPU)
 
 
-def test_every_probe_is_legal_and_every_kernel_of_the_release_has_some():
-    probes = staleness.probes()
-    assert not any(get_family(p.problem.family).illegal(p.problem, p.target, p.config) for p in probes)
-    assert len({(probe.problem.family, probe.config["kernel"]) for probe in probes}) == 10
-
-
-def test_an_old_hash_of_another_packages_family_holds_only_for_the_same_text():
-    with toy.registered() as family:
-        problem, config = family.problem([64]), toy.config("good", 64)
-        hashes = (text_hash(problem, GPU, config), text_hash(problem, GPU, toy.config("good", 32)))
-        assert [fakes.winner(problem, config, source_hash=each).status for each in hashes] == ["ok", "stale"]
+def test_the_first_releases_winners_serve_as_stale_and_its_trials_are_kept_but_not_reused():
+    shutil.copy(OLD_STORE, store_path())
+    stored, reused = stored_winners()
+    assert [each.status for each in stored] == ["stale", "stale"] and reused == [0, 0]
+    found = [choose(each.key.problem, each.key.target) for each in stored]
+    assert [(each.source, each.config) for each in found] == [("tuned", each.config) for each in stored]
+    with Reader(store_path()) as store:
+        assert [len(store.history(each.key).trials) for each in stored] == [64, 64]
 
 
 class LaterAdder(toy.Adder):

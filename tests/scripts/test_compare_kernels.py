@@ -9,31 +9,28 @@ import sys
 import fakes
 import pytest
 
-from fp4tune.codegen.code_hash import text_hash
-from fp4tune.db import shipped, staleness
+from fp4tune.db import shipped
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
 
 ROOT, FAMILY = fakes.TESTS.parent, get_family("int4-gemv")
 PROBLEM = FAMILY.problem("1024x1024")
-STATUS = f"""
-from fp4tune.db import shipped, staleness
+STATUS = """
+from fp4tune.db import shipped
 (winner,) = shipped.winners(*shipped.targets())
-print(winner.status, staleness.has_changed_since_release("{FAMILY.name}", "mma", winner.key.target.arch))
+print(winner.status)
 """
 
 
 class Checkouts:
-    """Each ships one winner and has one probe. `theirs` stands for the release."""
+    """Each ships one winner. `theirs` stands for the release."""
 
     def __init__(self, folder, target):
-        self.ours, self.theirs, config = folder / "ours", folder / "theirs", FAMILY.default(PROBLEM, target)
+        self.ours, self.theirs = folder / "ours", folder / "theirs"
         unwanted = shutil.ignore_patterns("*.jsonl")
         package = shutil.copytree(ROOT / "fp4tune", self.theirs / "fp4tune", ignore=unwanted)
         winners = shipped.file_text(target, [fakes.winner(PROBLEM, target=target)])
         (package / "db" / "winners" / shipped.path_of(target).name).write_text(winners)
-        probe = staleness.Probe(PROBLEM, target, config, text_hash(PROBLEM, target, config), None)
-        (package / "db" / staleness.PROBES.name).write_text(probe.line)
         shutil.copytree(self.theirs, self.ours)
 
     def edit(self, old, new):
@@ -56,9 +53,9 @@ class Checkouts:
 def test_only_code_that_is_the_same_or_was_timed_equal_is_certified(tmp_path):
     both = Checkouts(tmp_path, fakes.GPU)
     both.edit("threadIdx.x", "(threadIdx.x + 0)")
-    assert both.python("-c", STATUS) == "stale True\n"
+    assert both.python("-c", STATUS) == "stale\n"
     assert "1 of 1 are the same" in both.run("certify")
-    assert both.python("-c", STATUS) == "ok False\n"
+    assert both.python("-c", STATUS) == "ok\n"
 
     both.edit("(threadIdx.x + 0)", "(threadIdx.x + threadIdx.y)")
     cases = tmp_path / "cases.json"
@@ -68,16 +65,9 @@ def test_only_code_that_is_the_same_or_was_timed_equal_is_certified(tmp_path):
         f"import json, runpy; Case = runpy.run_path({str(ROOT / 'scripts' / 'compare_kernels.py')!r})['Case'];"
         f"print(Case(*json.load(open({str(cases)!r}))).timing_key, end='')",
     )
-    for ratio, status, expected in ((1.05, 1, "stale True\n"), (1.01, 0, "ok False\n")):
+    for ratio, status, expected in ((1.05, 1, "stale\n"), (1.01, 0, "ok\n")):
         (timings := tmp_path / "ratios.json").write_text(json.dumps({key: ratio}))
         both.run("certify", "--timings", timings, status=status)
-        assert both.python("-c", STATUS) == expected
-
-    # A certificate passes on to the same machine code, and to no other.
-    shutil.copytree(both.ours, both.theirs, dirs_exist_ok=True)
-    for new, status, expected in (("(threadIdx.y + 0)", 0, "ok False\n"), ("(threadIdx.z + 0)", 1, "stale True\n")):
-        both.edit("threadIdx.y)" if not status else "(threadIdx.y + 0))", f"{new})")
-        both.run("certify", status=status)
         assert both.python("-c", STATUS) == expected
 
 

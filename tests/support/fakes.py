@@ -19,7 +19,7 @@ from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.live import WorkerMeasurer
 from fp4tune.tuner.measure.measurer import RACE, Floor, Rejected, Time
-from fp4tune.tuner.measure.recording import Recording, Sweep, default_hash
+from fp4tune.tuner.measure.recording import Recording, Sweep
 from fp4tune.tuner.measure.worker import Refusal
 
 GPU = Target("Scripted X100 80GB", "sm_90a", 132)
@@ -132,7 +132,7 @@ def write_recording(path, problems, us=scripted_us):
         firsts = {config["kernel"]: config for config in reversed(space)}  # a recording keeps only their hashes
         hashes = {config_id(config): source_hash(problem, GPU, config) for config in firsts.values()}
         trials = tuple(Trial(c, "timed", us(c), source_hash=hashes.get(config_id(c), "")) for c in space)
-        recording = recording.with_sweep(problem, Sweep(Floor(8.0), default_hash(problem, GPU), trials))
+        recording = recording.with_sweep(problem, Sweep(Floor(8.0), trials))
     recording.save(path)
     return str(path)
 

@@ -128,7 +128,7 @@ def test_a_recording_that_lacks_todays_default_is_compared_with_its_own(recorded
 
 def test_a_recording_of_older_code_says_so(recorded, tmp_path, caplog):
     data = json.loads((path := tmp_path / "x100.json").read_text())
-    data["sweeps"][0]["default_hash"] = "old"
+    data["sweeps"][0]["kernels"]["dot"]["hash"] = "old"
     path.write_text(json.dumps(data))
     fp4tune.search(GEMV.family, GEMV.shape_text, replay=path, trials=2)
     assert "has changed since these times were recorded" in caplog.text

@@ -16,7 +16,6 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Trial, config_id
-from fp4tune.db.staleness import has_changed_since_release, is_fresh
 from fp4tune.families import get_family
 from fp4tune.files import write_atomically
 from fp4tune.paths import user_path
@@ -32,24 +31,16 @@ _FAILURES = ("wrong", "compile_failed", "crashed", "timed_out")
 @dataclass(frozen=True)
 class Sweep:
     floor: Floor
-    default_hash: str  # the source hash of the first trial, which was the default config
-    trials: tuple[Trial, ...]  # in a file, only the first trial of each kernel keeps its source hash
+    trials: tuple[Trial, ...]  # the default config is first. A file keeps the source hash of each kernel's first trial
 
     def is_fresh(self, problem: Problem, target: Target) -> bool:
         """Whether each kernel that still runs has the code with which it was recorded."""
         firsts = {trial.config["kernel"]: trial for trial in reversed(self.trials)}
-        for trial in firsts.values():
-            if get_family(problem.family).illegal(problem, target, trial.config):
-                continue
-            if trial is self.trials[0]:
-                fresh = is_fresh(self.default_hash, problem, target, trial.config)
-            elif trial.source_hash:
-                fresh = is_fresh(trial.source_hash, problem, target, trial.config)
-            else:  # fp4tune 0.1.0 kept a hash for the default's kernel alone
-                fresh = not has_changed_since_release(problem.family, trial.config["kernel"], target.arch)
-            if not fresh:
-                return False
-        return True
+        return all(
+            trial.source_hash == source_hash(problem, target, trial.config)
+            for trial in firsts.values()
+            if not get_family(problem.family).illegal(problem, target, trial.config)
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +84,7 @@ def _encode(problem: Problem, sweep: Sweep) -> dict[str, Any]:
         "variant": dict(stored_problem(problem).variant),
         "floor_us": round(sweep.floor.us, 3),
         "cold_l2": sweep.floor.cold_l2,
-        "default_hash": sweep.default_hash,
+        "default_hash": next((table["hash"] for table in kernels.values()), ""),  # part of format 1, and not read
         "kernels": kernels,
     }
 
@@ -117,7 +108,7 @@ def _decode(data: dict[str, Any]) -> tuple[Problem, Sweep]:
             if config_id(config) not in trials or all(config[name] == value for name, value in recorded.items()):
                 trials[config_id(config)] = trial
     floor = Floor(_microseconds(data["floor_us"]), data["cold_l2"])
-    return problem, Sweep(floor, str(data["default_hash"]), tuple(trials.values()))
+    return problem, Sweep(floor, tuple(trials.values()))
 
 
 def shipped_names() -> list[str]:
@@ -194,7 +185,3 @@ class ReplayMeasurer(Measurer):
 
     def final(self, candidates: Sequence[Candidate]) -> tuple[list[Time], float]:
         return [self.measure(candidate, None) for candidate in candidates], self._sweep.floor.us
-
-
-def default_hash(problem: Problem, target: Target) -> str:
-    return source_hash(problem, target, get_family(problem.family).default(problem, target))

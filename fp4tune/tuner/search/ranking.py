@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from fp4tune.codegen.code_hash import source_hash
 from fp4tune.db.records import History, Key, Search, Trial, Winner, config_id
-from fp4tune.db.staleness import is_fresh
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.measurer import Time
 
@@ -19,7 +19,7 @@ def valid_trials(history: History, key: Key, compiler: str) -> dict[str, Trial]:
         if used == compiler
         and not trial.disturbed
         and not family.illegal(key.problem, key.target, trial.config)
-        and is_fresh(trial.source_hash, key.problem, key.target, trial.config)
+        and trial.source_hash == source_hash(key.problem, key.target, trial.config)
     }
 
 
