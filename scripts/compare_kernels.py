@@ -23,8 +23,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from fp4tune.codegen.code_hash import source_hash, tokens
+from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.compatibility import decode_config
+from fp4tune.codegen.cpp import tokens
 from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel, TmaDescriptor, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render

@@ -22,8 +22,8 @@ from fp4tune.runtime import devices as local
 from fp4tune.tuner.search.settings import SAMPLERS, Settings, parse_budget
 
 if TYPE_CHECKING:
-    from fp4tune.codegen.user.kernel import UserKernel
     from fp4tune.tuner.search.trial_writer import Observer, Run
+    from fp4tune.user_kernels.kernel import UserKernel
 
 
 def search(

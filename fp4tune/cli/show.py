@@ -22,8 +22,8 @@ def show(
     json: o.Json = False,
 ) -> None:
     """Say which config serves a shape, and why."""
-    from fp4tune.codegen.user.kernel import user_kernel
     from fp4tune.runtime.building import resources_of
+    from fp4tune.user_kernels.kernel import user_kernel
 
     problems = [get_family(family).problem(each, **variant) for each in shape]
     with Reader(store_path(db)) as store:

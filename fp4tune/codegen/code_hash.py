@@ -9,6 +9,7 @@ import re
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 
+from fp4tune.codegen.cpp import tokens
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
@@ -16,17 +17,6 @@ from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 
 _PREFIX = "2-"  # the version of this way of hashing
-_TOKEN = re.compile(
-    r"""
-    //[^\n]* | /\*.*?\*/                          # comments
-    | R"(\w*)\(.*?\)\1" | "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*'
-    | (?<=define\ )\w+\(                          # a macro with parameters has no space before its bracket
-    | \d[\w.']* | \w+
-    | \+\+ | -- | && | ::                         # the operators that would mean something else if they were split
-    | \n | \S
-    """,
-    re.DOTALL | re.VERBOSE,
-)
 
 
 def source_hash(problem: Problem, target: Target, config: Config) -> str:
@@ -46,21 +36,6 @@ def describe(value: object) -> str:
         given = ((place, getattr(value, field.name), field.default) for place, field in enumerate(fields(value)))
         return "{" + ",".join(f"{place}:{describe(each)}" for place, each, default in given if each != default) + "}"
     return f"({','.join(map(describe, value))})" if isinstance(value, tuple) else str(value)
-
-
-def tokens(code: str) -> list[str]:
-    """C++ without its comments and layout. Only the line break that ends a preprocessor directive is kept."""
-    kept: list[str] = []
-    in_directive = False
-    for match in _TOKEN.finditer(code.replace("\\\n", "")):
-        token = match[0]
-        if token == "\n":
-            kept += [token] * in_directive
-            in_directive = False
-        elif not token.startswith(("//", "/*")):
-            kept.append(token)
-            in_directive |= token == "#"
-    return kept
 
 
 def _digest(text: str) -> str:

@@ -122,6 +122,10 @@ class TemplateKernel(Kernel, ABC):
     @abstractmethod
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule: ...
 
+    def whole_source(self, problem: Problem, target: Target, config: Config) -> str | None:
+        """All that is compiled, for a kernel that brings its own text. None has `template` rendered."""
+        return None
+
 
 class LibraryKernel(Kernel, ABC):
     """A call into another library. It competes in a search, but has no source and cannot be exported."""

@@ -11,8 +11,6 @@ from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import UserKernel
-from fp4tune.codegen.user.source import compiled_text
 
 __all__ = ["TEMPLATES", "Source", "environment", "link", "render"]
 
@@ -51,15 +49,15 @@ def _split_description(body: str) -> tuple[str, str]:
 
 
 def render(problem: Problem, target: Target, config: Config) -> Source:
-    """The source of a legal config of a template, or of a user's kernel."""
+    """The source of a legal config of a kernel that is no library call."""
     family = get_family(problem.family)
     if reason := family.illegal(problem, target, config):
         raise ValueError(f"this config cannot run {problem} on {target.arch}: {reason}")
     kernel = family.kernel(config)
     if not isinstance(kernel, TemplateKernel):
         raise ValueError(f"{kernel.name} is a library call and has no source")
-    if isinstance(kernel, UserKernel):
-        return Source("", "", "", compiled_text(kernel, problem, target, config))
+    if (whole := kernel.whole_source(problem, target, config)) is not None:
+        return Source("", "", "", whole)
     context = template_context(kernel, problem, target, config)
     constants, operands, body = (
         environment().get_template(name).render(context)

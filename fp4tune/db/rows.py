@@ -65,7 +65,7 @@ def winner(row: sqlite3.Row) -> Winner:
 
 def kernel_name(row: sqlite3.Row) -> str:
     """The name of a stored user's kernel, which carries the kernel unless its declarations cannot be read."""
-    from fp4tune.codegen.user.kernel import digest, parsed  # late, as most stores hold none
+    from fp4tune.user_kernels.kernel import digest, parsed  # late, as most stores hold none
 
     name, source = _column(row, "name"), _column(row, "source")
     file, _, stored_digest = name.rpartition("@")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import sqlite_utils
 
-from fp4tune.codegen.user.kernel import user_kernel
 from fp4tune.db import rows, schema
 from fp4tune.db.reader import PATIENCE, Reader
 from fp4tune.db.records import SERVING, Key, Search, Trial, Winner
+from fp4tune.user_kernels.kernel import user_kernel
 
 
 class Store(Reader):

@@ -16,9 +16,9 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.render import TEMPLATES, Source, environment, render
 from fp4tune.codegen.target import ARCHITECTURES, Target
-from fp4tune.codegen.user import exporting
-from fp4tune.codegen.user.kernel import alignment_of, user_kernel
+from fp4tune.export import user_kernel as exporting
 from fp4tune.export.build_guard import build_guard
+from fp4tune.user_kernels.kernel import alignment_of, user_kernel
 
 _SUFFIXES = {"cu": ".cu.j2", "gpumode": ".gpumode.py.j2"}  # of a family's template for each format
 FORMATS = tuple(_SUFFIXES)

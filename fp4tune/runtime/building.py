@@ -6,13 +6,13 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.resources import Resources, resources
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user import compiling
-from fp4tune.codegen.user.kernel import user_kernel
-from fp4tune.codegen.user.source import compiled_text
 from fp4tune.db.records import is_current
 from fp4tune.errors import CompileError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime.cubin_cache import cached_cubin, cubin_for
+from fp4tune.user_kernels import compiling
+from fp4tune.user_kernels.kernel import user_kernel
+from fp4tune.user_kernels.source import compiled_text
 
 
 def _input(problem: Problem, target: Target, config: Config, shaken: bool = False) -> tuple[str, Extras | None]:

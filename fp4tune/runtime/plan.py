@@ -8,12 +8,12 @@ from torch import Tensor
 from fp4tune.codegen.kernel import Config, LibraryKernel, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Operand
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.user.kernel import UserKernel
 from fp4tune.families import get_family
 from fp4tune.runtime.building import build
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.program import Program
 from fp4tune.runtime.user_program import Launcher, UserProgram
+from fp4tune.user_kernels.kernel import UserKernel
 
 # Takes a call's inputs, output, integers (from its Binding) and factors.
 Plan = Callable[[tuple[Any, ...], Tensor, tuple[int, ...], tuple[float, ...]], None]

@@ -13,7 +13,6 @@ import torch
 from fp4tune.codegen.kernel import Config, TemplateKernel, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import user_kernel
 from fp4tune.errors import CompileError, CudaError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
@@ -22,6 +21,7 @@ from fp4tune.runtime.choice import Choice
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.plan import KernelPlan, Plan, load_plan
 from fp4tune.runtime.user_program import Launcher, only_as_checked
+from fp4tune.user_kernels.kernel import user_kernel
 
 Result = TypeVar("Result")
 # The driver's statuses for a cubin or a launch that it will not accept. They leave the context usable.

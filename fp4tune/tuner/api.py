@@ -11,7 +11,6 @@ from pathlib import Path
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import UserKernel, read_kernel
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import SERVING, Winner, config_id
 from fp4tune.errors import Fp4tuneError, NoGpuError
@@ -28,6 +27,7 @@ from fp4tune.tuner.search.events import Event
 from fp4tune.tuner.search.settings import Settings, parse_budget
 from fp4tune.tuner.search.trial_writer import Observer, Run
 from fp4tune.tuner.user_kernels import ARCH_WITHOUT_GPU, Standing, compile_first, standing
+from fp4tune.user_kernels.kernel import UserKernel, read_kernel
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import user_kernel
 from fp4tune.db import shipped
 from fp4tune.db.records import Key, Winner
 from fp4tune.families import get_family
 from fp4tune.files import write_atomically
 from fp4tune.runtime import choice
+from fp4tune.user_kernels.kernel import user_kernel
 
 SHAPES = shipped.FOLDER / "shapes.txt"
 TRIALS = 32  # with the cost model, enough to come within 2% of the best

@@ -16,10 +16,10 @@ from libraries import PlainMatrix, cmake, export_library, needs_cmake
 
 import fp4tune
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import read_kernel
 from fp4tune.db.store import Store
 from fp4tune.families import get_family
 from fp4tune.runtime.choice import store_path
+from fp4tune.user_kernels.kernel import read_kernel
 
 pytestmark = needs_cmake
 LOG = Path(__file__).parents[1] / "support" / "mock_cuda" / "launch_log.cpp"

@@ -10,11 +10,11 @@ from exports import run
 from libraries import cmake, export_library, needs_cmake
 from pages import ROOT
 
-from fp4tune.codegen.user.kernel import read_kernel
 from fp4tune.db.store import Store
 from fp4tune.families import get_family
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.devices import local_target
+from fp4tune.user_kernels.kernel import read_kernel
 
 pytestmark = [pytest.mark.gpu, needs_cmake]
 JOBS = 4

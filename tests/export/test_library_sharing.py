@@ -11,7 +11,7 @@ from backends import target_for
 from exports import FAMILIES, problem_of, run, templates_of
 
 from fp4tune.codegen import library
-from fp4tune.codegen.code_hash import tokens
+from fp4tune.codegen.cpp import tokens
 from fp4tune.codegen.jinja import environment
 from fp4tune.codegen.render import render
 from fp4tune.export.library.functions import Function

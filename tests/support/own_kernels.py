@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fp4tune.codegen.user.kernel import read_kernel
+from fp4tune.user_kernels.kernel import read_kernel
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "gemv.cu"

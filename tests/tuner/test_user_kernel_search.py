@@ -13,7 +13,6 @@ from own_kernels import ADD, EXAMPLE, config_of, kernel_of
 
 import fp4tune
 from fp4tune import cli
-from fp4tune.codegen.user.kernel import read_kernel, user_kernel
 from fp4tune.db import schema, shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Trial, config_id
@@ -26,6 +25,7 @@ from fp4tune.runtime.user_program import only_as_checked
 from fp4tune.tuner import api, shipping
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.search.settings import Settings
+from fp4tune.user_kernels.kernel import read_kernel, user_kernel
 
 # On the scripted GPU these take 14, 12 and 10 us, and the toy's default takes 40.
 MINE = f"#define conduct good  // fp4tune values: good\n{ADD}"

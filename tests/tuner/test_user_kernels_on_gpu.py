@@ -14,7 +14,6 @@ import fp4tune
 from fp4tune import extend
 from fp4tune.codegen.compile import entry_names
 from fp4tune.codegen.resources import resources
-from fp4tune.codegen.user.kernel import read_kernel
 from fp4tune.db.store import Store
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
@@ -26,6 +25,7 @@ from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.measurer import Rejected
 from fp4tune.tuner.search.settings import Settings
+from fp4tune.user_kernels.kernel import read_kernel
 
 pytestmark = pytest.mark.gpu
 GEMV = get_family("nvfp4-gemv")

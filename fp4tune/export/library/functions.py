@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.user.kernel import user_kernel
 from fp4tune.families import get_family
 from fp4tune.families.packed import PackedFamily
 from fp4tune.runtime.explain import Explanation
+from fp4tune.user_kernels.kernel import user_kernel
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import jinja2
 from fp4tune.codegen.jinja import environment, read_template
 from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.user.kernel import alignment_of
 from fp4tune.export.library.functions import Function
 from fp4tune.export.library.outline import marked
 from fp4tune.export.single_file import FRAME, WORKSPACE_ALIGNMENT, comment, shape_text, template_name
 from fp4tune.families import get_family
 from fp4tune.families.packed import PackedFamily
+from fp4tune.user_kernels.kernel import alignment_of
 
 # These blocks of a family's template hold code that needs the kernel in the same file.
 _SINGLE_FILE_BLOCKS = ("declarations", "host", "arguments")

@@ -13,7 +13,6 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.resources import cannot_launch
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user.kernel import UserKernel
 from fp4tune.errors import CompileError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
@@ -23,6 +22,7 @@ from fp4tune.tuner.measure.gpu_load import BUSY_PERCENT, device_utilization
 from fp4tune.tuner.measure.machine_code import fingerprint
 from fp4tune.tuner.measure.measurer import Candidate, Floor, Measurer, Rejected, Time
 from fp4tune.tuner.measure.worker import Worker, WorkerLost, WorkerStalled
+from fp4tune.user_kernels.kernel import UserKernel
 
 _START_SECONDS = 300.0  # importing torch from a cold network disk can take minutes
 

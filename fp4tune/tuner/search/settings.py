@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fp4tune.codegen.user.kernel import UserKernel
+    from fp4tune.user_kernels.kernel import UserKernel
 
 SAMPLERS = ("optuna", "random", "exhaustive")
 DEFAULT_BUDGET = 30.0

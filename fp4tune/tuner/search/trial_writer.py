@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.user.kernel import user_kernel
 from fp4tune.db.records import SERVING, Trial, Winner, config_id
 from fp4tune.db.store import Store
 from fp4tune.families import get_family
@@ -13,6 +12,7 @@ from fp4tune.runtime import choice
 from fp4tune.tuner.measure.measurer import Time
 from fp4tune.tuner.search.events import Disturbed, Event, Final, Notice, Started
 from fp4tune.tuner.search.ranking import beats, fastest_first, winner_of
+from fp4tune.user_kernels.kernel import user_kernel
 
 
 @dataclass

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.user.kernel import UserKernel, user_kernel
 from fp4tune.db.records import History, Trial, config_id
 from fp4tune.errors import Fp4tuneError
 from fp4tune.tuner.measure.measurer import RACE, Measurer
@@ -15,6 +14,7 @@ from fp4tune.tuner.search.engine import FINALISTS, Engine
 from fp4tune.tuner.search.events import Event, Notice
 from fp4tune.tuner.search.ranking import fastest_first, valid_trials
 from fp4tune.tuner.search.settings import Settings
+from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
 _BUILT_IN_RIVALS = 2  # of the fastest built-in trials, and as many of the shipped and nearby winners
 _MOST_CRASHES = 3  # before any config has passed. Each costs a new worker

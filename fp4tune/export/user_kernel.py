@@ -2,14 +2,15 @@
 
 import re
 
+from fp4tune.codegen import cpp
 from fp4tune.codegen.jinja import environment, read_template
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import Source, link
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user import cpp, headers
-from fp4tune.codegen.user.kernel import UserKernel
-from fp4tune.codegen.user.source import configured
+from fp4tune.user_kernels import headers
+from fp4tune.user_kernels.kernel import UserKernel
+from fp4tune.user_kernels.source import configured
 
 
 def includes(kernel: UserKernel) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from fp4tune.codegen.user import cpp
+from fp4tune.codegen import cpp
 
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\s*(?P<open>[<"])(?P<name>[^>"\n]+)[>"]', re.M)
 # The toolkit's headers for the host. NVRTC has their device side built in.

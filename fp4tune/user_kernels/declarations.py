@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fp4tune.codegen import cpp
 from fp4tune.codegen.kernel import Knob
-from fp4tune.codegen.user import cpp
-from fp4tune.codegen.user.expressions import Expression, Value, literal, parse
+from fp4tune.user_kernels.expressions import Expression, Value, literal, parse
 
 KEYWORDS = ("values", "set", "require", "workspace", "launch")
 MOST_ARGUMENTS = 64

@@ -8,8 +8,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp4tune.codegen.user import cpp, headers
+from fp4tune.codegen import cpp
 from fp4tune.files import decoded
+from fp4tune.user_kernels import headers
 
 MOST_BYTES = 4 << 20
 _DEEPEST = 100

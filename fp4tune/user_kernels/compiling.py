@@ -3,13 +3,14 @@
 import os
 import re
 
+from fp4tune.codegen import cpp
 from fp4tune.codegen.compile import Extras, compile_source
 from fp4tune.codegen.jinja import read_template
 from fp4tune.codegen.kernel import Schedule
-from fp4tune.codegen.user import cpp, headers
-from fp4tune.codegen.user.kernel import UserKernel
 from fp4tune.errors import CompileError
 from fp4tune.integers import ceil_div
+from fp4tune.user_kernels import headers
+from fp4tune.user_kernels.kernel import UserKernel
 
 _PRELUDES = {"fp4tune_prelude.cuh": "user/prelude.cuh", "fp4tune_checks.cuh": "user/checks.cuh"}
 _MOST_LINES = 40

@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+from fp4tune.codegen import cpp
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user import cpp
-from fp4tune.codegen.user.declarations import Declarations, DeclaredLaunch, Stated
-from fp4tune.codegen.user.expressions import SIZE_OF, Expression, Lookup, Value, parse
+from fp4tune.user_kernels.declarations import Declarations, DeclaredLaunch, Stated
+from fp4tune.user_kernels.expressions import SIZE_OF, Expression, Lookup, Value, parse
 
 # CUDA's own names for the types that signatures and options name.
 CUDA_TYPES = {"u8": "uint8_t", "u16": "uint16_t", "u32": "uint32_t", "u64": "uint64_t", "i64": "int64_t"}

@@ -1,6 +1,6 @@
 import pytest
 
-from fp4tune.codegen.code_hash import tokens
+from fp4tune.codegen.cpp import tokens
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,17 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fp4tune.codegen import cpp
 from fp4tune.codegen.kernel import CarriedName, Config, Launch, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user import cpp
-from fp4tune.codegen.user.declarations import DeclaredLaunch, Stated, read_declarations
-from fp4tune.codegen.user.expressions import Lookup, Value, parse
-from fp4tune.codegen.user.reading import plain_name, read_whole
-from fp4tune.codegen.user.scope import Scope
 from fp4tune.paths import user_path
+from fp4tune.user_kernels.declarations import DeclaredLaunch, Stated, read_declarations
+from fp4tune.user_kernels.expressions import Lookup, Value, parse
+from fp4tune.user_kernels.reading import plain_name, read_whole
+from fp4tune.user_kernels.scope import Scope
 
 T = TypeVar("T")
 MOST_CONFIGS = 100_000
@@ -93,6 +93,11 @@ class UserKernel(TemplateKernel):
         if not launches:
             raise ValueError(f"{self.declared.launches[0].where}: the grid has no blocks")
         return Schedule(launches, _number(workspace, scope.lookup(config), least=0) if workspace else 0)
+
+    def whole_source(self, problem: Problem, target: Target, config: Config) -> str:
+        from fp4tune.user_kernels.source import compiled_text  # late, as choosing a config needs no Jinja
+
+        return compiled_text(self, problem, target, config)
 
     def launches(self, problem: Problem, target: Target, config: Config) -> list[tuple[DeclaredLaunch, UserLaunch]]:
         scope = self.scope(problem, target)

@@ -1,18 +1,23 @@
 """The text of one config of a user's kernel: the file with its constants filled in, and without its host functions."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from __future__ import annotations
 
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from fp4tune.codegen import cpp
 from fp4tune.codegen.jinja import environment, read_template
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.codegen.user import cpp
-from fp4tune.codegen.user.kernel import UserKernel
-from fp4tune.codegen.user.scope import CUDA_TYPES
+from fp4tune.user_kernels.host_code import erased, host_functions
+from fp4tune.user_kernels.scope import CUDA_TYPES
 
-_host_functions = lru_cache(16)(cpp.host_functions)
+if TYPE_CHECKING:
+    from fp4tune.user_kernels.kernel import UserKernel
+
+_host_functions = lru_cache(16)(host_functions)
 
 
 class _Argument(NamedTuple):
@@ -27,7 +32,7 @@ class _Argument(NamedTuple):
 def configured(kernel: UserKernel, problem: Problem, target: Target, config: Config, shaken: bool = False) -> str:
     """The user's code, with every line where it was. In a `shaken` one each launched function starts with a delay."""
     text, lookup = kernel.text, kernel.scope(problem, target).lookup(config)
-    edits = [(start, end, cpp.erased(text[start:end])) for start, end in _host_functions(kernel.code)]
+    edits = [(start, end, erased(text[start:end])) for start, end in _host_functions(kernel.code)]
     for name, start, end, _ in kernel.declared.constants.values():
         formula = kernel.declared.formulas.get(name)
         value = formula.expression.value(lookup) if formula else config[name]

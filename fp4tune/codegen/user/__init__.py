@@ -1,1 +1,0 @@
-"""A user's own CUDA file as a kernel of a family: reading it, its declarations, and compiling and exporting it."""
