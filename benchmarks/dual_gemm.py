@@ -5,6 +5,7 @@ import argparse
 from harness import cublas, heading, mean, row, shape_of, tune, winner
 
 from fp4tune.bench.comparison import checked_replay
+from fp4tune.bench.matmuls import matmuls
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.problem_data import ProblemData
@@ -23,7 +24,7 @@ def main() -> None:
     ratios = []
     for run in runs:
         bench = ProblemData(run.problem)
-        (product,) = bench.family.matmuls(run.problem, bench.arguments)
+        (product,) = matmuls(run.problem, bench.arguments)
         a, both = product.x, product.values.half()
         ours = (checked_replay(bench, c) for c in (winner(run), bench.family.default(run.problem, measurer.target)))
         # Many rounds, so that all four are timed at the clock that the power limit settles on.

@@ -10,6 +10,7 @@ import torch
 
 from fp4tune.bench import peers
 from fp4tune.bench.baselines import Humming
+from fp4tune.bench.matmuls import matmuls
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
@@ -91,7 +92,7 @@ def bare_matmul(bench: ProblemData) -> Replay:
     if bench.problem.family == "linear":
         x, packed = bench.arguments.inputs[:2]
         return cublas(x, QuantizedWeight(packed, layout_of(bench.problem)).dequantize().to(x.dtype))
-    (product,) = bench.family.matmuls(bench.problem, bench.arguments)
+    (product,) = matmuls(bench.problem, bench.arguments)
     return cublas(product.x, product.values.half())
 
 
@@ -108,7 +109,7 @@ def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Rep
 
 
 def humming(bench: ProblemData) -> Replay:
-    batch, baseline = bench.family.matmuls(bench.problem, bench.arguments), Humming()
+    batch, baseline = matmuls(bench.problem, bench.arguments), Humming()
     copies = copies_needed(baseline.weight_bytes(batch[0]))
     return Replay(baseline.checked_call(batch, copies), copies)
 

@@ -18,11 +18,12 @@ import torch
 from harness import heading, row
 
 import fp4tune
+from fp4tune.bench import humming_experts
 from fp4tune.codegen.kernel import config_text
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import get_family
-from fp4tune.families.moe import examples, humming_peer, reference
+from fp4tune.families.moe import examples, reference
 from fp4tune.families.moe.activations import LIMITS
 from fp4tune.families.moe.shapes import Description
 from fp4tune.formats import get_format
@@ -70,7 +71,7 @@ class Subject:
     format: str
     problems: dict[int, Problem]  # by token count
     example: Arguments | None = None
-    humming: humming_peer.HummingExperts | str = ""  # or why there is none
+    humming: humming_experts.HummingExperts | str = ""  # or why there is none
 
 
 def subject_of(name: str, format: str, token_counts: Sequence[int]) -> Subject:
@@ -96,7 +97,8 @@ def prepare(subjects: list[Subject], humming: str) -> None:
             if humming == "none" or (humming == "some" and not LAYERS[subject.name].with_humming):
                 continue
             try:
-                subject.humming = peer = humming_peer.refusal(problem) or humming_peer.HummingExperts(subject.example)
+                peer = humming_experts.refusal(problem) or humming_experts.HummingExperts(subject.example)
+                subject.humming = peer
                 if not isinstance(peer, str):
                     jobs = [peer.compilations(tokens * problem["top"]) for tokens in subject.problems]
                     for job in {key: job for each in jobs for key, job in each.items()}.values():
@@ -167,7 +169,7 @@ def main() -> None:
     prepare(subjects, options.humming)
     print(f"Built and compiled in {time.monotonic() - start:.0f} s.", file=sys.stderr)
     columns = "Layer", "Weights", "Tokens", "Floor, us", "Ours, us", "x floor", "Humming, us", "x ours", "Config"
-    heading(f"moe, bf16, on {local_target().name}; Humming {humming_peer.NOTE}", *columns)
+    heading(f"moe, bf16, on {local_target().name}; Humming {humming_experts.NOTE}", *columns)
     floors: dict[int, float] = {}
     while subjects:
         subject = subjects.pop(0)

@@ -12,7 +12,7 @@ from fp4tune.families import get_family, register_family
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
+    from fp4tune.accuracy import Expected
 
 __all__ = [
     "Arguments",
@@ -58,6 +58,6 @@ def call(
 def __getattr__(name: str) -> Any:
     if name != "Expected":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fp4tune.codegen.accuracy import Expected
+    from fp4tune.accuracy import Expected
 
     return Expected

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fp4tune.bench import peers
-from fp4tune.bench.peers import Call
+from fp4tune.bench.matmuls import Matmul
+from fp4tune.bench.peers import HUMMING_FORMATS, Call, require_close
 from fp4tune.checks import dtype_name
-from fp4tune.codegen.rivals import Matmul, require_close
 from fp4tune.codegen.target import Target
-from fp4tune.families.humming import WEIGHT_CONFIGS
 from fp4tune.families.nvfp4_operands import with_unsigned_scales
 from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import unpack_nibbles
@@ -120,7 +119,7 @@ class TorchInt4(Baseline):
 
 
 class Humming(Baseline):
-    name, formats, module, package = "Humming", tuple(WEIGHT_CONFIGS), "humming", "humming-kernels"
+    name, formats, module, package = "Humming", tuple(HUMMING_FORMATS), "humming", "humming-kernels"
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
         format = get_format(matmul.format)

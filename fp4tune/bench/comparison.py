@@ -6,9 +6,10 @@ from functools import partial
 
 import torch
 
+from fp4tune.bench import humming_experts
 from fp4tune.bench.baselines import BASELINES, Baseline
+from fp4tune.bench.matmuls import Matmul, matmuls
 from fp4tune.codegen.kernel import Config
-from fp4tune.codegen.rivals import Matmul, Peer
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.runtime import devices
 from fp4tune.runtime.explain import Explanation
@@ -60,7 +61,7 @@ def _compare(chosen: Explanation, device: int) -> Comparison:
 
 
 def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator[Contestant]:
-    """Our kernel, the floor, the family's peers, and the baselines for its matrix products."""
+    """Our kernel, the floor, and other libraries' kernels."""
     problem, family = chosen.problem, data.family
     yield (
         Entry("fp4tune", "fp4tune", note=f"{chosen.source} config"),
@@ -72,13 +73,13 @@ def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator
         yield Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, data, plain, device)
     yield Entry("read floor", "floor", note="only reads the operands"), data.floor
 
-    peers, batch = family.peers(), family.matmuls(problem, data.arguments)
-    for peer in peers:
-        if reason := peer.refusal(problem):
-            yield Entry(peer.name, "baseline", note=reason), None
-        else:
-            yield Entry(peer.name, "baseline", note=peer.note), partial(_peer_replay, peer, data)
-    for baseline in BASELINES if batch or not peers else ():
+    if problem.family == "moe":
+        reason = humming_experts.refusal(problem)
+        entry = Entry("Humming", "baseline", note=reason or humming_experts.NOTE)
+        yield entry, None if reason else partial(_humming_experts_replay, data)
+        return
+    batch = matmuls(problem, data.arguments)
+    for baseline in BASELINES:
         if reason := baseline.refusal(batch[0], chosen.target) if batch else "it does not know this family":
             yield Entry(baseline.name, "baseline", note=reason), None
         else:
@@ -115,9 +116,10 @@ def _baseline_replay(baseline: Baseline, batch: Sequence[Matmul]) -> timing.Repl
     return timing.Replay(baseline.checked_call(batch, copies), copies, timing.launches_needed(flops))
 
 
-def _peer_replay(peer: Peer, data: ProblemData) -> timing.Replay:
+def _humming_experts_replay(data: ProblemData) -> timing.Replay:
     """It cycles through the same calls, and as many copies of the weights, as our kernel does."""
-    copies = [peer.checked_call(data.calls) for _ in range(len(data.copies) // len(data.calls))]
+    layers = (humming_experts.HummingExperts(data.calls[0]) for _ in range(len(data.copies) // len(data.calls)))
+    copies = [layer.checked_call(data.calls) for layer in layers]
     launches = timing.launches_needed(data.family.flops(data.problem), data.floor_bytes)
     return timing.Replay(lambda i: copies[i % len(copies)](i // len(copies)), len(data.copies), launches)
 

@@ -1,15 +1,25 @@
-"""Calls into cuBLAS and Humming, which `baselines` and the benchmarks share."""
+"""Calls into cuBLAS and Humming (humming-kernels 0.1.21.post1), and the check of another library's result."""
 
 import json
 from collections.abc import Callable
 
 import torch
 
-from fp4tune.codegen.accuracy import product
-from fp4tune.codegen.rivals import Matmul
-from fp4tune.families.humming import WEIGHT_CONFIGS
+from fp4tune.accuracy import product
+from fp4tune.bench.matmuls import Matmul
 
 Call = Callable[[int], torch.Tensor]  # runs on one of the copies of the weights, and returns the result
+TOLERANCE = 1e-2  # of the result's norm: other libraries round weights, and some of them sums, to 16 bits
+HUMMING_FORMATS: dict[str, dict[str, str]] = {  # what Humming calls our weight formats
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "int4": {"dtype": "uint4"},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+}
+
+
+def require_close(name: str, result: torch.Tensor, exact: torch.Tensor) -> None:
+    if not (error := float((result - exact).norm() / exact.norm())) < TOLERANCE:
+        raise RuntimeError(f"{name}'s result is off by {error:.2g} of its norm")
 
 
 def exact_product(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -31,7 +41,7 @@ def humming_call(matmul: Matmul, copies: int) -> Call:
     assert matmul.state
     x, state, (n, k), layers = matmul.x.to(matmul.dtype), matmul.state, matmul.values.shape, []
     for _ in range(copies):
-        config = {**WEIGHT_CONFIGS[matmul.format], "group_size": matmul.group_size}
+        config = {**HUMMING_FORMATS[matmul.format], "group_size": matmul.group_size}
         layer = HummingLayer(shape_n=n, shape_k=k, torch_dtype=x.dtype, weight_config=config).cuda()
         scales, dtype = state["scales"], layer.weight_scale.dtype
         tensors = {

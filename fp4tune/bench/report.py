@@ -15,11 +15,11 @@ from typing import Any
 import jinja2
 
 from fp4tune.codegen.kernel import config_text
-from fp4tune.codegen.resources import Resources
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Search, Trial, Winner, config_id
 from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime.building import resources_of
+from fp4tune.runtime.resources import Resources
 from fp4tune.tuner.search.ranking import fastest_first
 from fp4tune.user_kernels.kernel import user_kernel
 

@@ -14,7 +14,7 @@ from fp4tune.db.records import Winner
 from fp4tune.families import get_family
 
 if TYPE_CHECKING:
-    from fp4tune.codegen.resources import Resources
+    from fp4tune.runtime.resources import Resources
 
 
 def say(text: str) -> None:

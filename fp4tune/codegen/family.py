@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Matmul, Peer
+    from fp4tune.accuracy import Expected
 
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _SPELLINGS |= {"true": "yes", "false": "no", "-1": "row"}  # as `quantize` takes them
@@ -110,14 +109,6 @@ class Family(ABC):
     def bytes_read(self, problem: Problem, calls: Sequence[Arguments]) -> int:
         """The bytes that some of the timed calls read together. A byte that several of them read counts once."""
         return self.read_bytes(problem)
-
-    def matmuls(self, problem: Problem, example: Arguments) -> Sequence[Matmul]:
-        """The batch of plain matrix products in an example, without bias, factors or gating, for `fp4tune bench`."""
-        return ()
-
-    def peers(self) -> Sequence[Peer]:
-        """Other libraries' versions of the whole operation, for `fp4tune bench`."""
-        return ()
 
     # The rest follows from those.
 

@@ -100,7 +100,7 @@ def product_error(layout: Layout, tokens: int, dtype: torch.dtype) -> float:
     """The error that a kernel may add to a dot product, over the sum of its terms' magnitudes."""
     import torch
 
-    from fp4tune.codegen.accuracy import ACCUMULATION
+    from fp4tune.accuracy import ACCUMULATION
 
     rounded = get_format(layout.format).rounds_scaled_weights and tokens > FEW_TOKENS
     return ACCUMULATION + rounded * torch.finfo(dtype).eps  # half for the scale, and half for the scaled weight

@@ -4,12 +4,12 @@ from fp4tune.codegen.compile import Extras
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
-from fp4tune.codegen.resources import Resources, resources
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import is_current
 from fp4tune.errors import CompileError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime.cubin_cache import cached_cubin, cubin_for
+from fp4tune.runtime.resources import Resources, resources
 from fp4tune.user_kernels import compiling
 from fp4tune.user_kernels.kernel import user_kernel
 from fp4tune.user_kernels.source import compiled_text

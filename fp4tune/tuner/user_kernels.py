@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.resources import Resources, cannot_launch, resources
 from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError
 from fp4tune.runtime.building import build
+from fp4tune.runtime.resources import Resources, cannot_launch, resources
 from fp4tune.tuner.search.trial_writer import Run
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 

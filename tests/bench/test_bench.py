@@ -14,7 +14,8 @@ from fp4tune import cli
 from fp4tune.bench import comparison, peers
 from fp4tune.bench.baselines import BASELINES, Cublas, ScaledMm, TorchInt4
 from fp4tune.bench.comparison import Comparison, Entry
-from fp4tune.codegen.rivals import require_close
+from fp4tune.bench.matmuls import matmuls
+from fp4tune.bench.peers import require_close
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
 from fp4tune.formats import FORMATS
@@ -35,8 +36,8 @@ def example(line):
 
 
 def batch_of(line):
-    family, problem, arguments = example(line)
-    return family.matmuls(problem, arguments)
+    _, problem, arguments = example(line)
+    return matmuls(problem, arguments)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_the_baselines_get_the_product_that_the_family_computes(line):
         inputs=tuple(None if operand.optional else tensor for operand, tensor in inputs),
         factors=(1.0,) * len(arguments.factors),
     )
-    batch, exact = family.matmuls(problem, arguments), family.reference(bare)
+    batch, exact = matmuls(problem, arguments), family.reference(bare)
     result = torch.stack([each.x.double() @ each.values.double().T for each in batch], -1)
     if result.numel() > exact.numel():
         gate, up = result.chunk(2, 1)

@@ -78,7 +78,7 @@ class Toy(Family):
         return Arguments((x.float(), y.float()), (), problem.variant)
 
     def expected(self, arguments):
-        from fp4tune.codegen.accuracy import Expected
+        from fp4tune.accuracy import Expected
 
         exact = sum(tensor.double() for tensor in arguments.inputs)
         return Expected(exact, 0 * exact + 0.01)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import toy
 
-from fp4tune.codegen.accuracy import Expected
+from fp4tune.accuracy import Expected
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.families import get_family
 from fp4tune.tuner.measure import timing

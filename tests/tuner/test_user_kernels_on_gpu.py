@@ -13,13 +13,13 @@ from own_kernels import ADD, DUAL, EXAMPLE, INT4, config_of, kernel_of
 import fp4tune
 from fp4tune import extend
 from fp4tune.codegen.compile import entry_names
-from fp4tune.codegen.resources import resources
 from fp4tune.db.store import Store
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import choice, devices
 from fp4tune.runtime.building import build
 from fp4tune.runtime.devices import checked, local_target
+from fp4tune.runtime.resources import resources
 from fp4tune.tuner import api
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.live import GpuMeasurer

@@ -11,12 +11,12 @@ import pytest
 import toy
 from own_kernels import ADD, DUAL, EXAMPLE, INT4, config_of, edited, kernel_of
 
-from fp4tune.codegen.resources import cannot_launch
 from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError
 from fp4tune.export.single_file import export
 from fp4tune.families import get_family
 from fp4tune.runtime.building import build
+from fp4tune.runtime.resources import cannot_launch
 from fp4tune.tuner.user_kernels import compile_first
 from fp4tune.user_kernels import expressions, headers, reading
 from fp4tune.user_kernels.kernel import read_kernel, user_kernel

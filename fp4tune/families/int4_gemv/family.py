@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Matmul
+    from fp4tune.accuracy import Expected
 
 DTYPE = Option("dtype", ("float32", "float16", "bfloat16"), "the type of the vector and of the result")
 
@@ -72,11 +71,6 @@ class Int4Gemv(Family):
             require_contiguous(name, tensor)
         strides = output_strides(out, (m,), (1,), dtype)
         return Binding(self.problem((m, k), dtype=dtype) if m else None, strides, (m,), strides, x.dtype)
-
-    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
-        from fp4tune.families.int4_gemv.matmuls import matmul
-
-        return [matmul(example, GROUP)]
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         return reference.example(problem, generator)

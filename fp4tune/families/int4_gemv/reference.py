@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
+    from fp4tune.accuracy import Expected
 
 GROUP = 128  # consecutive weights of the flattened matrix that share a scale
 
@@ -31,7 +31,7 @@ def example(problem: Problem, generator: torch.Generator) -> Arguments:
 def expected(arguments: Arguments) -> Expected:
     import torch
 
-    from fp4tune.codegen.accuracy import product
+    from fp4tune.accuracy import product
     from fp4tune.formats.nibbles import unpack_nibbles
 
     weights, scales, x = arguments.inputs

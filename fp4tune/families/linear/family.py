@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Matmul
+    from fp4tune.accuracy import Expected
 
 
 class DenseFamily(PackedFamily):
@@ -84,11 +83,6 @@ class DenseFamily(PackedFamily):
         problem = self.problem((tokens, layout.n, layout.k), dtype=x.dtype, **layout.variant)
         return Binding(problem, (tokens, token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
 
-    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
-        from fp4tune.families.linear.matmuls import matmul
-
-        return [matmul(example.inputs[0], example.inputs[1 : 1 + len(self.matrices)], layout_of(problem))]
-
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         import torch
 
@@ -99,7 +93,7 @@ class DenseFamily(PackedFamily):
         return Arguments((x, *(random_weight(layout, generator) for _ in self.matrices)), (), str(layout))
 
     def expected(self, arguments: Arguments, *, with_slack: bool = True) -> Expected:
-        from fp4tune.codegen.accuracy import product
+        from fp4tune.accuracy import product
         from fp4tune.formats.packing import values
 
         x, layout = arguments.inputs[0], Layout.parse(str(arguments.layout))
@@ -150,6 +144,6 @@ class Swiglu(DenseFamily):
     matrices = ("gate", "up")
 
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected:
-        from fp4tune.codegen.accuracy import gated
+        from fp4tune.accuracy import gated
 
         return gated(*products)

@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Peer
+    from fp4tune.accuracy import Expected
 
 BIASES = ("gate_bias", "up_bias", "down_bias")
 
@@ -151,11 +150,6 @@ class Moe(PackedFamily):
 
         others = cold_cycle(Routing(*example.inputs[4:6]), problem["experts"], generator)[1:]
         return [example, *(with_routing(example, routing) for routing in others)]
-
-    def peers(self) -> list[Peer]:
-        from fp4tune.families.moe.humming_peer import HummingPeer
-
-        return [HummingPeer()]
 
     def expected(self, arguments: Arguments) -> Expected:
         from fp4tune.families.moe.reference import expected

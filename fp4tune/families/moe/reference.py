@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4tune.codegen.accuracy import ACCUMULATION, Expected
+from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.codegen.operands import Arguments
 from fp4tune.families.moe import activations
 from fp4tune.families.moe.routing import chosen_experts

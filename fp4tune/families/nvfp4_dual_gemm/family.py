@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Matmul
+    from fp4tune.accuracy import Expected
 
 
 class Nvfp4DualGemm(Family):
@@ -65,12 +64,6 @@ class Nvfp4DualGemm(Family):
         strides = output_strides(out, shape, (n, 1, m * n)[: len(shape)], "float16")
         integers = (*(x.code_stride for x in (a, b1, b2)), *(x.scale_stride for x in (a, b1, b2)), *(*strides, 0)[:3])
         return Binding(self.problem((m, n, a.k, a.l)) if m and n else None, integers, shape, strides, torch.float16)
-
-    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
-        from fp4tune.families.nvfp4_matmuls import matmuls
-
-        a, b1, b2, sfa, sfb1, sfb2 = example.inputs[:6]
-        return matmuls((a, sfa), [(b1, sfb1), (b2, sfb2)])
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         return reference.example(problem, generator)

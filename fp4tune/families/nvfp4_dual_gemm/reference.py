@@ -11,7 +11,7 @@ from fp4tune.families import nvfp4_operands as nvfp4
 if TYPE_CHECKING:
     import torch
 
-    from fp4tune.codegen.accuracy import Expected
+    from fp4tune.accuracy import Expected
 
 
 def example(problem: Problem, generator: torch.Generator) -> Arguments:
@@ -21,7 +21,7 @@ def example(problem: Problem, generator: torch.Generator) -> Arguments:
 
 
 def expected(arguments: Arguments) -> Expected:
-    from fp4tune.codegen.accuracy import gated, product
+    from fp4tune.accuracy import gated, product
 
     inputs, a = arguments.inputs, nvfp4.values(arguments.inputs[0], arguments.inputs[3])
 

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from fp4tune.codegen.accuracy import Expected
-    from fp4tune.codegen.rivals import Matmul
+    from fp4tune.accuracy import Expected
 
 
 class Nvfp4Gemv(Family):
@@ -61,12 +60,6 @@ class Nvfp4Gemv(Family):
         strides = output_strides(out, shape, (1, 1, a.rows)[: len(shape)], "float16")
         integers = (a.code_stride, b.code_stride, a.scale_stride, b.scale_stride, strides[0], strides[-1])
         return Binding(self.problem((a.rows, a.k, a.l)) if a.rows else None, integers, shape, strides, torch.float16)
-
-    def matmuls(self, problem: Problem, example: Arguments) -> list[Matmul]:
-        from fp4tune.families.nvfp4_matmuls import matmuls
-
-        a, b, sfa, sfb = example.inputs[:4]
-        return matmuls((b, sfb), [(a, sfa)])
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         return reference.example(problem, generator)

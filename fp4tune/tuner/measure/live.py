@@ -11,13 +11,13 @@ from fp4tune.codegen.compile import compiler_version
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
-from fp4tune.codegen.resources import cannot_launch
 from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.building import build
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.runtime.resources import cannot_launch
 from fp4tune.tuner.measure.gpu_load import BUSY_PERCENT, device_utilization
 from fp4tune.tuner.measure.machine_code import fingerprint
 from fp4tune.tuner.measure.measurer import Candidate, Floor, Measurer, Rejected, Time

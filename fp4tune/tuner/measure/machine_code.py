@@ -6,7 +6,7 @@ still changes the file.
 
 import hashlib
 
-from fp4tune.codegen.elf import sections
+from fp4tune.runtime.elf import sections
 
 
 def fingerprint(cubin: bytes, launches: str) -> str:

@@ -1,4 +1,4 @@
-"""The two Triton kernels that make an expert layer of a peer's two grouped products."""
+"""The two Triton kernels that turn Humming's two grouped GEMMs into an expert layer."""
 
 # mypy: disable-error-code="no-untyped-def"
 

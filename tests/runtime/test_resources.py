@@ -6,8 +6,8 @@ import pytest
 from cuda.bindings import nvrtc
 
 from fp4tune.codegen.kernel import Launch, Schedule
-from fp4tune.codegen.resources import resources
 from fp4tune.codegen.target import Target
+from fp4tune.runtime.resources import resources
 
 SOURCE = """
 extern "C" __global__ void other(int* p) { *p = 1; }

@@ -1,4 +1,4 @@
-"""An expert layer in Humming (humming-kernels 0.1.21.post1), to time beside ours.
+"""An expert layer in Humming, to time beside ours.
 
 It is Humming's indexed GEMM twice, padded as vLLM pads it, with the kernels that its own heuristics pick. Two small
 Triton kernels add the activation and the weighted sum. Sorting the tokens by expert is left out of its time, which
@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4tune.bench.peers import HUMMING_FORMATS, require_close
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.rivals import Peer, require_close
-from fp4tune.families.humming import WEIGHT_CONFIGS
 from fp4tune.families.moe import reference
 from fp4tune.families.moe.shapes import Description, layouts_of
 from fp4tune.formats.layout import Layout
@@ -88,7 +87,7 @@ class HummingExperts:
 
     def checked_call(self, calls: Sequence[Arguments]) -> Callable[[int], Tensor]:
         """A function that runs one of some calls, which differ only in their tokens and routings."""
-        from fp4tune.families.moe import peer_kernels
+        from fp4tune.bench import triton_kernels
 
         (first, second), (tokens, top) = self._products, calls[0].inputs[4].shape
         configs, empty = self._configs(tokens * top), calls[0].inputs[0].new_empty
@@ -103,25 +102,15 @@ class HummingExperts:
 
         def call(i: int) -> Tensor:
             first(calls[i].inputs[0], outputs=wide, top_k=top, **prepared[i][0])
-            peer_kernels.activate(wide, inner, self._layer.activation, calls[i].factors[0])
+            triton_kernels.activate(wide, inner, self._layer.activation, calls[i].factors[0])
             second(inner, outputs=results, top_k=1, **prepared[i][1])
-            peer_kernels.weighted_sum(results, calls[i].inputs[5], out)
+            triton_kernels.weighted_sum(results, calls[i].inputs[5], out)
             return out
 
         x, _, *rest = calls[-1].inputs
         exact = reference.expected(calls[-1]._replace(inputs=(x, self._up, *rest)), _CHECKED_TOKENS).exact
         require_close("Humming", call(len(calls) - 1)[_CHECKED_TOKENS], exact)
         return call
-
-
-class HummingPeer(Peer):
-    name, note = "Humming", NOTE
-
-    def refusal(self, problem: Problem) -> str | None:
-        return refusal(problem)
-
-    def checked_call(self, calls: Sequence[Arguments]) -> Callable[[int], Tensor]:
-        return HummingExperts(calls[0]).checked_call(calls)
 
 
 def _product(layout: Layout, states: list[dict[str, Tensor]], biases: list[Tensor], dtype: torch.dtype) -> Any:
@@ -135,7 +124,7 @@ def _product(layout: Layout, states: list[dict[str, Tensor]], biases: list[Tenso
         layer = HummingLayer(
             shape_n=len(states) * layout.n,
             shape_k=layout.k,
-            weight_config={**WEIGHT_CONFIGS[layout.format], "group_size": layout.group_size},
+            weight_config={**HUMMING_FORMATS[layout.format], "group_size": layout.group_size},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
             num_experts=layout.experts,

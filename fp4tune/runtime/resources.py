@@ -5,11 +5,11 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fp4tune.codegen import elf
 from fp4tune.codegen.compile import entry_names
 from fp4tune.codegen.kernel import Launch, Schedule
 from fp4tune.codegen.target import Target
 from fp4tune.integers import ceil_div
+from fp4tune.runtime import elf
 
 _MAX_THREADS, _STACK_SIZE, _REGISTER_COUNT = 0x05, 0x12, 0x2F  # attributes in a cubin's .nv.info sections
 _RESERVED_SHARED = 1024  # bytes that the driver keeps in each block. From sm_90 on, a cubin counts them as static
