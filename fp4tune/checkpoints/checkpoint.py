@@ -14,7 +14,7 @@ from torch import Tensor
 from fp4tune.checkpoints.locating import (
     INDEX,
     SINGLE,
-    Source,
+    Location,
     is_stale,
     locate,
     parse_json,
@@ -65,7 +65,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        source: Source | Sequence[Source],
+        source: Location | Sequence[Location],
         config: Mapping[str, Any] | None = None,
         *,
         ignore_settings: Iterable[str] | None = None,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
-from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedDense, ParsedLayer
+from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedExpanded, ParsedLayer
 from fp4tune.checkpoints.tensors import INDICES, Codes, LayerTensors, as_bytes
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.nibbles import pack_nibbles, unpack_nibbles
@@ -76,7 +76,7 @@ def parse_integers(stored: LayerTensors, found: Integers) -> Parsed:
     else:
         layout = Layout("int4", n, k, unit, not found.symmetric, FLOATS[found.scale_dtype])
         return ParsedLayer(layout, lambda: _contents(stored, found, layout, size))
-    return ParsedDense(f"int{found.bits}", found.shape, reason, lambda: _values(stored, found, size))
+    return ParsedExpanded(f"int{found.bits}", found.shape, reason, lambda: _values(stored, found, size))
 
 
 def _contents(stored: LayerTensors, found: Integers, layout: Layout, size: int) -> Contents:

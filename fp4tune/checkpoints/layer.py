@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, cpu_by_default
-from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedDense, ParsedLayer
+from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedExpanded, ParsedLayer
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
@@ -27,7 +27,7 @@ CALIBRATION = re.compile(
 _CHUNK_ELEMENTS = 1 << 24  # converted at a time, which bounds the memory that it takes
 Device = torch.device | str | int
 Parse = Callable[[LayerTensors], Parsed]
-P = TypeVar("P", ParsedLayer, ParsedDense)
+P = TypeVar("P", ParsedLayer, ParsedExpanded)
 
 
 @contextmanager
@@ -129,23 +129,23 @@ class _Stored(Generic[P]):
 
     @cpu_by_default()
     def expand(self, dtype: torch.dtype, device: Device = "cpu") -> Tensor:
-        """The values, as a dense tensor of `shape`. Little more memory is taken than the result's."""
-        dense = torch.empty(self.shape, dtype=dtype, device=device)
+        """The values, as a float tensor of `shape`. Little more memory is taken than the result's."""
+        floats = torch.empty(self.shape, dtype=dtype, device=device)
         chosen = range(self._whole[0])[self._rows]
-        for matrix, out in zip(self.matrices(), dense.view(-1, *self.shape[-2:]), strict=True):
+        for matrix, out in zip(self.matrices(), floats.view(-1, *self.shape[-2:]), strict=True):
             values = matrix._values()
             for chunk in _chunks(*self._whole):
                 first, end = bisect_left(chosen, chunk.start), bisect_left(chosen, chunk.stop)
                 if first == end:
                     continue
-                rows = values(chunk, dense.device)[chosen[first] - chunk.start :: chosen.step]
+                rows = values(chunk, floats.device)[chosen[first] - chunk.start :: chosen.step]
                 out[first:end] = rows[: end - first]
                 if not out[first:end].isfinite().all():
                     self.refuse(f"{min(self.keys)} holds NaN, or values too large for {dtype}")
-        return dense
+        return floats
 
 
-class Expanded(_Stored[ParsedDense]):
+class Expanded(_Stored[ParsedExpanded]):
     """A layer that no kernel takes, such as the FP8 attention of a mixed checkpoint. `expand` gives its values."""
 
     @property

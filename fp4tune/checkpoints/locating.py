@@ -10,7 +10,7 @@ from typing import Any
 from fp4tune.errors import Fp4tuneError
 from fp4tune.paths import user_path
 
-Source = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -62,7 +62,7 @@ def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def locate(source: Source, subfolder: str | None = None, **hub: Any) -> Path:
+def locate(source: Location, subfolder: str | None = None, **hub: Any) -> Path:
     """A local file or folder. An id is downloaded, and `hub` holds arguments for `snapshot_download`."""
     path = user_path(source)
     if os.fspath(source) and path.exists():

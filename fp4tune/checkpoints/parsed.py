@@ -34,7 +34,7 @@ class ParsedLayer:
 
 
 @dataclass(frozen=True)
-class ParsedDense:
+class ParsedExpanded:
     """A quantized matrix that no kernel takes, but whose values can be computed."""
 
     format: str
@@ -43,7 +43,7 @@ class ParsedDense:
     read: Callable[[], Callable[[slice, torch.device], Tensor]]  # its result gives some rows, in float32
 
 
-Parsed = ParsedLayer | ParsedDense
+Parsed = ParsedLayer | ParsedExpanded
 
 
 def _block_scales(

@@ -9,7 +9,7 @@ import torch
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, Header
 from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, refusing_malformed
 from fp4tune.checkpoints.readers import READERS
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, Reader
+from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
 from fp4tune.checkpoints.tensors import LayerTensors
 
@@ -22,7 +22,7 @@ _CODES_KEY = re.compile(rf"(?:(.*?)\.)??({'|'.join(map(re.escape, _CODES))})|(.*
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckpointPlan:
     """Every tensor of a checkpoint is in one of these. Layers are in the order of their numbers."""
 
     layers: dict[str, Layer]  # 4-bit, by the name of the module, or of the parameter that holds a stack
@@ -40,10 +40,10 @@ class _Group:
     keys: dict[str, str]
 
 
-def plan_checkpoint(checkpoint: Checkpoint) -> Plan:
+def plan_checkpoint(checkpoint: Checkpoint) -> CheckpointPlan:
     """No tensor is read. It raises ValueError for a layer that cannot be read, or if there is no 4-bit one."""
     groups, rest = _group(checkpoint.headers)
-    plan = Plan({}, {}, [], set())
+    plan = CheckpointPlan({}, {}, [], set())
     names = sorted(groups, key=natural_order)
     if names:
         _audit(LayerTensors(checkpoint, names[0], {}), groups[names[0]].codes)
@@ -136,7 +136,7 @@ def _group(headers: Mapping[str, Header]) -> tuple[dict[str, _Group], list[str]]
     return groups, rest
 
 
-def _reader(stored: LayerTensors, codes: str) -> Reader:
+def _reader(stored: LayerTensors, codes: str) -> CheckpointReader:
     method = stored.config.get("quant_method")
     able = [reader for reader in READERS if codes in reader.codes]
     if method is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fp4tune.checkpoints.checkpoint import Checkpoint, Source
+from fp4tune.checkpoints.checkpoint import Checkpoint, Location
 from fp4tune.checkpoints.layer import CALIBRATION as CALIBRATION
 from fp4tune.checkpoints.layer import Device, Layer
 from fp4tune.checkpoints.plan import plan_checkpoint
@@ -23,7 +23,7 @@ def find_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
 
 
 def read_weights(
-    path: Source, config: Mapping[str, Any] | None = None, *, ignore_settings: Iterable[str] | None = None
+    path: Location, config: Mapping[str, Any] | None = None, *, ignore_settings: Iterable[str] | None = None
 ) -> dict[str, QuantizedWeight]:
     """The 4-bit weights of a checkpoint, on the CPU, by module name.
 
@@ -36,7 +36,7 @@ def read_weights(
 
 
 def read_experts(
-    path: Source,
+    path: Location,
     config: Mapping[str, Any] | None = None,
     *,
     device: Device = "cpu",

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
-from fp4tune.checkpoints.parsed import ParsedDense
+from fp4tune.checkpoints.parsed import ParsedExpanded
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors
 from fp4tune.integers import ceil_div
 
 BYTE_FORMATS = {"F8_E4M3": "fp8", "F8_E5M2": "fp8", "I8": "int8"}
 
 
-def scaled(stored: LayerTensors, scale: str = "weight_scale", block: tuple[int, int] | None = None) -> ParsedDense:
+def scaled(stored: LayerTensors, scale: str = "weight_scale", block: tuple[int, int] | None = None) -> ParsedExpanded:
     """`(weight - weight_zero_point) * scale`, with a scale for each `block` of (rows, columns).
 
     Without a block there is one scale for the whole matrix, or one for each row.
@@ -47,4 +47,4 @@ def scaled(stored: LayerTensors, scale: str = "weight_scale", block: tuple[int, 
         return values
 
     dtype = stored.header("weight").dtype
-    return ParsedDense(BYTE_FORMATS[dtype], (n, k), f"its weight is {dtype}, and the kernels take only 4 bits", read)
+    return ParsedExpanded(BYTE_FORMATS[dtype], (n, k), f"its weight is {dtype}, and the kernels take only 4 bits", read)

@@ -20,8 +20,8 @@ from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand
 from fp4tune.families import get_family
 from fp4tune.runtime import serving
+from fp4tune.runtime.aliasing import Footprint
 from fp4tune.runtime.gradients import differentiable
-from fp4tune.runtime.overlap import Footprint
 from fp4tune.runtime.plan import KernelPlan, Plan, require_aligned
 from fp4tune.runtime.serving import Serving
 from fp4tune.runtime.traced import is_recorded, traced
@@ -118,7 +118,7 @@ def _checked_addresses(call: _Call, *addresses: int) -> tuple[int, ...] | None:
     pointers = [0 if footprint is None else next(given) for footprint in footprints]
     misaligned = False
     for operand, footprint, pointer in zip(call.operands, footprints, pointers, strict=True):
-        if out and footprint and out.overlaps(addresses[-1], footprint, pointer):
+        if out and footprint and out.aliases(addresses[-1], footprint, pointer):
             raise ValueError(f"out shares memory with {_name(operand)}, which is read while out is written")
         if pointer % operand.alignment and call.launch:
             if not operand.copied:
@@ -177,7 +177,7 @@ def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
     call.operands = family.signature(binding.problem).inputs
     _require_one_device(dict(zip((*map(_name, call.operands), "out"), tensors, strict=True)))
     call.footprints = tuple(None if t is None else Footprint.of(t) for t in tensors)
-    if out is not None and Footprint.of(out).overlaps_itself():
+    if out is not None and Footprint.of(out).aliases_itself():
         raise ValueError(f"out has strides {out.stride()}, so its elements share memory")
     if _runs_kernels(device):
         call.serving = serving.plan_for(binding.problem, device.index)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fp4tune.errors import Fp4tuneError
-from fp4tune.runtime import operators as operators  # importing it registers them
 
 Compute = Callable[[tuple[Any, ...]], Tensor]  # from a call's inputs to its result
 
@@ -21,11 +20,11 @@ def differentiable(compute: Compute, family: str, inputs: tuple[Any, ...], layou
     return compute(inputs)
 
 
-def dense_product(x: Tensor, data: Tensor, layout: str, *, backward: bool) -> Tensor:
-    """`dense.product`, recorded for autograd if x needs a gradient."""
+def float32_product(x: Tensor, data: Tensor, layout: str, *, backward: bool) -> Tensor:
+    """`float32.product`, recorded for autograd if x needs a gradient."""
     _refuse_tangents([x])
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Dense.apply(x, data, layout, backward)
+        return _Float32Product.apply(x, data, layout, backward)
     return torch.ops.fp4tune.dense(x, data, layout, backward)
 
 
@@ -37,7 +36,7 @@ def _refuse_tangents(inputs: Sequence[Any]) -> None:
         raise Fp4tuneError("fp4tune's operations do not support forward-mode differentiation")
 
 
-class _Dense(torch.autograd.Function):
+class _Float32Product(torch.autograd.Function):
     """Each direction of the product is the other's gradient, so gradients of any order are right."""
 
     @staticmethod
@@ -48,7 +47,7 @@ class _Dense(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return dense_product(grad, ctx.saved_tensors[0], ctx.layout, backward=not ctx.is_backward), None, None, None
+        return float32_product(grad, ctx.saved_tensors[0], ctx.layout, backward=not ctx.is_backward), None, None, None
 
 
 class _Linear(torch.autograd.Function):
@@ -62,7 +61,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd rounds each gradient to the dtype of its input."""
         (x_needs, _, bias_needs), grad = ctx.needs_input_grad[3:], grad.float()
-        grad_x = dense_product(grad, ctx.saved_tensors[0], ctx.layout, backward=True) if x_needs else None
+        grad_x = float32_product(grad, ctx.saved_tensors[0], ctx.layout, backward=True) if x_needs else None
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if bias_needs else None
         return None, None, None, grad_x, None, grad_bias
 
@@ -78,10 +77,12 @@ class _Swiglu(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """The kernel keeps neither of its two products, so they are computed again."""
         (x, *weights), grad = ctx.saved_tensors, grad.float()
-        gate, up = (dense_product(x.float(), data, ctx.layout, backward=False) for data in weights)
+        gate, up = (float32_product(x.float(), data, ctx.layout, backward=False) for data in weights)
         sigmoid = gate.sigmoid()
         grads = (grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid)
-        by_gate, by_up = (dense_product(*pair, ctx.layout, backward=True) for pair in zip(grads, weights, strict=True))
+        by_gate, by_up = (
+            float32_product(*pair, ctx.layout, backward=True) for pair in zip(grads, weights, strict=True)
+        )
         return None, None, None, by_gate + by_up, None, None
 
 

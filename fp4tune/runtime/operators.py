@@ -65,21 +65,21 @@ def _specialized(tensor: Tensor) -> Tensor:
 
 
 def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
-    from fp4tune.runtime.gradients import dense_product
+    from fp4tune.runtime.gradients import float32_product
 
-    return dense_product(x, data, layout_text, backward=False)
-
-
-def _dense(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
-    from fp4tune.runtime import dense
-
-    return dense.product(x, data, layout, backward)
+    return float32_product(x, data, layout_text, backward=False)
 
 
-def _fake_dense(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
-    from fp4tune.runtime import dense
+def _float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+    from fp4tune.runtime import float32
 
-    return dense.empty_result(x, layout, backward)
+    return float32.product(x, data, layout, backward)
+
+
+def _fake_float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+    from fp4tune.runtime import float32
+
+    return float32.empty_result(x, layout, backward)
 
 
 def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family: str) -> Tensor:
@@ -91,7 +91,8 @@ def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family:
 _define(f"run{_CALL}", _run)
 _define(f"launch{_CALL}", _launch, _fake_launch)
 _define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)
-_define("dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor", _dense, _fake_dense)
+# This one is `float32.product`.
+_define("dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor", _float32_product, _fake_float32_product)
 # The compiler traces the backward pass along with the forward one, so this must raise only when it really runs.
 _define(
     "no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str family) -> Tensor",

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.runtime import operators as operators  # importing it registers them
 from fp4tune.runtime.dispatch import dispatch
 from fp4tune.runtime.traced import traced
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4tune.runtime import operators as operators  # importing it registers them
-
 
 def traced(
     family: str,

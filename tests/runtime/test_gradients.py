@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import fp4tune
 from fp4tune import Fp4tuneError, QuantizedWeight, extend
 from fp4tune.formats import FORMATS
-from fp4tune.runtime import dense, dispatch
+from fp4tune.runtime import dispatch, float32
 
 
 def pair(kind, device):
@@ -45,7 +45,7 @@ def assert_same_gradients(function, plain, *inputs, error=2**-7):
 @pytest.mark.parametrize("kind", [*FORMATS, "permuted"])
 @pytest.mark.parametrize("leading", [(), (2, 2), (0,)], ids=str)
 def test_linear_and_swiglu(kind, leading, device, monkeypatch):
-    monkeypatch.setattr(dense, "_CPU_CHUNK", 16 * 64)
+    monkeypatch.setattr(float32, "_CPU_CHUNK", 16 * 64)
     (gate, up), x = pair(kind, device), normal(*leading, 64).to(device, torch.bfloat16)
     a, b = gate.dequantize(), up.dequantize()
     for bias in (normal(24).to(device), normal(24).to(x)):

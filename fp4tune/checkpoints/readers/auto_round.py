@@ -7,7 +7,7 @@ from fp4tune.checkpoints.parsed import Parsed
 from fp4tune.checkpoints.readers.awq import parse_awq
 from fp4tune.checkpoints.readers.compressed import packed_fp4
 from fp4tune.checkpoints.readers.gptq import SETTINGS, layer_settings, parse_gptq
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import Keys, known
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors
@@ -51,6 +51,6 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_awq(stored, config) if packing == "awq" else parse_gptq(stored, config, is_v2=packing == "gptq_v2")
 
 
-READER = Reader(
+READER = CheckpointReader(
     ("auto-round", "auto_round", "intel/auto-round"), ("qweight", "weight_packed", "weight"), _SETTINGS, _parse
 )

@@ -9,7 +9,7 @@ from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, column_groups, group_count, parse_integers, unpack
 from fp4tune.checkpoints.parsed import Parsed
 from fp4tune.checkpoints.readers.gptq import SETTINGS, bits_and_group_size, layer_settings, packing_of
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats.nibbles import pack_nibbles
 
@@ -78,4 +78,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_awq(stored, config, signed="pack_method" in config and not config.get("zero_point", True))
 
 
-READER = Reader(("awq",), ("qweight",), SETTINGS, _parse)
+READER = CheckpointReader(("awq",), ("qweight",), SETTINGS, _parse)

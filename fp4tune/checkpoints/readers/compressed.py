@@ -11,7 +11,7 @@ from torch import Tensor
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
 from fp4tune.checkpoints.parsed import Parsed, ParsedLayer, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, Reader
+from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
@@ -213,6 +213,6 @@ def _bytes(stored: LayerTensors, scheme: Scheme) -> Parsed:
     return scaled(stored, block=None if size == -1 else (1, size))
 
 
-READER = Reader(
+READER = CheckpointReader(
     ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, without_config=("weight_packed",)
 )

@@ -4,7 +4,7 @@ The rows of the first stack alternate between gate and up. They are read in that
 """
 
 from fp4tune.checkpoints.parsed import Parsed, mxfp4
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.tensors import LayerTensors
 
 
@@ -12,4 +12,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     return mxfp4(stored, "blocks", "scales", blocked=True)
 
 
-READER = Reader(("mxfp4",), ("blocks",), {}, _parse, without_config=("blocks",))
+READER = CheckpointReader(("mxfp4",), ("blocks",), {}, _parse, without_config=("blocks",))

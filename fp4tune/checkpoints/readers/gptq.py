@@ -8,7 +8,7 @@ from torch import Tensor
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
 from fp4tune.checkpoints.parsed import Parsed
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.settings import COMMON, Keys, known, refused
 from fp4tune.checkpoints.tensors import LayerTensors, as_bytes
 from fp4tune.integers import ceil_div
@@ -126,4 +126,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_gptq(stored, config, is_v2=packing_of(stored, config, ("gptq", "gptq_v2")) == "gptq_v2")
 
 
-READER = Reader(("gptq",), ("qweight",), SETTINGS, _parse)
+READER = CheckpointReader(("gptq",), ("qweight",), SETTINGS, _parse)

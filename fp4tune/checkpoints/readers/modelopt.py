@@ -6,7 +6,7 @@ from typing import Any
 from fp4tune.checkpoints.locating import parse_json
 from fp4tune.checkpoints.parsed import Parsed, mxfp4, nvfp4, transposed_nvfp4
 from fp4tune.checkpoints.readers.compressed import GROUPS
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, Reader
+from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors
@@ -102,6 +102,6 @@ def _parse(stored: LayerTensors) -> Parsed:
     return scaled(stored)
 
 
-READER = Reader(
+READER = CheckpointReader(
     ("modelopt", "modelopt_fp4", "modelopt_mixed"), ("weight",), _SETTINGS, _parse, without_config=("weight",)
 )

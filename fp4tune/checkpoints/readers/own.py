@@ -5,7 +5,7 @@ from dataclasses import replace
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, group_count, parse_integers
 from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedLayer, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
 from fp4tune.integers import ceil_div
 
@@ -53,4 +53,4 @@ def _int4(stored: LayerTensors, prefix: str) -> Parsed:
     return ParsedLayer(with_groups_of(-1 if groups == 1 else likely).layout, read)
 
 
-READER = Reader((), ("weight.codes", "codes"), {}, _parse, without_config=("weight.codes", "codes"))
+READER = CheckpointReader((), ("weight.codes", "codes"), {}, _parse, without_config=("weight.codes", "codes"))

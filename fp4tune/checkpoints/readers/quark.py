@@ -5,7 +5,7 @@ from typing import Any
 
 from fp4tune.checkpoints.parsed import Parsed, mxfp4
 from fp4tune.checkpoints.readers.awq import parse_awq
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
 from fp4tune.checkpoints.tensors import LayerTensors
@@ -74,4 +74,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     stored.refuse(f"it is Quark's {dtype} {scheme}, and of its 4-bit formats only MXFP4 and INT4 per_group are read")
 
 
-READER = Reader(("quark",), ("weight",), _SETTINGS, _parse)
+READER = CheckpointReader(("quark",), ("weight",), _SETTINGS, _parse)

@@ -9,7 +9,7 @@ from fp4tune.checkpoints.tensors import LayerTensors
 
 
 @dataclass(frozen=True)
-class Reader:
+class CheckpointReader:
     """One library's way of storing a layer."""
 
     methods: tuple[str, ...]  # the values of quant_method that it serves; none for any

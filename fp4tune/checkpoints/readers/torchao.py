@@ -2,7 +2,7 @@
 
 from fp4tune.checkpoints.locating import parse_json
 from fp4tune.checkpoints.parsed import Parsed, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import Reader
+from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.settings import Keys, known
 from fp4tune.checkpoints.tensors import LayerTensors
 
@@ -39,4 +39,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     return nvfp4(stored, "_weight_qdata", "_weight_scale", factor, swizzled=swizzled)
 
 
-READER = Reader(("torchao",), ("_weight_qdata",), _SETTINGS, _parse, without_config=("_weight_qdata",))
+READER = CheckpointReader(("torchao",), ("_weight_qdata",), _SETTINGS, _parse, without_config=("_weight_qdata",))

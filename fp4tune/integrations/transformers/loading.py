@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.locating import INDEX, SINGLE, Source, locate, read_index, read_json
+from fp4tune.checkpoints.locating import INDEX, SINGLE, Location, locate, read_index, read_json
 from fp4tune.codegen.operands import ELEMENTS
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.formats.layout import FEW_TOKENS
@@ -22,7 +22,7 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoMod
 
 
 def load_model(
-    path: Source,
+    path: Location,
     *,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -74,7 +74,7 @@ def load_model(
     return result
 
 
-def _open(path: Source, hub: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
+def _open(path: Location, hub: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
     """The files that `variant` and `use_safetensors` choose. Pickles are read only for `use_safetensors=False`."""
     variant, is_pickled = options.get("variant"), options.get("use_safetensors") is False
     if not variant and not is_pickled:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.layer import Expanded, Layer
-from fp4tune.checkpoints.plan import Plan
+from fp4tune.checkpoints.plan import CheckpointPlan
 from fp4tune.integrations.torch import stacked_experts
 from fp4tune.integrations.torch.replaceable import is_conv1d, is_linear, is_weight_read, matrix_of
 from fp4tune.integrations.transformers.names import Names
@@ -31,7 +31,7 @@ class Floats(NamedTuple):
 class Placement:
     """It is made from a model on the meta device and from headers. Only biases that have no place are read."""
 
-    def __init__(self, model: Any, conversions: list[Any], checkpoint: Checkpoint, plan: Plan) -> None:
+    def __init__(self, model: Any, conversions: list[Any], checkpoint: Checkpoint, plan: CheckpointPlan) -> None:
         self.layers: dict[str, Layer] = {}  # that stay packed, by module name
         self.experts: dict[str, ExpertSources] = {}  # that stay packed, by module name
         self.floats: list[Floats] = []

@@ -19,7 +19,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQu
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.plan import Plan, plan_checkpoint, require_finite_vectors
+from fp4tune.checkpoints.plan import CheckpointPlan, plan_checkpoint, require_finite_vectors
 from fp4tune.integrations.transformers import saving
 from fp4tune.integrations.transformers.filling import fill
 from fp4tune.integrations.transformers.names import skipping
@@ -184,7 +184,7 @@ class _Loading:
                 config.tie_word_embeddings = False
 
 
-def unstack_experts(model: Any, plan: Plan) -> None:
+def unstack_experts(model: Any, plan: CheckpointPlan) -> None:
     """Give each expert its own layers where transformers does so for other quantizers, which today is in Llama 4."""
     if not any(re.search(r"experts\.\d+\.\w+$", name) for name in plan.layers):
         return

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.locating import Source
-from fp4tune.checkpoints.plan import Plan, plan_checkpoint
+from fp4tune.checkpoints.locating import Location
+from fp4tune.checkpoints.plan import CheckpointPlan, plan_checkpoint
 from fp4tune.integrations.torch.converting import by_parent, install, joined
 from fp4tune.integrations.torch.launches import Launch, Use, launches, uses_of
 from fp4tune.integrations.torch.modules import Linear
@@ -21,13 +21,13 @@ from fp4tune.integrations.transformers.tensor_parallel import shard
 _META = torch.device("meta")
 
 
-def workload(source: Source, tokens: Sequence[int], tp: int = 1, dtype: str | None = None) -> list[Use]:
+def workload(source: Location, tokens: Sequence[int], tp: int = 1, dtype: str | None = None) -> list[Use]:
     """The distinct problems of one of `tp` ranks, by token count."""
     found, dtype = planned_launches(source, tp, dtype)
     return uses_of(((_label(launch), launch) for launch in found), tokens, dtype)
 
 
-def planned_launches(source: Source, tp: int = 1, dtype: str | None = None) -> tuple[list[Launch], str]:
+def planned_launches(source: Location, tp: int = 1, dtype: str | None = None) -> tuple[list[Launch], str]:
     """The launches of a forward pass on one of `tp` ranks, and the dtype of their activations."""
     checkpoint = Checkpoint(source)
     dtype = dtype or loading.activation_dtype(checkpoint, None, on_gpu=True)
@@ -43,7 +43,7 @@ def _label(launch: Launch) -> str:
     return "+".join(next(p for p in reversed(f"model.{name}".split(".")) if not p.isdigit()) for name in launch.layers)
 
 
-def _planned_model(checkpoint: Checkpoint, plan: Plan) -> nn.Module | None:
+def _planned_model(checkpoint: Checkpoint, plan: CheckpointPlan) -> nn.Module | None:
     """The model that `load_model` would return, on the meta device. None if it would refuse the checkpoint."""
     if not checkpoint.config or not find_spec("transformers"):
         return None
@@ -74,7 +74,7 @@ class _SiluMlp(nn.Module):
         return y
 
 
-def _model_from_names(checkpoint: Checkpoint, plan: Plan) -> nn.Module:
+def _model_from_names(checkpoint: Checkpoint, plan: CheckpointPlan) -> nn.Module:
     """A stand-in for a model whose code is unknown: a tree of the checkpoint's 4-bit layers."""
     is_silu = (checkpoint.setting("hidden_activation") or checkpoint.setting("hidden_act")) in ("silu", "swish")
     model = nn.Module()

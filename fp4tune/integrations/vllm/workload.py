@@ -9,7 +9,7 @@ import torch
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.layer import Layer
-from fp4tune.checkpoints.locating import Source
+from fp4tune.checkpoints.locating import Location
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.checkpoints.stacks import expert_role
 from fp4tune.formats.layout import Layout
@@ -30,7 +30,7 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh
 
 
 def workload(
-    source: Source, tokens: Sequence[int], tp: int = 1, dtype: str | None = None, *, expert_parallel: bool = False
+    source: Location, tokens: Sequence[int], tp: int = 1, dtype: str | None = None, *, expert_parallel: bool = False
 ) -> list[Use]:
     """The distinct problems of `tp` ranks, by token count."""
     checkpoint = Checkpoint(source)

@@ -22,13 +22,17 @@ class Footprint(NamedTuple):
         span = size + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
         return cls(shape, strides, size, span if all(shape) else 0)
 
-    def overlaps(self, address: int, other: Self, other_address: int) -> bool:
+    def aliases(self, address: int, other: Self, other_address: int) -> bool:
         if not -other.span < other_address - address < self.span or not self.span or not other.span:
             return False
         return np.shares_memory(self._array(address), other._array(other_address))
 
-    def overlaps_itself(self) -> bool:
-        """Two elements at one address first differ in some index, and shifting both makes the lesser of those 0."""
+    def aliases_itself(self) -> bool:
+        """Whether two elements share a byte.
+
+        Only the difference of their indices matters. So for each axis in turn, it is enough to compare the elements
+        at index 0 with those at later indices, while all earlier axes are held at 0.
+        """
         if not self.span:
             return False
         array = self._array(1 << 12)
@@ -39,6 +43,6 @@ class Footprint(NamedTuple):
         return False
 
     def _array(self, address: int) -> Any:
-        """An array for numpy's overlap solver. Nothing may read it: the address is not one of the host's."""
+        """An array for numpy's `shares_memory`. Nothing may read it: the address is not one of the host's."""
         layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.element_bytes}"}
         return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (address, True), **layout}))

@@ -9,7 +9,7 @@ from calls import SMALL, Call
 from tensors import normal
 
 import fp4tune
-from fp4tune.runtime.overlap import Footprint
+from fp4tune.runtime.aliasing import Footprint
 
 
 def test_footprints_agree_with_a_list_of_every_byte():
@@ -25,7 +25,7 @@ def test_footprints_agree_with_a_list_of_every_byte():
 
     for _ in range(1500):
         (a, a_start, a_bytes), (b, b_start, b_bytes) = drawn(), drawn()
-        verdict = (a.overlaps(a_start, b, b_start), a.overlaps_itself())
+        verdict = (a.aliases(a_start, b, b_start), a.aliases_itself())
         assert verdict == (bool(set(a_bytes) & set(b_bytes)), len(set(a_bytes)) < len(a_bytes))
         verdicts.add(verdict)
     assert len(verdicts) == 4
@@ -78,7 +78,7 @@ def test_x_and_out_may_be_interleaved_or_side_by_side(device):
         assert torch.equal(fp4tune.linear(x, weight, out=out), wanted)
 
 
-def test_an_out_that_overlaps_itself_is_refused(device):
+def test_an_out_that_aliases_itself_is_refused(device):
     call = Call.of("linear", SMALL["linear"], device)
     memory = torch.zeros(256, dtype=torch.bfloat16, device=device)
     for strides in ((15, 1), (1, 3), (6, 4)):
