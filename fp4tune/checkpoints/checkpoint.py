@@ -1,6 +1,5 @@
 """Named tensors, with the quantization config and header metadata that describe them."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,28 +10,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4tune.checkpoints.locating import (
-    INDEX,
-    SINGLE,
-    Location,
-    is_stale,
-    locate,
-    parse_json,
-    read_index,
-    read_json,
-    weight_files,
-)
+from fp4tune.checkpoints.locating import Location, locate, parse_json, read_json, weight_files
 from fp4tune.checkpoints.settings import setting_names
 from fp4tune.checks import dtype_name
 
 T = TypeVar("T")
 # Files that hold the quantization's settings where config.json does not, and the method that each implies.
-_SIDE_FILES = {
+SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "quantization_config.json": "auto-round",
 }
+_HEADER_SETTINGS = ("quantization_config", "hf_quant_config")
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 _HEADER_DTYPES = {name: short for short, name in FLOATS.items()} | {
     **{f"{kind}int{bits}": f"{letter}{bits}" for kind, letter in (("", "I"), ("u", "U")) for bits in (8, 16, 32, 64)},
@@ -81,10 +71,8 @@ class Checkpoint:
         elif not isinstance(source, str | os.PathLike):
             raise TypeError(f"a checkpoint is a folder, a safetensors file or a Hugging Face id, not {source!r}")
         elif (path := locate(source, **hub)).is_dir():
-            index = {} if is_stale(index := read_index(path), path) else index
-            self._start(os.fspath(source), path, weight_files(path, index))
-            if (path / SINGLE).is_file() and path / SINGLE not in self.files:
-                self.warn(f"has both {SINGLE} and shards. The shards are read: remove whichever is out of date")
+            files, index = weight_files(path)
+            self._start(os.fspath(source), path, files)
         else:
             self._start(os.fspath(source), path.parent, [path])
         opened: dict[str, Any] = {}
@@ -92,10 +80,9 @@ class Checkpoint:
             self._open(file, opened)
         self._read: Callable[[str], Tensor] = lambda name: opened[name].get_tensor(name)
         if absent := next((name for name in index if name not in self.headers), None):
-            raise ValueError(f"{self.folder / index[absent]} lacks {absent}, which {INDEX} lists: download it again")
+            raise ValueError(f"{self.folder / index[absent]} lacks {absent}, which the index lists: download it again")
         self.config = read_json(self.folder / "config.json")
-        given = self._given(config)
-        self.quantization = self._quantization_beside() if given is None else given
+        self.quantization = self._own_settings() if config is None else _settings_in(config)
 
     @classmethod
     def of(
@@ -116,14 +103,14 @@ class Checkpoint:
             self.headers[key] = Header(_HEADER_DTYPES.get(dtype, dtype), tuple(tensor.shape))
         self._read = lambda key: tensors[key].detach()
         self.metadata, self.config = dict(metadata or {}), {}
-        self.quantization = self._given(config) or {}
+        self.quantization = self._settings_in_header() if config is None else _settings_in(config)
         return self
 
     def _start(self, name: str, folder: Path, files: list[Path]) -> None:
         self.name, self.folder, self.files = name, folder, files
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
-        self._warned: set[str] = set()
+        self.ignored: dict[str, object] = {}  # the settings that `ignore_settings` has let pass, by dotted path
         self._derived: dict[object, Any] = {}
 
     def tensor(self, name: str) -> Tensor:
@@ -142,12 +129,6 @@ class Checkpoint:
         value: T = self._derived[derive]
         return value
 
-    def warn(self, text: str) -> None:
-        """Log a sentence about this checkpoint, once."""
-        if text not in self._warned:
-            self._warned.add(text)
-            logging.getLogger("fp4tune").warning("fp4tune: %s %s.", self.name, text)
-
     @cpu_by_default()
     def _open(self, path: Path, opened: dict[str, Any]) -> None:
         if path.suffix in (".bin", ".pt", ".pth", ".gguf"):
@@ -159,24 +140,32 @@ class Checkpoint:
             file = safe_open(path, "pt")
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated or is no safetensors file ({error}): download it again") from None
-        self.metadata |= file.metadata() or {}
+        metadata = file.metadata() or {}
+        for key in _HEADER_SETTINGS:
+            if key in metadata and metadata[key] != self.metadata.get(key, metadata[key]):
+                raise ValueError(f"{key} in the header of {path} differs from another file's: they are not one model")
+        self.metadata |= metadata
         for name in file.keys():  # noqa: SIM118
             if name in self.headers:
                 raise ValueError(f"{name} is in {path.name} and in another file of {self.folder}: remove one of them")
             part = file.get_slice(name)
             self.headers[name], opened[name] = Header(part.get_dtype(), tuple(part.get_shape())), file
 
-    def _given(self, config: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        """The caller's settings, or else those in the header."""
-        for key in ("quantization_config", "hf_quant_config"):
-            if config is None and key in self.metadata:
-                config = parse_json(self.metadata[key], f"{key} in the header of {self.name}") or None
-        return None if config is None else _settings_in(config)
+    def _own_settings(self) -> dict[str, Any]:
+        """Those of the header, and those of the JSON files beside it unless they are about another method."""
+        header, beside = self._settings_in_header(), self._settings_beside()
+        return beside | header if not header or header.get("quant_method") == beside.get("quant_method") else header
 
-    def _quantization_beside(self) -> dict[str, Any]:
+    def _settings_in_header(self) -> dict[str, Any]:
+        for key in _HEADER_SETTINGS:
+            if found := parse_json(self.metadata.get(key) or "{}", f"{key} in the header of {self.name}"):
+                return _settings_in(found)
+        return {}
+
+    def _settings_beside(self) -> dict[str, Any]:
         main = self.config.get("quantization_config") or self.config.get("compression_config")
         found = _settings_in(main or self.setting("quantization_config") or {})
-        for name, method in _SIDE_FILES.items():
+        for name, method in SIDE_FILES.items():
             side = _settings_in(read_json(self.folder / name))
             if not side or found.get("quant_method", method) != side.get("quant_method", method):
                 continue

@@ -175,6 +175,11 @@ class Layer(_Stored[ParsedLayer]):
         return self._parsed.layout.format
 
     @property
+    def doubtful_scales(self) -> Callable[[], Tensor] | None:
+        """Reads the stored scales, if only their values can tell that they are not swizzled."""
+        return self._parsed.doubtful_scales
+
+    @property
     def planned_layout(self) -> Layout:
         """The layout of one matrix, by the headers alone. It may have zero points that `layout` finds to be all 8."""
         return replace(self._parsed.layout, n=self.shape[-2])

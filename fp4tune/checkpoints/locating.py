@@ -29,29 +29,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(path.read_bytes(), path) if path.is_file() else {}
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path, name: str = INDEX) -> dict[str, str]:
     """The file that holds each tensor, if the folder has an index."""
-    if not (folder / INDEX).exists():
+    if not (folder / name).exists():
         return {}
-    index = read_json(folder / INDEX).get("weight_map")
+    index = read_json(folder / name).get("weight_map")
     if not isinstance(index, dict) or not all(isinstance(file, str) and "/" not in file for file in index.values()):
-        raise ValueError(f"{folder / INDEX} must have a weight_map from tensors to files in the same folder")
+        raise ValueError(f"{folder / name} must have a weight_map from tensors to files in the same folder")
     return index
 
 
-def is_stale(index: dict[str, str], folder: Path) -> bool:
-    """Whether an index describes other files than the folder's. Quantizers often copy that of the 16-bit model."""
-    listed = set(index.values())
-    present = {name for name in listed if (folder / name).is_file()}
-    if (folder / SINGLE).is_file():
-        return listed == {SINGLE} or (SINGLE not in listed and present != listed)
-    return not present and any(folder.glob("[!.]*.safetensors"))
-
-
-def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
-    names = set(index.values())
+def weight_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+    """A folder's safetensors files, and the index that lists them, which is empty if none does."""
+    index, names = _listed(folder)
     if not names:
-        names = {SINGLE} if (folder / SINGLE).exists() else {each.name for each in folder.glob("[!.]*.safetensors")}
+        names = {each.name for each in folder.glob("[!.]*.safetensors")}
         for shard in [re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", name) for name in names]:
             if shard:
                 names |= {f"{shard[1]}-{i:05}-of-{shard[2]}.safetensors" for i in range(1, int(shard[2]) + 1)}
@@ -59,7 +51,33 @@ def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
         raise ValueError(f"{folder} has no .safetensors file, and fp4tune reads no other kind")
     if missing := [name for name in sorted(names) if not (folder / name).is_file()]:
         raise ValueError(f"the shard {missing[0]} is missing from {folder}: download it again")
-    return [folder / name for name in sorted(names)]
+    return [folder / name for name in sorted(names)], index
+
+
+def _listed(folder: Path) -> tuple[dict[str, str], set[str]]:
+    """The index that holds, and the names of the files that transformers would read. Both may be empty."""
+    if chosen := _chosen_file(folder):
+        index = read_index(folder, chosen) if chosen.endswith(".json") else {}
+        return index, set(index.values()) or {chosen}
+    index = read_index(folder)
+    listed = set(index.values())
+    present = {name for name in listed if (folder / name).is_file()}
+    # Quantizers often copy the index of the 16-bit model, so one that lists other files is passed over.
+    if not (folder / SINGLE).is_file():
+        return (index, listed) if present or not any(folder.glob("[!.]*.safetensors")) else ({}, set())
+    if SINGLE in listed and len(listed) > 1:
+        return index, listed
+    if SINGLE not in listed and listed and present == listed:
+        raise ValueError(
+            f"{folder} holds two models, {SINGLE} and the shards that {INDEX} lists. transformers would read the "
+            "first and vLLM the second: remove whichever is out of date"
+        )
+    return {}, {SINGLE}
+
+
+def _chosen_file(folder: Path) -> str:
+    """The file or the index that config.json tells transformers to read, if it names one."""
+    return str(read_json(folder / "config.json").get("transformers_weights") or "")
 
 
 def locate(source: Location, subfolder: str | None = None, **hub: Any) -> Path:
@@ -91,8 +109,11 @@ def _download(model_id: str, prefix: str, hub: dict[str, Any]) -> Path:
         return Path(root) / prefix
 
     # The index is followed where its files exist, because some repositories hold a second copy under other names.
-    folder = fetch("*config.json", INDEX)
-    listed = set(read_index(folder).values())
+    folder = fetch("*config.json", "*.safetensors.index.json", SINGLE)
+    chosen = _chosen_file(folder)
+    listed = {chosen} if chosen.endswith(".safetensors") else set(read_index(folder, chosen or INDEX).values())
+    if not chosen and SINGLE not in listed and (folder / SINGLE).is_file():
+        return folder
     if listed:
         folder = fetch(*listed)
     return folder if listed and all((folder / name).is_file() for name in listed) else fetch("*.safetensors")

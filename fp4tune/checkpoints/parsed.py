@@ -31,6 +31,7 @@ class ParsedLayer:
 
     layout: Layout
     read: Callable[[], Contents]
+    doubtful_scales: Callable[[], Tensor] | None = None  # taken for plain, though the file may have swizzled them
 
 
 @dataclass(frozen=True)

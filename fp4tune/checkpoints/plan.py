@@ -1,4 +1,4 @@
-"""Sorting a checkpoint's tensors into layers from its headers alone, and refusing what cannot be read exactly."""
+"""Sorting a checkpoint's tensors into layers by their headers, and refusing what cannot be read exactly."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, 
 from fp4tune.checkpoints.readers import READERS
 from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
+from fp4tune.checkpoints.swizzled import require_plain_scales, some_of
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _WIDE_FLOATS = (*FLOATS, "F64")
@@ -41,7 +42,10 @@ class _Group:
 
 
 def plan_checkpoint(checkpoint: Checkpoint) -> CheckpointPlan:
-    """No tensor is read. It raises ValueError for a layer that cannot be read, or if there is no 4-bit one."""
+    """Raises ValueError for a layer that cannot be read, or if there is no 4-bit one.
+
+    It reads no tensors but a few of ModelOpt's scales, to see that they are not swizzled.
+    """
     groups, rest = _group(checkpoint.headers)
     plan = CheckpointPlan({}, {}, [], set())
     names = sorted(groups, key=natural_order)
@@ -74,6 +78,8 @@ def plan_checkpoint(checkpoint: Checkpoint) -> CheckpointPlan:
         for odd in plan.expanded.values():
             odd.refuse(f"{odd.reason}. The checkpoint has no layer that they take")
         raise ValueError(f"{checkpoint.name} has no 4-bit layers. fp4tune.quantize_model makes them from 16-bit ones")
+    doubtful = [layer.doubtful_scales for layer in plan.layers.values() if layer.doubtful_scales]
+    require_plain_scales((read() for read in some_of(doubtful)), checkpoint.name)
     return plan
 
 

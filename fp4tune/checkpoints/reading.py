@@ -1,11 +1,12 @@
 """The public functions that read a checkpoint's weights."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fp4tune.checkpoints.checkpoint import Checkpoint, Location
-from fp4tune.checkpoints.layer import CALIBRATION as CALIBRATION
+from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.layer import Device, Layer
+from fp4tune.checkpoints.locating import Location
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.checkpoints.stacks import ExpertWeights, load_experts
 from fp4tune.formats.weight import QuantizedWeight
@@ -15,9 +16,9 @@ def find_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     """The 4-bit layers, for a caller that has no use for the other quantized ones. A warning says if there are any."""
     plan = plan_checkpoint(checkpoint)
     if first := next(iter(plan.expanded.values()), None):
-        checkpoint.warn(
-            f"has quantized layers that are left out, {len(plan.expanded)} in all. The first is {first.name}: "
-            f"{first.reason}. load_model expands such layers to 16 bits"
+        logging.getLogger("fp4tune").warning(
+            f"fp4tune: {checkpoint.name} has quantized layers that are left out, {len(plan.expanded)} in all. The "
+            f"first is {first.name}: {first.reason}. load_model expands such layers to 16 bits."
         )
     return plan.layers
 

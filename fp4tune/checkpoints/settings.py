@@ -14,6 +14,7 @@ Keys = Mapping[str, "Rule | Keys"]
 
 class Finding(NamedTuple):
     key: str  # the dotted path
+    value: object
     refusal: str | None  # None for an unknown key, which the caller may choose to ignore
 
     def is_named_by(self, names: frozenset[str]) -> bool:
@@ -64,13 +65,13 @@ def audit(value: object, keys: Keys, path: str = "") -> Iterator[Finding]:
                 continue
             if rule is None:
                 if inner:
-                    yield Finding(f"{path}{key}", None)
+                    yield Finding(f"{path}{key}", inner, None)
             elif isinstance(rule, Mapping):
                 yield from audit(inner, rule, f"{path}{label}.")
             elif reason := rule(inner):
-                yield Finding(f"{path}{key}", reason)
+                yield Finding(f"{path}{key}", inner, reason)
     elif value:
-        yield Finding(path.removesuffix("."), f"is malformed: it is {value!r}, not an object")
+        yield Finding(path.removesuffix("."), value, f"is malformed: it is {value!r}, not an object")
 
 
 ROTATES = "rotates activations at run time (a Hadamard transform), which is not supported"
@@ -95,7 +96,8 @@ def unplaced_transforms(transforms: Any) -> str | None:
 COMMON: Keys = {
     **known("quant_method ignore modules_to_not_convert provider"),
     **known("dequantize run_compressed use_optimized_inference"),  # instructions to transformers' own loaders
-    **dict.fromkeys(("rotation", "rotation_config", "hadamard_config", "spinquant_config"), refused(ROTATES)),
+    **dict.fromkeys(("rotation", "rotation_config", "rotation_configs"), refused(ROTATES)),
+    **dict.fromkeys(("hadamard_config", "spinquant_config"), refused(ROTATES)),
     "adapter": refused("adds a low-rank branch, which is not supported"),
     "transform_config": {"config_groups": {"*": _TRANSFORM}},
 }
@@ -103,7 +105,10 @@ COMMON: Keys = {
 HEADER: Keys = {
     **known("format quantization_config hf_quant_config tensor_names"),
     **known("author call date description library license source title total_size total_parameters"),
+    **known("config model_version name tags url version created_by converted_by quantized_by producer"),
     **known("auto_gptq_version gptq_bits gptq_group_size gptq_desc_act gptq_damp_percent"),  # copies of the config
+    "gptq_quant_method": one_of("gptq"),
+    "gptq_checkpoint_format": one_of("gptq", "gptq_v2"),
     "gptq_is_marlin_format": lambda text: "says that it is packed for marlin" if text == "True" else None,
     "_quantization_metadata": KNOWN,  # ModelOpt's reader uses it
 }

@@ -93,7 +93,7 @@ def _halves(checkpoint: Checkpoint, fused: Layer) -> tuple[slice, slice]:
     n, kind = fused.shape[0], checkpoint.setting("model_type")
     if n % 2:
         fused.refuse(f"its {n} rows do not divide into gate and up")
-    if kind == "gpt_oss" or any(key.endswith("blocks") for key in fused.keys):
+    if str(kind).startswith("gpt_oss") or any(key.endswith("blocks") for key in fused.keys):
         return slice(0, None, 2), slice(1, None, 2)
     if kind is None:
         fused.refuse("the order of its gate and up rows depends on the model. Put the model's config.json beside it")

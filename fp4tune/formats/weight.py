@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,10 @@ from fp4tune.formats.state import (
 _DEQUANTIZE_CHUNKS = 20  # at least: decoding takes up to three times the memory of a chunk's result
 _CHUNK_ELEMENTS = 1 << 23  # at most
 _PACKING_STEPS = 16  # of a stack, at least: packing takes five times the bytes of a step
+
+
+class PackedWeightError(AttributeError, ValueError):
+    """As an AttributeError, it leaves `hasattr(weight, "data")` false."""
 
 
 class QuantizedWeight:
@@ -54,6 +58,14 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         return self._data.nbytes + (0 if self._permutation is None else self._permutation.nbytes)
+
+    def _refuse_edit(self, _: object = None) -> NoReturn:
+        raise PackedWeightError(
+            "a 4-bit weight is packed, and cannot be edited: read it with dequantize(), and assign a new one from "
+            "fp4tune.quantize"
+        )
+
+    data = property(_refuse_edit, _refuse_edit)  # through which adapters and initializers write to a float weight
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         """The weight on a device, which is this same object if it is there already."""

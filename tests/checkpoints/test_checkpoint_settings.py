@@ -9,6 +9,8 @@ from golden import DATA, LAYER, edited_layer, edited_model, expected, golden, re
 from safetensors.torch import save_file
 
 import fp4tune
+from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.plan import audit_config
 
 
 def values(path, **options):
@@ -31,7 +33,7 @@ def filled(value):
 
 
 def test_what_the_real_writers_wrote_gets_no_warning(caplog):
-    unread = ("act_", "swizzle_", "torchao_int4", "gptq_v1_zero_wrap")
+    unread = ("act_", "swizzle_", "torchao_int4")
     sources = [path for path in DATA.glob("*_a.safetensors") if not path.name.startswith(unread)]
     for path in (*sources, *(each.parent for each in DATA.glob("tiny_*/config.json"))):
         assert fp4tune.read_weights(path)
@@ -66,6 +68,22 @@ def test_an_unknown_key_that_is_false_or_empty_passes(tmp_path, caplog, empty):
     path = edited_layer(tmp_path, "ct_int4_sym", novelty=empty, weights={"novelty": empty})
     assert torch.equal(values(path), values(with_header(tmp_path, "ct_int4_sym", novelty=json.dumps(empty).strip('"'))))
     assert not caplog.text
+
+
+def test_settings_beside_a_file_count_although_its_header_has_some(tmp_path):
+    path = edited_layer(tmp_path, "gptq_v1_sym")
+    (tmp_path / "quantize_config.json").write_text('{"rotation": "hadamard"}')
+    with pytest.raises(ValueError, match="rotates"):
+        values(path)
+
+
+def test_transformers_own_config_classes_pass():
+    transformers = pytest.importorskip("transformers")
+    configs = transformers.GPTQConfig(4, dataset="c4"), transformers.AwqConfig(), transformers.AutoRoundConfig()
+    for config in (*configs, transformers.Mxfp4Config(["lm_head"])):
+        audit_config(Checkpoint.of({}, config.to_dict()))
+        with pytest.raises(ValueError, match="novelty"):
+            audit_config(Checkpoint.of({}, config.to_dict() | {"novelty": 1}))
 
 
 def test_a_setting_that_is_known_to_change_the_result_cannot_be_ignored(tmp_path):
@@ -182,6 +200,12 @@ EMPTY = torch.zeros(0, dtype=torch.int32)
         ("gptq_v1_sym", AUTO_ROUND | {"group_size": 32, "extra_config": {".*down.*": {"group_size": 128}}}),
         ("awq_gemm", {"provider": "auto-round", "zero_point": False, "sym": True}),
         ("awq_gemm", {"pack_method": "reorder"}),
+        (
+            "awq_gemm",
+            {"pack_method": "reorder", "export": {"pack_method": "reorder", "weight_format": "real_quantized"}},
+        ),
+        ("modelopt_nvfp4", {"quant_library": "modelopt", "config_groups": {"group_0": {"pre_quant_scale": True}}}),
+        ("gptq_v1_sym", {"dynamic": {"+:.*": {"smoother": {"type": "mad"}, "mse": 2.4}}}),
         ("gptq_v1_sym", {"parts": {"qzeros": filled(0x88888888 - 2**32)}}),
         ("gptq_v1_sym", {"checkpoint_format": "gptq_v2"}),
         ("gptq_v1_sym", {"parts": {"qzeros": None, "g_idx": EMPTY, "bias": torch.zeros(0)}}),

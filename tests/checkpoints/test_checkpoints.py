@@ -51,11 +51,19 @@ def test_symmetric_gptq_carries_no_zero_points_or_permutation():
     assert set(state) == {"codes", "scales", "group_size"}
 
 
-def test_wrapped_zero_points_get_a_warning(tmp_path, caplog):
-    values(edited_layer(tmp_path, "gptq_v1_sym"))
-    assert not caplog.text
-    values(edited_layer(tmp_path, "gptq_v1_zero_wrap"))
-    assert "zero points of 0" in caplog.text
+@pytest.mark.parametrize(("column", "is_lost"), [(0, True), (3, True), (6, True), (7, False)])
+def test_zero_points_that_auto_gptq_overwrote_are_refused(tmp_path, column, is_lost):
+    zeros = torch.full((2, 8, 8), 7)
+    zeros[1, 2, column] = 0
+    words = torch.zeros(2, 8, dtype=torch.int64)
+    for index in range(8):  # as AutoGPTQ packs them: the sign bits of -1 cover the rest of the word
+        words |= (zeros[..., index] - 1) << 4 * index
+    path = edited_layer(tmp_path, "gptq_v1_zero_wrap", {"qzeros": words.int()})
+    if is_lost:
+        with pytest.raises(ValueError, match="AutoGPTQ overwrote"):
+            values(path)
+    else:
+        assert torch.equal(fp4tune.read_weights(path)[LAYER].state_dict()["zero_points"], zeros.flatten(1).T.byte())
 
 
 @pytest.mark.parametrize("size", [32, 96, 192, 256, 512, -1])
@@ -165,6 +173,53 @@ def test_shards(tmp_path, indexed):
     (path / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(ValueError, match=r"model-00002-of-00002\.safetensors is missing"):
         values(path)
+
+
+def beside_old_shards(folder):
+    """A folder with the shards of one model, and the single file of a newer one, whose scales are twice as large."""
+    path = shard(edited_model(folder, "tiny_ct_w4a16"))
+    newer = edited_model(folder / "new", "tiny_ct_w4a16", {f"{LAYER}.weight_scale": lambda scales: 2 * scales})
+    (newer / "model.safetensors").rename(path / "model.safetensors")
+    return path, values(DATA / "tiny_ct_w4a16")[LAYER]
+
+
+def test_a_folder_with_two_models_is_refused(tmp_path):
+    path, old = beside_old_shards(tmp_path)
+    with pytest.raises(ValueError, match="holds two models"):
+        values(path)
+    assert_same(values(path / "model.safetensors")[LAYER], 2 * old)
+    config = json.loads((path / "config.json").read_text())
+    for chosen, factor in (("model.safetensors", 2), ("model.safetensors.index.json", 1)):
+        (path / "config.json").write_text(json.dumps(config | {"transformers_weights": chosen}))
+        assert_same(values(path)[LAYER], factor * old)
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors.index.json", "model-00001-of-00002.safetensors"])
+def test_the_remains_of_old_shards_are_passed_over(tmp_path, lost):
+    path, old = beside_old_shards(tmp_path)
+    (path / lost).unlink()
+    assert_same(values(path)[LAYER], 2 * old)
+
+
+def test_an_id_with_two_models_gives_the_one_that_transformers_reads(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    (remote, old), local = beside_old_shards(tmp_path), tmp_path / "local"
+    local.mkdir()
+
+    def snapshot_download(_, **patterns):
+        for file in hub.utils.filter_repo_objects([each.name for each in remote.iterdir()], **patterns):
+            (local / file).write_bytes((remote / file).read_bytes())
+        return local
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    assert_same(values("someone/tiny")[LAYER], 2 * old)
+
+
+def test_shards_whose_headers_disagree_are_refused(tmp_path):
+    for size, file in zip((64, 128), shard(edited_model(tmp_path, "tiny_ct_w4a16")).glob("*.safetensors"), strict=True):
+        save_file(read(file)[0], file, {"quantization_config": json.dumps({"group_size": size})})
+    with pytest.raises(ValueError, match="not one model"):
+        values(file.parent)
 
 
 @pytest.mark.parametrize(

@@ -119,3 +119,10 @@ def test_a_deep_copy_has_its_own_memory_and_needs_no_values():
     twin, values = copy.deepcopy(weight), weight.dequantize()
     weight._data.zero_(), weight._permutation.zero_()
     assert torch.equal(twin.dequantize(), values) and copy.deepcopy(twin.to("meta")).shape == (4, 64)
+
+
+def test_a_write_to_data_is_refused():
+    weight = fp4tune.quantize(torch.ones(8, 32), "nvfp4")
+    assert not hasattr(weight, "data")
+    with pytest.raises(ValueError, match="cannot be edited"):
+        weight.data = torch.zeros(8, 32)

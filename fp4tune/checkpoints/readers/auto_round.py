@@ -17,7 +17,11 @@ _PACKINGS = {
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
 }
-_SETTINGS: Keys = {**SETTINGS, **known("packing_format fmt activation_scheme"), "extra_config": {"*": SETTINGS}}
+_SETTINGS: Keys = {
+    **SETTINGS,
+    **known("packing_format fmt activation_scheme weight_block_size"),
+    "extra_config": {"*": SETTINGS},
+}
 
 
 def _patterns(config: dict[str, Any]) -> list[str]:

@@ -10,11 +10,16 @@ from fp4tune.checkpoints.integers import Integers, column_groups, group_count, p
 from fp4tune.checkpoints.parsed import Parsed
 from fp4tune.checkpoints.readers.gptq import SETTINGS, bits_and_group_size, layer_settings, packing_of
 from fp4tune.checkpoints.readers.reader import CheckpointReader
+from fp4tune.checkpoints.settings import Keys, known, one_of
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats.nibbles import pack_nibbles
 
 # The nibbles that hold a word's eight columns, by Quark's names. AWQ's own order is the first.
 _NIBBLES = {"reorder": [0, 4, 1, 5, 2, 6, 3, 7], "order": [0, 1, 2, 3, 4, 5, 6, 7]}
+QUARK_EXPORT: Keys = {
+    **known("kv_cache_group min_kv_scale pack_method weight_merge_groups"),
+    "weight_format": one_of("real_quantized"),
+}
 
 
 def parse_awq(
@@ -78,4 +83,4 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_awq(stored, config, signed="pack_method" in config and not config.get("zero_point", True))
 
 
-READER = CheckpointReader(("awq",), ("qweight",), SETTINGS, _parse)
+READER = CheckpointReader(("awq",), ("qweight",), {**SETTINGS, "export": QUARK_EXPORT}, _parse)

@@ -18,7 +18,8 @@ _CALIBRATION = known(
     "meta damp_percent damp_auto_increment true_sequential act_group_aware mse gptaq foem v2 v2_alpha hessian fallback "
     "failsafe dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs block_name_to_quantize "
     "module_name_preceding_first_block modules_in_block_to_quantize lm_head model_name_or_path model_file_base_name "
-    "device pack_impl"
+    "device pack_impl smooth smoother preprocessors gptaq_alpha v2_memory_device mock_quantization offload_to_disk "
+    "offload_to_disk_path parallel_packing"
 )
 # AutoRound adds its own settings to the GPTQ and AWQ configs that it exports. Those named act_ and static_ are for
 # activations and the KV cache, which stay in 16 bits.
@@ -27,20 +28,20 @@ AUTO_ROUND = known(
     "enable_alg_ext enable_torch_compile gradient_accumulate_steps iters lr minmax_lr low_gpu_mem_usage nsamples "
     "n_samples seqlen scale_dtype train_bs data_type quant_block_list to_quant_block_names block_name_to_quantize "
     "regex_config act_bits act_data_type act_dynamic act_group_size act_sym static_kv_dtype static_kv_granularity "
-    "static_attention_dtype static_attention_granularity"
+    "static_attention_dtype static_attention_granularity supported_types use_quant_input ignored_layers"
 ) | dict.fromkeys(("super_bits", "super_group_size"), refused("quantizes the scales again, which is not supported"))
 # Which kernels another runtime should choose.
 _RUNTIME = known(
     "backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len "
-    "modules_to_fuse activation"
+    "modules_to_fuse activation runtime_format"
 )
 _OF_A_LAYER: Keys = {
     **COMMON,
     **_CALIBRATION,
     **AUTO_ROUND,
     **_RUNTIME,
-    **known("bits w_bit group_size q_group_size sym desc_act static_groups method format checkpoint_format pack_dtype"),
-    **known("is_marlin_format version zero_point pack_method"),
+    **known("bits w_bit wbits group_size q_group_size sym desc_act static_groups method format checkpoint_format"),
+    **known("pack_dtype is_marlin_format version zero_point pack_method"),
     "awq_gemm_checkpoint": refused("says that its tensors are AWQ's, not GPTQ's"),
 }
 SETTINGS: Keys = {**_OF_A_LAYER, "dynamic": {"*": _OF_A_LAYER}}  # AWQ's too, since its writers are much the same
@@ -66,7 +67,7 @@ def packing_of(stored: LayerTensors, config: dict[str, Any], readable: tuple[str
 
 
 def bits_and_group_size(stored: LayerTensors, config: dict[str, Any]) -> tuple[int, Any]:
-    bits = checked_bits(stored, config.get("bits", config.get("w_bit", 4)))
+    bits = checked_bits(stored, next((config[key] for key in ("bits", "w_bit", "wbits") if key in config), 4))
     if "group_size" not in config and "q_group_size" not in config:
         stored.refuse("its config has no group_size")
     return bits, config.get("group_size", config.get("q_group_size"))
@@ -95,10 +96,10 @@ def parse_gptq(stored: LayerTensors, config: dict[str, Any], *, is_v2: bool) -> 
             return None
         if is_v2:
             return fields.T
-        if bool((fields == largest).any()):
-            stored.checkpoint.warn(
-                "is GPTQ v1 with zero points of 0, on which libraries disagree. They are read as GPTQModel writes "
-                "them; AutoGPTQ damaged their neighbours when it wrote such files"
+        if "gptqmodel" not in str(config.get("meta")) and _overwritten(unpack(packed, bits), bits):
+            stored.refuse(
+                "it is GPTQ v1 with zero points of 0, and AutoGPTQ overwrote their neighbours when it packed them. "
+                "Quantize the model again with GPTQModel, or with sym=True"
             )
         # Version 1 subtracts 0x11111111 from each whole word, so a zero point of 0 borrows from its neighbour.
         return unpack((packed.long() + 0xFFFFFFFF // largest).int(), bits)[:, :n].T
@@ -119,6 +120,16 @@ def parse_gptq(stored: LayerTensors, config: dict[str, Any], *, is_v2: bool) -> 
         g_idx=column_groups(stored, "g_idx", k, required=reordered),
     )
     return parse_integers(stored, found)
+
+
+def _overwritten(fields: Tensor, bits: int) -> bool:
+    """Whether version 1 zero points look as AutoGPTQ left them: after a field of all ones, its word has only those.
+
+    GPTQModel stores all ones for a zero point of 0 too, but keeps the later fields.
+    """
+    ones = (fields == (1 << bits) - 1).unflatten(1, (-1, 32 // bits))
+    earlier, later = ones[..., :-1], ones[..., 1:]
+    return bool(earlier.any()) and not bool((earlier & ~later).any())
 
 
 def _parse(stored: LayerTensors) -> Parsed:

@@ -1,5 +1,6 @@
 """NVIDIA's ModelOpt: NVFP4 and MXFP4, with FP8 and INT8 beside them. The codes keep the name of a 16-bit weight."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from fp4tune.checkpoints.readers.compressed import GROUPS
 from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
+from fp4tune.checkpoints.swizzled import may_be_swizzled
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors
 
 # pre_quant_scale and lora_rank announce tensors, which are refused where a layer has them. A layer has no
@@ -21,14 +23,14 @@ _WEIGHTS = known("dynamic num_bits type group_size strategy block_structure symm
 _SETTINGS: Keys = {
     **_OF_A_LAYER,
     **known("exclude_modules kv_cache_quant_algo kv_cache_scheme kv_cache_quantized_layers kv_cache_schema_version"),
-    **known("kv_cache_deployment_supported quant_type"),
+    **known("kv_cache_deployment_supported quant_type quant_library moe_quant_algo"),
     "producer": known("name version"),
-    # No writer records these two. A caller states them in the `config` of `read_weights`.
+    # No writer records these two. A user adds them to the config.
     "scale_layout": one_of("linear", "swizzled"),
     "nibble_order": one_of("low_first", "high_first"),
     "quantized_layers": {"*": _OF_A_LAYER},
     # These repeat quant_algo in the words of compressed-tensors.
-    "config_groups": {"*": {**GROUPS["*"], "weights": {**_WEIGHTS, **_OF_A_LAYER}}},  # type: ignore[dict-item]
+    "config_groups": {"*": {**GROUPS["*"], **_OF_A_LAYER, "weights": {**_WEIGHTS, **_OF_A_LAYER}}},  # type: ignore[dict-item]
 }
 _LISTING = "_quantization_metadata"  # a key of the header, which lists the layers for ComfyUI
 _OF_A_LISTED_LAYER: Keys = {**known("format full_precision_matrix_mult convrot_groupsize"), "convrot": refused(ROTATES)}
@@ -58,9 +60,8 @@ def _arrangement(stored: LayerTensors, listed: dict[str, Any]) -> dict[str, bool
     """Whether the scales are swizzled and the nibbles swapped. A file for ComfyUI may be either, and does not say."""
     stated = [str(stored.config.get(key, "")).lower() for key in ("scale_layout", "nibble_order")]
     shape = stored.header("weight_scale").shape
-    # Swizzling pads the scales to whole tiles of 128 by 4, and only writers that swizzle swap nibbles.
-    may_be_swizzled = len(shape) != 2 or (shape[0] % 128 == 0 and shape[1] % 4 == 0)
-    if listed and may_be_swizzled and not all(stated):
+    # Only writers that swizzle swap nibbles.
+    if listed and (len(shape) != 2 or may_be_swizzled(shape)) and not all(stated):
         stored.refuse(
             f"{_LISTING} in its header marks a file for ComfyUI, and nothing tells how such a file is arranged. Pass "
             'read_weights a config with "scale_layout" ("linear" or "swizzled") and "nibble_order" ("low_first" or '
@@ -86,7 +87,10 @@ def _parse(stored: LayerTensors) -> Parsed:
             if any(arrangement.values()):
                 stored.refuse("it is a transposed stack, which is read only with linear scales and low_first nibbles")
             return transposed_nvfp4(stored, "weight", "weight_scale", factor)
-        return nvfp4(stored, "weight", "weight_scale", factor, **arrangement)
+        parsed = nvfp4(stored, "weight", "weight_scale", factor, **arrangement)
+        if "scale_layout" in stored.config or not may_be_swizzled(stored.header("weight_scale").shape):
+            return parsed
+        return replace(parsed, doubtful_scales=lambda: stored.tensor("weight_scale"))
     if not algorithm.startswith(_BYTE_ALGORITHMS):
         stored.refuse(f"its quant_algo is {algorithm}, and ModelOpt's 4-bit formats are read only as NVFP4 or MXFP4")
     if algorithm == "MXFP8":

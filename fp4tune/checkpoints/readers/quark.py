@@ -4,10 +4,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from fp4tune.checkpoints.parsed import Parsed, mxfp4
-from fp4tune.checkpoints.readers.awq import parse_awq
+from fp4tune.checkpoints.readers.awq import QUARK_EXPORT, parse_awq
 from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.scaled import scaled
-from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
+from fp4tune.checkpoints.settings import ROTATES, Keys, known, refused
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _TENSOR = known(
@@ -33,14 +33,11 @@ def _algorithms(listed: Any) -> str | None:
 
 
 _SETTINGS: Keys = {
-    **known("exclude version quant_mode softmax_quant_spec kv_cache_post_rope"),
+    **known("exclude version quant_mode softmax_quant_spec kv_cache_post_rope pack_method kv_cache_group"),
     "global_quant_config": _LAYER,
     **dict.fromkeys(("layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config"), {"*": _LAYER}),  # noqa: RUF024
     "algo_config": _algorithms,
-    "export": {
-        **known("kv_cache_group min_kv_scale pack_method weight_merge_groups"),
-        "weight_format": one_of("real_quantized"),
-    },
+    "export": QUARK_EXPORT,
 }
 
 
