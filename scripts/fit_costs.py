@@ -15,7 +15,7 @@ import numpy as np
 from measure_costs import FOLDER, matrix_of
 from scipy.optimize import least_squares
 
-from fp4tune.codegen.cost import Constants, KernelCost, Work, microseconds
+from fp4tune.codegen.cost import Constants, ModelledKernel, Work, microseconds
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.recording import Recording
 
@@ -29,7 +29,7 @@ KEEN = 20  # for that, a config's odds of being chosen fall with this power of i
 
 class Timing(NamedTuple):
     kernel: str
-    work: Sequence[Work]
+    work: Work
     us: float
 
 
@@ -49,12 +49,12 @@ def load(paths: Iterable[Path]) -> dict[Path, list[Case]]:
         for problem, sweep in recording.sweeps.items():
             family, timings = get_family(problem.family), []
             for trial in sweep.trials:
-                cost: KernelCost[Any] | None = family.cost(trial.config)
-                if cost and trial.us and not family.illegal(problem, target, trial.config):
-                    timings.append(Timing(cost.kernel.name, cost.work(problem, target, trial.config), trial.us))
+                config, kernel = trial.config, family.kernel(trial.config)
+                if isinstance(kernel, ModelledKernel) and trial.us and not family.illegal(problem, target, config):
+                    path = kernel.constants_path
+                    timings.append(Timing(kernel.name, kernel.work(problem, target, config), trial.us))
             if timings:
-                case = Case(f"`{family.name}` | {target.name}", matrix_of(problem), timings)
-                cases[family.costs[0].constants_path].append(case)
+                cases[path].append(Case(f"`{family.name}` | {target.name}", matrix_of(problem), timings))
     return cases
 
 
@@ -67,15 +67,15 @@ class Table:
         self.us = np.array([timing.us for timing in timings])
         self.kernels: dict[str, tuple[np.ndarray, dict[str, dict[str, np.ndarray]]]] = {}
         for kernel in sorted({timing.kernel for timing in timings}):
-            launches = [(i, work) for i, each in enumerate(timings) if each.kernel == kernel for work in each.work]
+            rows = [i for i, each in enumerate(timings) if each.kernel == kernel]
             columns: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-            for row, (_, work) in enumerate(launches):
-                for resource, amounts in work.items():
+            for row, i in enumerate(rows):
+                for resource, amounts in timings[i].work.items():
                     for name, amount in amounts.items():
                         if name not in columns[resource]:
-                            columns[resource][name] = np.zeros(len(launches))
+                            columns[resource][name] = np.zeros(len(rows))
                         columns[resource][name][row] = amount
-            self.kernels[kernel] = np.array([i for i, _ in launches]), columns
+            self.kernels[kernel] = np.array(rows), columns
 
     def names(self) -> list[tuple[str, str, str]]:
         """The kernel, resource and name of each amount that some timing has."""
@@ -90,7 +90,7 @@ class Table:
     def estimates(self, constants: dict[str, Constants]) -> np.ndarray:
         total = np.zeros(len(self.us))
         for kernel, (rows, work) in self.kernels.items():
-            total += np.bincount(rows, microseconds(work, constants.get(kernel, {})), len(total))
+            total[rows] = microseconds(work, constants.get(kernel, {}))
         return total
 
 
@@ -124,7 +124,7 @@ def fit(cases: Sequence[Case]) -> dict[str, Constants]:
 
 
 class Verdict(NamedTuple):
-    errors: np.ndarray  # of each estimate, as a share of the time
+    errors: np.ndarray  # of each estimate, as a fraction of the time
     chosen: float  # the time of the config with the least estimate, over the best time
 
 

@@ -36,12 +36,12 @@ from fp4tune.tuner.measure.measurer import Floor
 from fp4tune.tuner.measure.recording import Recording, Sweep, find_recording, shipped_names
 
 FOLDER = Path(__file__).parent / "measurements"
-# The families take turns in this order, each with one of these token counts.
+# The families with cost models take turns in this order, each with one of these token counts.
 FEW, SOME, MANY = (1, 1, 1, 1, 2, 4), (8, 16, 16, 16, 32), (32, 64, 64, 64, 128, 256, 512, 1024, 2048)
 TURNS = (
-    *(("linear", FEW), ("linear", SOME), ("int4-gemv", FEW), ("linear", MANY), ("moe", (1,))),
+    *(("linear", FEW), ("linear", SOME), ("int4-gemv", FEW), ("linear", MANY), ("swiglu", FEW)),
     *(("swiglu", FEW + SOME + MANY[:5]), ("nvfp4-gemv", FEW), ("linear", SOME), ("nvfp4-dual-gemm", SOME[:2] + MANY)),
-    *(("linear", FEW), ("moe", (2, 4, 8, 16, 16, 32, 64, 128, 256, 512, 1024)), ("linear", MANY)),
+    *(("linear", FEW), ("swiglu", SOME), ("linear", MANY)),
 )
 # The ranges of the rows, of k and of the number of weights: mostly large layers, and then small, flat and tall ones.
 MATRICES = (
@@ -69,10 +69,6 @@ def draw_problem(index: int) -> Problem:
         variant |= {"zero_points": "yes", "dtype": "float16"}
     if variant["weights"] == "int4" and index % 5 == 0:
         variant["group_size"] = "32" if index % 2 else "64"
-    if name == "moe":
-        experts, top = generator.choice(((8, 2), (16, 2), (32, 4), (64, 6), (64, 8), (128, 8), (128, 4), (160, 8)))
-        k, n = size(1024, 6144, 256), size(256, 2048, generator.choice((64, 128, 256))) * (4 if experts < 32 else 1)
-        return family.problem((m, min(n, 128 * (1500000 // (experts * k))), k, experts, top), **variant)
     rows, depth, (fewest, most) = generator.choice(MATRICES)
     unit = generator.choice((32, 128, 256, 512, 1024, 1024, 1024))
     shapes = ((size(*rows, unit), size(*depth, unit)) for _ in itertools.count())

@@ -3,25 +3,25 @@
 import inspect
 import itertools
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from fp4tune.codegen.kernel import Config, Kernel
+from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.target import Target
-from fp4tune.integers import round_up
+from fp4tune.codegen.target import Target, warps_with
 
-K = TypeVar("K", bound=Kernel)
 # What one launch spends its time on: for each resource, named amounts in microseconds. The amounts under SERIAL add to
 # the time. All other resources work side by side, so the busiest of them counts most.
-Work = Mapping[str, Mapping[str, float]]
+Work = dict[str, dict[str, float]]
 SERIAL = "serial"
 # The fitted factor of each amount, by resource. It is 1 for an amount that has not been fitted.
 Constants = Mapping[str, Mapping[str, float]]
-SHARPNESS = 6  # of the norm over the resources: two that are equally busy take 2 ** (1 / 6) times as long as one
+NORM = 6  # the p of the p-norm over the resources: two that are equally busy take 2 ** (1 / 6) times as long as one
+LATENCY = 0.6  # microseconds that a load from memory takes
+SM_INTAKE = 40  # bytes that one SM can take from the L2 in a cycle
 
 
 def microseconds(work: Mapping[str, Mapping[str, Any]], constants: Constants) -> Any:
@@ -34,19 +34,16 @@ def microseconds(work: Mapping[str, Mapping[str, Any]], constants: Constants) ->
         if resource == SERIAL:
             serial = busy
         else:
-            side_by_side += busy**SHARPNESS
-    return serial + side_by_side ** (1 / SHARPNESS)
+            side_by_side += busy**NORM
+    return serial + side_by_side ** (1 / NORM)
 
 
-class KernelCost(ABC, Generic[K]):
-    """One kernel's estimates. Its constants are in the cost.json beside its class, under the kernel's name."""
-
-    def __init__(self, kernel: K) -> None:
-        self.kernel = kernel
+class ModelledKernel(TemplateKernel):
+    """A kernel with a cost model. Its constants are in the cost.json beside its class, under its name."""
 
     @abstractmethod
-    def work(self, problem: Problem, target: Target, config: Config) -> Sequence[Work]:
-        """The work of each main launch of a config."""
+    def work(self, problem: Problem, target: Target, config: Config) -> Work:
+        """The work of a config's main launch. Any other launch is a serial amount."""
 
     @abstractmethod
     def shortlist(self, problem: Problem, target: Target) -> Iterable[Config]:
@@ -59,20 +56,18 @@ class KernelCost(ABC, Generic[K]):
     @cached_property
     def constants(self) -> Constants:
         path = self.constants_path
-        return json.loads(path.read_bytes()).get(self.kernel.name, {}) if path.exists() else {}
+        return json.loads(path.read_bytes()).get(self.name, {}) if path.exists() else {}
 
     def estimate(self, problem: Problem, target: Target, config: Config) -> float:
-        return sum(microseconds(work, self.constants) for work in self.work(problem, target, config))
+        return microseconds(self.work(problem, target, config), self.constants)
 
     def combinations(self, **values: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """The configs with these values of the knobs. A knob that is left out has its older value."""
-        names = ("kernel", *(knob.name for knob in self.kernel.knobs))
-        choices = (values.get(knob.name, (knob.older,)) for knob in self.kernel.knobs)
-        return (dict(zip(names, each, strict=True)) for each in itertools.product([self.kernel.name], *choices))
+        names = ("kernel", *(knob.name for knob in self.knobs))
+        choices = (values.get(knob.name, (knob.older,)) for knob in self.knobs)
+        return (dict(zip(names, each, strict=True)) for each in itertools.product([self.name], *choices))
 
 
 def resident_blocks(target: Target, warps: int, registers: float, shared_bytes: int) -> int:
-    """How many blocks fit on an SM, given the registers of a thread. It is at least 1."""
-    by_registers = 4 * (512 // round_up(int(registers), 8))  # each of four schedulers has 512 for a lane
-    by_memory = (target.shared_bytes + 1024) // (shared_bytes + 1024)
-    return max(1, min(min(target.sm_warps, by_registers) // warps, by_memory, target.sm_warps // 2))
+    """How many blocks fit on an SM, given a guess at the registers of a thread. It is at least 1."""
+    return max(1, min(target.resident_blocks(warps, warps_with(int(registers)), shared_bytes), target.sm_warps // 2))

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fp4tune.codegen.cost import KernelCost
+from fp4tune.codegen.cost import ModelledKernel
 from fp4tune.codegen.kernel import CarriedName, Config, Kernel, TemplateKernel, check_declaration
 from fp4tune.codegen.operands import Arguments, Binding, Signature
 from fp4tune.codegen.problem import Problem, Shape, parse_shape
@@ -51,7 +51,7 @@ class Family(ABC):
     dimensions: Mapping[str, int | None] = MappingProxyType({})  # each dimension's default size, or None
     options: tuple[Option, ...] = ()
     kernels: tuple[Kernel, ...]
-    costs: tuple[KernelCost[Any], ...] = ()  # the cost models of those kernels that have one
+    serves_neighbours = True  # without a cost model, whether the winner of a nearby shape replaces the default
     export_folder: str = "export"  # where its export templates are: under fp4tune/templates, or an absolute path
     packed_weights = False  # if its weights are in fp4tune's own layout, `search --kernel` refuses it
 
@@ -154,22 +154,18 @@ class Family(ABC):
                 return f"{knob.name} must be one of {knob.values}, not {value!r}"
         return _cannot_run(kernel, problem, target, config)
 
-    def cost(self, config: Config) -> KernelCost[Any] | None:
-        """The cost model of a config's kernel, if it has one."""
-        kernel = self.kernel(config)
-        return next((cost for cost in self.costs if cost.kernel is kernel), None)
-
     def estimate(self, problem: Problem, target: Target, config: Config) -> float | None:
         """The microseconds that a legal config should take, or None if its kernel has no cost model."""
-        cost = self.cost(config)
-        return cost.estimate(problem, target, config) if cost else None
+        kernel = self.kernel(config)
+        return kernel.estimate(problem, target, config) if isinstance(kernel, ModelledKernel) else None
 
     def ranked(self, problem: Problem, target: Target) -> Iterator[tuple[float, Config]]:
-        """The legal configs on the cost models' shortlists, each after its estimate, the least first."""
+        """The legal configs on the cost models' shortlists, each with its estimate, fastest first."""
         rated = [
-            (cost.estimate(problem, target, config), config)
-            for cost in self.costs
-            for config in cost.shortlist(problem, target)
+            (kernel.estimate(problem, target, config), config)
+            for kernel in self.kernels
+            if isinstance(kernel, ModelledKernel)
+            for config in kernel.shortlist(problem, target)
         ]
         rated.sort(key=lambda pair: pair[0])
         return (pair for pair in rated if not self.illegal(problem, target, pair[1]))

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fp4tune.codegen.operands import Arguments
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fp4tune.codegen.operands import Arguments
-    from fp4tune.codegen.problem import Problem
-    from fp4tune.codegen.target import Target
 
 # "kernel" names the algorithm. The other keys are exactly that algorithm's knobs, with int or str values.
 Config = Mapping[str, Any]
@@ -51,10 +51,18 @@ class Knob:
     def ordered(self) -> bool:
         return isinstance(self.values[0], int)
 
+    def at_most(self, limit: float) -> int:
+        """The largest value that is within the limit, or else the smallest."""
+        return max((int(value) for value in self.values if int(value) <= limit), default=int(self.values[0]))
+
+    def at_least(self, wanted: float) -> int:
+        """The smallest value that is enough, or else the largest."""
+        return min((int(value) for value in self.values if int(value) >= wanted), default=int(self.values[-1]))
+
 
 @dataclass(frozen=True)
 class TmaDescriptor:
-    """A TMA tensor map over a dense input of 16-bit elements, which loads swizzled boxes of 64 columns."""
+    """A TMA tensor map over a contiguous input of 16-bit elements, which loads swizzled boxes of 64 columns."""
 
     operand: str
     rows: str  # the name of the signature's integer that gives the input's row count

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fp4tune.codegen.problem import Problem
+
 if TYPE_CHECKING:
     import torch
-
-    from fp4tune.codegen.problem import Problem
 
 # The kernels' name for each floating-point type, and its size.
 ELEMENTS = {"float32": ("float", 4), "float16": ("f16", 2), "bfloat16": ("bf16", 2)}
@@ -22,11 +22,11 @@ class Operand:
     name: str
     element: str  # the C++ type pointed to
     doc: str
-    nbytes: int  # when densely packed
+    nbytes: int  # when it is contiguous
     alignment: int  # of its address; it depends on the problem but never on the config
     optional: bool = False  # may be null
     cold: bool = False  # weights: timing rotates through copies of it, so that it comes from device memory
-    copied: bool = False  # a call copies it if its address is misaligned, where other inputs are refused
+    copied: bool = False  # if it is misaligned, a call copies it; any other misaligned input is refused
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Signature:
 
     inputs: tuple[Operand, ...]
     output: Operand
-    integers: Mapping[str, int]  # strides and counts, each with its value for dense operands
+    integers: Mapping[str, int]  # strides and counts, each with its value for contiguous operands
     factors: tuple[str, ...] = ()
 
     @property

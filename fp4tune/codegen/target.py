@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple, get_args
 
+from fp4tune.integers import ceil_div, round_up
+
 Feature = Literal[
     "clusters",  # thread block clusters, with distributed shared memory
     "pdl",  # programmatic dependent launch
@@ -60,6 +62,23 @@ _OTHER_SPEEDS = {
     "H20": Speeds(51, 1.98, 512),
 }
 ARCHITECTURES = tuple(TABLE)
+RESERVED_SHARED = 1024  # bytes of shared memory that the driver keeps in each block
+_SCHEDULERS, _LANE_REGISTERS = 4, 512  # each of an SM's schedulers has registers of its own, and allots them in eights
+
+
+def warps_with(registers: int) -> int:
+    """How many warps an SM has registers for, given those of a thread."""
+    return _SCHEDULERS * (_LANE_REGISTERS // round_up(max(registers, 1), 8))
+
+
+def register_limit(warps: int) -> int:
+    """The most registers that a thread may have if an SM is to hold this many warps."""
+    return _LANE_REGISTERS // ceil_div(warps, _SCHEDULERS) // 8 * 8
+
+
+def _usable_sms(sms: int, cluster: int) -> int:
+    """A cluster cannot span two GPCs, so some SMs of each stay idle. The fractions are those of an H100 or H200."""
+    return sms if cluster <= 2 else sms - sms // {3: 9, 5: 6}.get(cluster, 11)
 
 
 def capability_of(arch: str) -> int:
@@ -113,6 +132,14 @@ class Target:
     def speeds(self) -> Speeds:
         return _speeds(self.name, self.arch)
 
+    @property
+    def cycle_us(self) -> float:
+        return 1e-3 / self.speeds.clock
+
+    def read_us(self, nbytes: float) -> float:
+        """The microseconds that the whole card takes to read so much from its memory."""
+        return nbytes / (1e3 * self.speeds.sm_bandwidth * self.sms)
+
     def has(self, feature: Feature) -> bool:
         """Whether code for this GPU may use a feature."""
         if feature not in FEATURES:
@@ -120,8 +147,17 @@ class Target:
         return feature in _row(self.arch).features
 
     def usable_sms(self, cluster: int) -> int:
-        """About how many SMs get a block, in clusters of this size. A cluster cannot span two GPCs."""
-        return self.sms if cluster <= 2 else self.sms - self.sms // (9 if cluster == 3 else 11)
+        """About how many SMs get a block, in clusters of this size."""
+        return _usable_sms(self.sms, cluster)
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many clusters run at once, with a block on each SM. It is exact for 132 SMs, and scaled for others."""
+        return _usable_sms(132, cluster) // cluster * self.sms // 132
+
+    def resident_blocks(self, warps: int, register_warps: int, shared_bytes: int) -> int:
+        """How many blocks of `warps` fit on an SM that has registers for `register_warps`. It may be 0."""
+        by_memory = (self.shared_bytes + RESERVED_SHARED) // (shared_bytes + RESERVED_SHARED)
+        return min(min(self.sm_warps, register_warps) // warps, by_memory)
 
     @classmethod
     def for_arch(cls, text: str) -> "Target":

@@ -1,4 +1,4 @@
-"""The built-in operations, one folder each. The modules beside the folders hold what several of them share."""
+"""The built-in operations, one folder each, with a file for each kernel. What several share lies beside the folders."""
 
 from fp4tune.codegen.registry import all_families, get_family, register_family
 from fp4tune.families.int4_gemv.family import Int4Gemv

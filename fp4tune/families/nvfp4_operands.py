@@ -34,7 +34,7 @@ def describe_alpha(name: str) -> Operand:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class CheckedMatrix:
     """A checked pair of codes and scales."""
 
     name: str
@@ -45,7 +45,7 @@ class Matrix:
     code_stride: int  # in bytes, from one of the l matrices to the next
     scale_stride: int
 
-    def require_like(self, other: Matrix, *dimensions: str) -> None:
+    def require_like(self, other: CheckedMatrix, *dimensions: str) -> None:
         if self.batched != other.batched:
             raise ValueError(f"{self.name} and {other.name} must both have the l axis, or neither")
         for dimension in dimensions:
@@ -53,7 +53,7 @@ class Matrix:
                 raise ValueError(f"{self.name} has {dimension} = {mine}, but {other.name} has {dimension} = {theirs}")
 
 
-def check(name: str, codes: Tensor, scales: Tensor, *, first_row_only: bool = False) -> Matrix:
+def check(name: str, codes: Tensor, scales: Tensor, *, first_row_only: bool = False) -> CheckedMatrix:
     require_dtype(name, codes, "uint8", "float4_e2m1fn_x2")
     require_dtype(f"sf{name}", scales, "float8_e4m3fn")
     if codes.dim() not in (2, 3) or 0 in codes.shape[1:]:
@@ -69,7 +69,7 @@ def check(name: str, codes: Tensor, scales: Tensor, *, first_row_only: bool = Fa
     require_shape(f"sf{name}", scales, (scale_rows, k // 16, *batch), f"to match {name}")
     used, width = 1 if first_row_only else rows, _blocks_per_load(k)
     strides = _batch_stride(name, codes, used, 8 * width), _batch_stride(f"sf{name}", scales, used, width)
-    return Matrix(name, used, k, batch[0] if batch else 1, bool(batch), *strides)
+    return CheckedMatrix(name, used, k, batch[0] if batch else 1, bool(batch), *strides)
 
 
 def _batch_stride(name: str, tensor: Tensor, rows: int, alignment: int) -> int:

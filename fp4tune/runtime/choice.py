@@ -137,10 +137,10 @@ def suits(problem: Problem, target: Target, config: Config, default: Config) -> 
     family = get_family(problem.family)
     if family.kernel(config).wasteful(problem, target, config):
         return False
-    if not family.costs:
-        return True
     its_us, default_us = (family.estimate(problem, target, each) for each in (config, default))
-    return its_us is not None and default_us is not None and its_us <= default_us
+    if default_us is None:
+        return family.serves_neighbours
+    return its_us is not None and its_us <= default_us
 
 
 def _shipped(key: Key) -> Winner | None:

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 
 from fp4tune.codegen.compile import entry_names
 from fp4tune.codegen.kernel import Launch, Schedule
-from fp4tune.codegen.target import Target
-from fp4tune.integers import ceil_div
+from fp4tune.codegen.target import RESERVED_SHARED, Target, warps_with
+from fp4tune.integers import ceil_div, round_up
 from fp4tune.runtime import elf
 
 _MAX_THREADS, _STACK_SIZE, _REGISTER_COUNT = 0x05, 0x12, 0x2F  # attributes in a cubin's .nv.info sections
-_RESERVED_SHARED = 1024  # bytes that the driver keeps in each block. From sm_90 on, a cubin counts them as static
-_PARTITIONS, _PARTITION_REGISTERS = 4, 1 << 14  # a warp's registers all lie in one quarter of the SM
 
 
 @dataclass(frozen=True)
@@ -72,14 +70,11 @@ def _resources(cubin: bytes, symbol: bytes, launch: Launch, target: Target) -> R
     index = elf.symbols(cubin).index(symbol)
     own = {kind: words[1] for kind, words in _attributes(elf.content(cubin, b".nv.info")) if words[:1] == (index,)}
     static = sum(size for name, _, size in elf.sections(cubin) if name == b".nv.shared." + symbol)
-    shared = max(0, static - _RESERVED_SHARED * (target.capability >= 90)) + launch.shared_bytes
+    # From sm_90 on, a cubin counts the driver's part of the shared memory as static.
+    shared = max(0, static - RESERVED_SHARED * (target.capability >= 90)) + launch.shared_bytes
     registers, warps = own[_REGISTER_COUNT], ceil_div(launch.threads, 32)
-    blocks = min(
-        32 if target.sm_warps == 64 else 16 if target.capability < 89 else 24,
-        target.sm_warps // warps,
-        _PARTITIONS * (_PARTITION_REGISTERS // (256 * ceil_div(max(registers, 1), 8))) // warps,
-        (target.shared_bytes + _RESERVED_SHARED) // (128 * ceil_div(shared + _RESERVED_SHARED, 128)),
-    )
+    most_blocks = 32 if target.sm_warps == 64 else 16 if target.capability < 89 else 24
+    blocks = min(most_blocks, target.resident_blocks(warps, warps_with(registers), round_up(shared, 128)))
     local = own.get(_STACK_SIZE, 0)
     return Resources(
         launch.function, registers, local, shared, launch.threads, blocks, blocks * warps / target.sm_warps

@@ -1,21 +1,24 @@
 """The families' cost models, and the scripts that measure and fit them."""
 
 import importlib
+import json
 import math
 import random
 import statistics
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 from pages import ROOT
 
-from fp4tune.codegen.cost import microseconds, resident_blocks
+from fp4tune.codegen.cost import ModelledKernel, microseconds, resident_blocks
 from fp4tune.codegen.target import ARCHITECTURES, Target
-from fp4tune.families import all_families, get_family
+from fp4tune.families import BUILT_IN, get_family
 from fp4tune.tuner.measure.recording import Recording
 
 H100, H200 = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132), Target("NVIDIA H200", "sm_90a", 132)
 MEASUREMENTS = sorted((ROOT / "scripts" / "measurements").glob("*.json"))
+LEAST, MOST = 1 / 3, 2.5  # the bounds on any estimate, as a multiple of its measured time
 
 
 @pytest.fixture(scope="module")
@@ -60,20 +63,50 @@ def test_every_problem_has_a_short_list_with_sound_estimates_on_every_architectu
         # An estimate takes about 50 us, and a default must be chosen in 20 ms.
         assert 0 < len(ranked) <= 300, problem
         cold_bytes = sum(operand.nbytes for operand in family.signature(problem).inputs if operand.cold)
-        memory_us = min(cold_bytes, family.read_bytes(problem)) / (1e3 * target.speeds.sm_bandwidth * target.sms)
+        memory_us = target.read_us(min(cold_bytes, family.read_bytes(problem)))
         assert 0.75 * memory_us < ranked[0][0] <= ranked[-1][0] < math.inf, problem
 
 
-def test_the_constants_describe_the_measurements(scripts):
-    """This fails when a cost.py has changed and `scripts/fit_costs.py --write` has not run since."""
-    fit = scripts[1]
-    costs = [cost for family in all_families() for cost in family.costs]
-    for path, cases in fit.load(MEASUREMENTS).items():
-        constants = {cost.kernel.name: cost.constants for cost in costs if cost.constants_path == path}
-        table = fit.Table(cases)
-        named = {(k, r, name) for k, resources in constants.items() for r in resources for name in resources[r]}
-        assert named == set(table.names()), path
-        assert statistics.median(abs(table.estimates(constants) / table.us - 1)) < 0.06, path
+@pytest.fixture(scope="module")
+def measured(scripts):
+    """For each kernel with a model: its amounts in all its timings, its constants, and the measured times."""
+    kernels = {}
+    for path, cases in scripts[1].load(MEASUREMENTS).items():
+        table, constants = scripts[1].Table(cases), json.loads(path.read_text())
+        assert set(constants) == set(table.kernels), path
+        for name, (rows, work) in table.kernels.items():
+            kernels[path, name] = work, constants[name], table.us[rows]
+    modelled = (kernel for family in BUILT_IN for kernel in family.kernels if isinstance(kernel, ModelledKernel))
+    assert set(kernels) == {(kernel.constants_path, kernel.name) for kernel in modelled}
+    return kernels
+
+
+def terms(work):
+    return {(resource, name) for resource, amounts in work.items() for name in amounts}
+
+
+def test_the_constants_describe_the_measurements(measured):
+    """This fails when a kernel's `work` has changed and `scripts/fit_costs.py --write` has not run since."""
+    errors = defaultdict(list)
+    for (path, kernel), (work, constants, us) in measured.items():
+        assert terms(constants) == {(resource, name) for resource, name in terms(work) if work[resource][name].any()}
+        ratios = microseconds(work, constants) / us
+        assert ratios.min() > LEAST and ratios.max() < MOST, (path, kernel)
+        errors[path].extend(abs(ratios - 1))
+    for path, each in errors.items():
+        assert statistics.median(each) < 0.06, path
+
+
+def test_the_measurements_show_any_one_term_that_is_a_thousand_times_too_large(measured):
+    """A term that no measurement depends on needs measurements of its own, or should go."""
+    shown = set()
+    for kernel, (work, constants, us) in measured.items():
+        for resource, name in terms(constants):
+            wrong = constants | {resource: constants[resource] | {name: 1000 * constants[resource][name]}}
+            assert (microseconds(work, wrong) / us).max() > MOST, (kernel, resource, name)
+        shown |= terms(constants)
+    # A term of a shared main loop is always 0 in a kernel that lacks its knob, so another kernel must show it.
+    assert shown == set().union(*(terms(work) for work, _, _ in measured.values()))
 
 
 @pytest.mark.parametrize(("weighs_choices", "in_constants", "in_times"), [(False, 0.02, 0.01), (True, 0.03, 0.02)])
@@ -87,7 +120,7 @@ def test_the_fit_recovers_the_constants_that_made_the_times(
 
     def timing(size, decode):
         work = {"serial": {"launch": 1.0}, "memory": {"bytes": size}, "issue": {"decode": size * decode}}
-        return fit.Timing("only", [work], microseconds(work, truth))
+        return fit.Timing("only", work, microseconds(work, truth))
 
     cases = [fit.Case("toy", (size, 1), [timing(size, decode) for decode in (0.5, 1.5, 2, 3)]) for size in range(1, 11)]
     assert fit.fit(cases)["only"] == {name: pytest.approx(each, rel=in_constants) for name, each in truth.items()}
@@ -95,7 +128,7 @@ def test_the_fit_recovers_the_constants_that_made_the_times(
 
 
 def test_the_fit_avoids_a_kernel_that_is_mostly_a_little_faster_and_now_and_then_far_slower(scripts):
-    fit, work = scripts[1], [{"serial": {"launch": 10.0}}]
+    fit, work = scripts[1], {"serial": {"launch": 10.0}}
     times = [9.9] * 8 + [14.0] * 2
     cases = [fit.Case("toy", (1, 1), [fit.Timing("steady", work, 10), fit.Timing("risky", work, us)]) for us in times]
     constants = fit.fit(cases)
@@ -126,6 +159,6 @@ def test_matrices_of_any_proportions_have_a_legal_default(name):
 
 
 def test_a_family_with_no_shortlist_and_no_default_of_its_own_names_the_problem(monkeypatch):
-    monkeypatch.setattr(family := get_family("nvfp4-gemv"), "costs", ())
+    monkeypatch.setattr(family := get_family("nvfp4-gemv"), "kernels", ())
     with pytest.raises(ValueError, match="nvfp4-gemv m=64 k=256 l=1 has no default on sm_80"):
         family.default(family.problem("64x256"), Target.for_arch("sm_80"))

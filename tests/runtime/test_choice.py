@@ -198,3 +198,15 @@ def test_a_neighbour_serves_only_where_the_cost_model_rates_it_no_slower():
         with Store(store_path()) as store:
             store.put_winner(fakes.winner(tuned, config, target=h100))
         assert choice.choose(near, h100).source == source
+
+
+def test_an_expert_layer_has_no_cost_model_and_so_takes_no_neighbour(monkeypatch):
+    family = get_family("moe")
+    tuned, near = (family.problem((m, 768, 2048, 96, 8)) for m in (8, 16))
+    h100 = replace(GPU, name="NVIDIA H100 80GB HBM3")
+    config = next(each for each in family.space(near, h100)[1:] if not family.illegal(tuned, h100, each))
+    with Store(store_path()) as store:
+        store.put_winner(fakes.winner(tuned, config, target=h100))
+    assert [choice.choose(problem, h100).source for problem in (tuned, near)] == ["tuned", "default"]
+    monkeypatch.setattr(family, "serves_neighbours", True)
+    assert choice.choose(near, h100).source == "nearest"

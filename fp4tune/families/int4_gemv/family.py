@@ -10,8 +10,8 @@ from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families.int4_gemv import reference
-from fp4tune.families.int4_gemv.cost import EvenCost, MmaCost
-from fp4tune.families.int4_gemv.kernels import EvenKernel, MmaKernel
+from fp4tune.families.int4_gemv.even import Int4GemvEven
+from fp4tune.families.int4_gemv.mma import Int4GemvMma
 from fp4tune.families.int4_gemv.reference import GROUP
 from fp4tune.integers import ceil_div
 
@@ -29,9 +29,7 @@ class Int4Gemv(Family):
     summary = "out = weights x, for a signed INT4 matrix with a float32 scale for each 128 elements"
     dimensions = MappingProxyType({"m": None, "k": None})
     options = (DTYPE,)
-    _kernel, _even = MmaKernel(), EvenKernel()
-    kernels = (_kernel, _even)
-    costs = (MmaCost(_kernel), EvenCost(_even))
+    kernels = (Int4GemvMma(), Int4GemvEven())
 
     def validate(self, problem: Problem) -> Problem:
         if problem["k"] % 8:

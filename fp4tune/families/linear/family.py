@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.families.linear import cost, many_tokens_cost, mma_gemm
-from fp4tune.families.linear.balanced import BalancedKernel
-from fp4tune.families.linear.even import EvenKernel
-from fp4tune.families.linear.kernels import MmaKernel, RingKernel
-from fp4tune.families.linear.many_tokens import WgmmaKernel
+from fp4tune.families.linear.balanced import LinearBalanced
+from fp4tune.families.linear.even import LinearEven
+from fp4tune.families.linear.gemm import LinearGemm
+from fp4tune.families.linear.mma import LinearMma
+from fp4tune.families.linear.ring import LinearRing
+from fp4tune.families.linear.wgmma import LinearWgmma
 from fp4tune.families.packed import DTYPE, PackedFamily, layout_of, product_error, random_weight, token_stride
 from fp4tune.formats.layout import Layout
 
@@ -34,16 +35,8 @@ class DenseFamily(PackedFamily):
     matrices: tuple[str, ...]
 
     def __init__(self) -> None:
-        gated = len(self.matrices) == 2
-        self.costs = (
-            cost.MmaCost(MmaKernel(gated=gated)),
-            cost.RingCost(RingKernel(gated=gated)),
-            many_tokens_cost.WgmmaCost(WgmmaKernel(gated=gated)),
-            cost.EvenCost(EvenKernel(gated=gated)),
-            many_tokens_cost.GemmCost(mma_gemm.GemmKernel(gated=gated)),
-            many_tokens_cost.BalancedCost(BalancedKernel(gated=gated)),
-        )
-        self.kernels = tuple(each.kernel for each in self.costs)
+        kinds = (LinearMma, LinearRing, LinearWgmma, LinearEven, LinearGemm, LinearBalanced)
+        self.kernels = tuple(kind(gated=len(self.matrices) == 2) for kind in kinds)
 
     @abstractmethod
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected: ...

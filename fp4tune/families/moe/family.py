@@ -13,7 +13,7 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.moe import cost, kernels
+from fp4tune.families.moe import kernels
 from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
 from fp4tune.families.moe.shapes import (
     IN_FLOAT32,
@@ -44,7 +44,7 @@ class Moe(PackedFamily):
         Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
     )
     kernels = kernels.KERNELS
-    costs = cost.COSTS
+    serves_neighbours = False  # with no cost model, nothing shows that another shape's winner beats the default
 
     def validate(self, problem: Problem) -> Problem:
         problem, format = super().validate(problem), format_of(problem)

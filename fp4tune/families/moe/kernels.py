@@ -1,16 +1,20 @@
-"""The expert layer's kernels, and which of them serves a problem that has not been tuned."""
+"""The expert layer's kernels, and which of them serves a problem that has not been tuned.
+
+They have no cost model: on measured layers one chose no better than these rules, and did not shorten a search.
+"""
 
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import wgmma
-from fp4tune.families.moe.few_tokens import BulkKernel, RingKernel
+from fp4tune.families.moe.bulk import MoeBulk
+from fp4tune.families.moe.direct import MoeDirect
+from fp4tune.families.moe.gemm import MoeGemm
 from fp4tune.families.moe.launches import mean_tokens
-from fp4tune.families.moe.many_tokens import WgmmaKernel
-from fp4tune.families.moe.mma_gemm import GemmKernel
-from fp4tune.families.moe.one_token import DirectKernel
+from fp4tune.families.moe.ring import MoeRing
+from fp4tune.families.moe.wgmma import MoeWgmma
 
-KERNELS = DIRECT, BULK, RING, WGMMA, GEMM = DirectKernel(), BulkKernel(), RingKernel(), WgmmaKernel(), GemmKernel()
+KERNELS = DIRECT, BULK, RING, WGMMA, GEMM = MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm()
 
 
 def default(problem: Problem, target: Target) -> Config:

@@ -14,6 +14,7 @@ from fp4tune.formats.layout import Layout
 from fp4tune.integers import ceil_div, round_up
 
 _DOWN = "down_"
+WIDTHS = Knob("widths", (1, 2, 3, 4), "how many evenly spaced tile widths there are; a tile takes the least that fits")
 
 
 class Product(NamedTuple):
@@ -33,7 +34,7 @@ class Product(NamedTuple):
         return ceil_div(self.layout.n, 8 if self.gated else 16)
 
     def knobs(self, config: Config) -> Config:
-        """The config as this launch sees it: the down launch's knobs take the places of the up launch's."""
+        """The config as this launch sees it: for the down launch, `down_tiles` becomes `tiles`, and so on."""
         own = {name.removeprefix(_DOWN): value for name, value in config.items() if name.startswith(_DOWN)}
         return {**config, **own} if self.is_down else config
 
@@ -49,7 +50,10 @@ def products(problem: Problem) -> tuple[Product, Product]:
 
 def for_both(*knobs: Knob) -> tuple[Knob, ...]:
     """The knobs of the up launch, and then the same for the down launch."""
-    return (*knobs, *(replace(knob, name=_DOWN + knob.name, doc=f"as {knob.name}, for down") for knob in knobs))
+    return (
+        *knobs,
+        *(replace(knob, name=_DOWN + knob.name, doc=f"as {knob.name}, for the down launch") for knob in knobs),
+    )
 
 
 def pairs(problem: Problem) -> int:
@@ -82,7 +86,7 @@ def combine_launch(problem: Problem, target: Target) -> Launch:
 
 
 class ExpertKernel(TemplateKernel):
-    """A kernel whose two GEMM launches have knobs of their own, and are judged one at a time."""
+    """A kernel whose two GEMM launches have knobs of their own, which are checked one launch at a time."""
 
     def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
         """Why one launch cannot run with these knobs, or None if it can."""
@@ -101,7 +105,7 @@ class ExpertKernel(TemplateKernel):
         return next(filter(None, reasons), None)
 
     def configs(self, problem: Problem, target: Target) -> Iterator[Config]:
-        """Each launch's knobs are sifted before the two are combined, because the full product is too long."""
+        """Each launch's knobs are filtered before the two are combined, because the full product is too long."""
         names = [knob.name for knob in self.knobs]
         own = [knob for knob in self.knobs if _DOWN + knob.name in names]
         common = [knob for knob in self.knobs if knob not in own and not knob.name.startswith(_DOWN)]
@@ -110,7 +114,7 @@ class ExpertKernel(TemplateKernel):
             products = itertools.product(*([(knob.name, int(value)) for value in knob.values] for knob in knobs))
             return [dict(each) for each in products]
 
-        def sifted(product: Product, shared: dict[str, int]) -> list[dict[str, int]]:
+        def worthwhile(product: Product, shared: dict[str, int]) -> list[dict[str, int]]:
             tests = self.launch_illegal, self.launch_wasteful
             kept = (
                 each for each in settings(own) if not any(t(problem, target, product, shared | each) for t in tests)
@@ -118,7 +122,7 @@ class ExpertKernel(TemplateKernel):
             return [product.named(**each) for each in kept]
 
         for shared in settings(common):
-            for up, down in itertools.product(*(sifted(product, shared) for product in products(problem))):
+            for up, down in itertools.product(*(worthwhile(product, shared) for product in products(problem))):
                 yield self.config(shared | up | down)
 
     def config(self, knobs: dict[str, int]) -> Config:

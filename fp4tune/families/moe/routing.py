@@ -8,7 +8,7 @@ from torch import Tensor
 from fp4tune.formats.nibbles import random_normal
 from fp4tune.integers import ceil_div
 
-# The deviation of the experts' popularity, as a share of that of a token's own preferences.
+# The deviation of the experts' popularity, as a fraction of that of a token's own preferences.
 # With 8 of 128 experts, the most popular one gets about three times the mean number of tokens.
 _UNEVENNESS = 0.2
 _FEWEST_ROUTINGS, _MOST_ROUTINGS = 4, 16

@@ -11,8 +11,9 @@ from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_dual_gemm import reference
-from fp4tune.families.nvfp4_dual_gemm.cost import MmaCost, WgmmaCost
-from fp4tune.families.nvfp4_dual_gemm.kernels import MmaKernel, ScaledMmKernel, WgmmaKernel
+from fp4tune.families.nvfp4_dual_gemm.mma import DualGemmMma
+from fp4tune.families.nvfp4_dual_gemm.scaled_mm import DualGemmScaledMm
+from fp4tune.families.nvfp4_dual_gemm.wgmma import DualGemmWgmma
 from fp4tune.formats.layout import require_whole_blocks
 
 if TYPE_CHECKING:
@@ -26,9 +27,7 @@ class Nvfp4DualGemm(Family):
     name = "nvfp4-dual-gemm"
     summary = "out = silu(alpha1 * a b1^T) * (alpha2 * a b2^T), for NVFP4 a, b1 and b2, in fp16"
     dimensions = MappingProxyType({"m": None, "n": None, "k": None, "l": 1})
-    _hopper, _mma = WgmmaKernel(), MmaKernel()
-    kernels = (_hopper, _mma, ScaledMmKernel())
-    costs = (WgmmaCost(_hopper), MmaCost(_mma))
+    kernels = (DualGemmWgmma(), DualGemmMma(), DualGemmScaledMm())
 
     def validate(self, problem: Problem) -> Problem:
         require_whole_blocks(problem["k"])

@@ -11,8 +11,7 @@ from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_gemv import reference
-from fp4tune.families.nvfp4_gemv.cost import DotCost
-from fp4tune.families.nvfp4_gemv.kernels import DotKernel
+from fp4tune.families.nvfp4_gemv.dot import Nvfp4GemvDot
 from fp4tune.formats.layout import require_whole_blocks
 
 if TYPE_CHECKING:
@@ -26,9 +25,7 @@ class Nvfp4Gemv(Family):
     name = "nvfp4-gemv"
     summary = "out = alpha * a b, for an NVFP4 matrix a and an NVFP4 vector b, in fp16"
     dimensions = MappingProxyType({"m": None, "k": None, "l": 1})
-    _kernel = DotKernel()
-    kernels = (_kernel,)
-    costs = (DotCost(_kernel),)
+    kernels = (Nvfp4GemvDot(),)
 
     def validate(self, problem: Problem) -> Problem:
         require_whole_blocks(problem["k"])

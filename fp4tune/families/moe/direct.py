@@ -1,16 +1,15 @@
-"""The expert layer's kernel for a single token."""
+"""The expert layer for a single token, with the weights loaded straight into registers."""
 
 from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families import gemv
 from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
 from fp4tune.families.packed import format_of
 from fp4tune.integers import ceil_div
 
-_K_WARPS = Knob("k_warps", (1, 2, 3, 4, 6, 8, 12, 16), "warps that share the k of one expert's tile")
+_K_WARPS = Knob("k_warps", (1, 2, 3, 4, 6, 8, 12, 16), "warps that divide the k of one expert's tile")
 _UNROLL = Knob("unroll", (1, 2, 3, 4, 6), "k-tiles that a warp loads at a time")
-_WARPS = Knob("warps", (8, 16, 24, 32), "warps that an SM keeps registers for; with fewer, more is decoded ahead")
+_WARPS = Knob("warps", (8, 16, 24, 32), "warps on an SM, for the launch bounds; fewer leave each more registers")
 
 
 def _warps(problem: Problem, product: Product, knobs: Config) -> int:
@@ -18,7 +17,7 @@ def _warps(problem: Problem, product: Product, knobs: Config) -> int:
     return int(knobs["k_warps"]) * (problem["top"] if product.is_down else 1)
 
 
-class DirectKernel(ExpertKernel):
+class MoeDirect(ExpertKernel):
     name = "direct"
     template = "moe/direct.cu.j2"
     knobs = for_both(_K_WARPS, _UNROLL, _WARPS)
@@ -61,20 +60,20 @@ class DirectKernel(ExpertKernel):
         light = format_of(problem).rounds_scaled_weights
 
         # An up block loads all its weights at once if it can, so that it waits for memory only once.
-        k_warps = gemv.at_least(min(8, up.layout.k_tiles / (4 if light else 3)), _K_WARPS)
+        k_warps = _K_WARPS.at_least(min(8, up.layout.k_tiles / (4 if light else 3)))
         k_iters = ceil_div(up.layout.k_tiles, k_warps)
         warps = 32 if k_iters < 4 else 24 if k_iters == 4 else 16
         knobs = up.named(k_warps=k_warps, unroll=min(k_iters, 4), warps=warps)
 
-        # So does a down block that has an SM to itself. Other short ones have a warp for each choice, so that all the
-        # blocks start together. Long ones stream, two blocks of up to 16 warps on each SM.
+        # A down block does the same if it has an SM to itself. Otherwise a short k gets fewer warps, so that all the
+        # blocks are resident at once, and a long k is streamed by two blocks of up to 16 warps on each SM.
         k_tiles = down.layout.k_tiles
-        k_warps = gemv.at_most(min(16 / top, k_tiles / 3), _K_WARPS)
+        k_warps = _K_WARPS.at_most(min(16 / top, k_tiles / 3))
         k_iters = ceil_div(k_tiles, k_warps)
         if light and top <= 8 and k_tiles <= 6 and down.tiles <= target.sms:
-            knobs |= down.named(k_warps=1, unroll=gemv.at_least(k_tiles, _UNROLL), warps=8)
+            knobs |= down.named(k_warps=1, unroll=_UNROLL.at_least(k_tiles), warps=8)
         elif top <= 16 and k_iters <= 6 and down.tiles <= target.sms:
-            knobs |= down.named(k_warps=k_warps, unroll=gemv.at_least(k_iters, _UNROLL), warps=16)
+            knobs |= down.named(k_warps=k_warps, unroll=_UNROLL.at_least(k_iters), warps=16)
         elif top <= 16 and k_iters <= 6:
             knobs |= down.named(k_warps=max(1, k_warps // 2), unroll=2 if k_iters <= 3 else 3, warps=16)
         else:

@@ -22,12 +22,12 @@ def _shared_bytes(product: Product, knobs: Config) -> int:
     return wgmma.shared_bytes(knobs, chunk_bytes, gated=product.gated)
 
 
-class WgmmaKernel(ExpertKernel):
+class MoeWgmma(ExpertKernel):
     name = "wgmma"
     template = "moe/wgmma.cu.j2"
     knobs = (
-        Knob("tokens", (32, 48, 64, 96, 128, 192, 256), "most tokens in a tile, which is wgmma's N"),
-        Knob("widths", (1, 2, 3, 4), "tile widths, in even steps up to tokens, for experts with fewer tokens"),
+        Knob("tokens", (32, 48, 64, 96, 128, 192, 256), "the most tokens in a tile, which is wgmma's N"),
+        launches.WIDTHS,
         *for_both(wgmma.GROUPS),
         Knob("stages", (3, 4, 5, 6), wgmma.STAGES.doc),
         Knob("weight_stages", (2, 3, 4), wgmma.WEIGHT_STAGES.doc),
@@ -56,15 +56,14 @@ class WgmmaKernel(ExpertKernel):
         if knobs["groups"] == 1 and product.tiles > 4:
             return "one warpgroup cannot keep the tensor cores busy"
         if knobs["unroll"] != 4 or (tokens > 64 and knobs["weight_stages"] > 3):
-            return "the two pipelines are out of proportion"
+            return "the pipeline of weights would be too short or too long"
         return None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         def launch(product: Product) -> Launch:
             knobs = product.knobs(config)
             tiles = launches.most_segments(problem, knobs["tokens"]) * ceil_div(product.tiles, 4 * knobs["groups"])
-            # With over half of an SM's shared memory, blocks that start early by PDL cannot pair up on one SM.
-            shared = max(_shared_bytes(product, knobs), target.shared_bytes // 2 + 1024)
+            shared = wgmma.alone_on_sm(target, _shared_bytes(product, knobs))
             threads = 128 * (knobs["groups"] + 1)
             return Launch(product.function, (min(tiles, target.sms), 1, 1), threads, shared, overlap=True)
 

@@ -1,17 +1,18 @@
 """`linear` and `swiglu` on Hopper's wgmma."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fp4tune.codegen.kernel import Config, Schedule, TmaDescriptor
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import wgmma
-from fp4tune.families.linear.kernels import OVERLAP
+from fp4tune.families.linear.common import OVERLAP, decoder_of
 from fp4tune.families.packed import layout_of
 from fp4tune.formats.layout import FEW_TOKENS
 
 
-class WgmmaKernel(wgmma.WgmmaKernel):
+class LinearWgmma(wgmma.WgmmaKernel):
     template = "linear/wgmma.cu.j2"
     knobs = (*wgmma.KNOBS, OVERLAP)
 
@@ -33,10 +34,14 @@ class WgmmaKernel(wgmma.WgmmaKernel):
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         launch = self.launch("linear", problem, target, config, overlap=bool(config["overlap"]))
-        return Schedule(
-            (
-                replace(
-                    launch, boxes=TmaDescriptor("x", "tokens", problem["k"], config["tokens"] // config["multicast"])
-                ),
-            )
-        )
+        x = TmaDescriptor("x", "tokens", problem["k"], config["tokens"] // config["multicast"])
+        return Schedule((replace(launch, boxes=x),))
+
+    def weight_bytes(self, problem: Problem) -> float:
+        return layout_of(problem).nbytes * (1 + self.gated)
+
+    def decoder(self, problem: Problem, config: Config) -> str:
+        return decoder_of(problem)
+
+    def shortlist(self, problem: Problem, target: Target) -> Iterable[Config]:
+        return self.tilings(problem, target, overlap=(1,)) if problem["m"] >= 16 else ()

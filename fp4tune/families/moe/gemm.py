@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
+from fp4tune.codegen.kernel import Config, Launch, Schedule
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import gemm
@@ -19,12 +19,12 @@ def _column_tiles(product: Product, knobs: Config) -> int:
     return ceil_div(16 * product.tiles, gemm.rows(knobs))
 
 
-class GemmKernel(ExpertKernel):
+class MoeGemm(ExpertKernel):
     name = "gemm"
     template = "moe/gemm.cu.j2"
     knobs = (
         replace(gemm.TOKENS, values=(32, 48, 64, 96, 128)),
-        Knob("widths", (1, 2, 3, 4), "tile widths, in even steps up to tokens, for experts with fewer tokens"),
+        launches.WIDTHS,
         *for_both(gemm.TILES, gemm.ROW_WARPS),
         gemm.K_WARPS,
         gemm.STAGES,
