@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 from fp4tune.codegen.kernel import Schedule
-from fp4tune.codegen.library import without_comments
 from fp4tune.codegen.render import Source
 
 
@@ -29,7 +28,7 @@ _INSTRUCTIONS = (
 
 def build_guard(source: Source, schedule: Schedule) -> BuildGuard | None:
     """What the library's PTX wrappers in a source, and its launches, need. None if any architecture will do."""
-    ptx = without_comments(source.ptx)
+    ptx = " ".join(re.findall(r'"(.*)"', re.sub("//.*", "", source.text)))
     guard = next((guard for pattern, guard in _INSTRUCTIONS if re.search(pattern, ptx)), None)
     if guard is not None and guard.condition != _SM_80:
         return guard

@@ -1,19 +1,32 @@
 """A user's kernel as part of an exported `.cu`, where it stands in a namespace beside the launcher's own names."""
 
 import re
+from typing import NamedTuple
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.jinja import environment, read_template
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.render import Source, link
 from fp4tune.codegen.target import Target
 from fp4tune.user_kernels import headers
 from fp4tune.user_kernels.kernel import UserKernel
 from fp4tune.user_kernels.source import configured
 
 
-def includes(kernel: UserKernel) -> list[str]:
+class UserCode(NamedTuple):
+    name: str
+    code: str
+    includes: list[str]
+    macros: list[str]  # that the code defines
+
+
+def user_code(kernel: UserKernel, problem: Problem, target: Target, config: Config) -> UserCode:
+    code = _without_includes(configured(kernel, problem, target, config))
+    code = re.sub(r'\bextern\s*"C"', 'extern "C++"', code)  # so that two exports of it can be linked together
+    macros = list(dict.fromkeys(name for name, _ in cpp.macros(kernel.code)))
+    return UserCode(kernel.name, code, _includes(kernel), macros)
+
+
+def _includes(kernel: UserKernel) -> list[str]:
     """The file's #include lines, which cannot stand inside a namespace.
 
     A header from neither CUDA nor the standard library is optional: it served host code, or an #if that is not taken.
@@ -26,33 +39,6 @@ def includes(kernel: UserKernel) -> list[str]:
         for name in dict.fromkeys(names)
         if re.fullmatch(r"[\w./+-]+", name) and name not in ("cuda_runtime.h", "stdint.h", "string.h")
     ]
-
-
-def exported_source(kernel: UserKernel, problem: Problem, target: Target, config: Config) -> Source:
-    """It defines the dimensions, `Operands`, and `user::fp4tune_launch(op, stream)`. It leaves no macro behind."""
-    signature = kernel.scope(problem, target).signature
-    code = _without_includes(configured(kernel, problem, target, config))
-    code = re.sub(r'\bextern\s*"C"', 'extern "C++"', code)  # so that two exports of it can be linked together
-    macros = list(dict.fromkeys(name for name, _ in cpp.macros(kernel.code)))
-    constants, operands, body = (
-        environment()
-        .get_template(name)
-        .render(
-            problem=problem,
-            knobs=(),
-            signature=signature,
-            file=kernel.name,
-            code=code,
-            macros=macros,
-            launches=kernel.schedule(problem, target, config).launches,
-        )
-        for name in ("constants.cu.j2", "operands.cu.j2", "user/exported.cu.j2")
-    )
-    ours = link(constants, operands)
-    saved = "".join(f'#pragma push_macro("{name}")\n' for name in macros)
-    # The dimensions come last, so that the user's code cannot mean them by a name of its own.
-    parts = (read_template("user/launch.cuh"), saved + body, ours.text)
-    return Source("", "", "", "\n".join(parts).rstrip())
 
 
 def _without_includes(text: str) -> str:

@@ -203,6 +203,7 @@ extern "C" __global__ void outer(const Operands op, const float two) {
   const auto fault = [](const char* name) { return !strcmp(getenv("MOCK_FAULT"), name); };
   if (fault("hole") && m == 20 && n == 30) return;
   const bool wrong = (fault("row") && m == 20) || (fault("column") && n == 30);
+  if (fault("overrun") && m == 20 && n == 30) op.out[M * N + n] = 0;
   op.out[m * N + n] = two * op.x[m] * op.x[n] + wrong;
 }
 """
@@ -267,11 +268,12 @@ def outer(tmp_path, monkeypatch):
     [
         ("none", r"PASSED: all 2560 outputs were written, and a sample of 2\d\d, from every row and column"),
         ("hole", "output 1310 is unwritten.*\nFAILED: 1 of 2560"),
+        ("overrun", "output 2590 is past the end"),
         ("row", "output 1280 is 1.5, not 0.5"),
         ("column", "output 30 is 1.5, not 0.5"),
     ],
 )
-def test_a_sample_finds_a_hole_or_a_wrong_row_or_column(fault, message, outer, tmp_path):
+def test_a_sample_finds_a_hole_an_overrun_or_a_wrong_row_or_column(fault, message, outer, tmp_path):
     (tmp_path / "outer.cu.j2").write_text(OUTER_EXPORT)
     done = self_check((outer, "sm_90a", {"kernel": "outer"}), fault=fault)
     assert re.search(message, done.stdout), done.stdout + done.stderr

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import fp4tune
 from fp4tune import cli
 from fp4tune.db.store import Store
-from fp4tune.export.library.project import c_string
+from fp4tune.export.text import c_string
 from fp4tune.families import get_family
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
@@ -82,7 +82,6 @@ def test_shapes_that_differ_only_in_tokens_are_one_function(folder):
         "fp4_swiglu_64x64": [1, 8],
         "fp4_nvfp4_gemv_128x256x1": [None],
     }
-    assert sorted(path.name for path in folder.glob("src/pack_*")) == ["pack_int4.cpp", "pack_nvfp4.cpp"]
     written = (path for path in folder.rglob("*") if path.suffix in (".h", ".c", ".cpp", ".cu"))
     assert not [line for path in written for line in path.read_text().splitlines() if len(line) > 150]
 

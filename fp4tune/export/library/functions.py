@@ -43,6 +43,11 @@ class Function:
         return fixed_dims(self.problem)
 
     @property
+    def stems(self) -> list[str]:
+        """What the kernels' files are called."""
+        return [f"m{tokens}" for tokens in self.buckets] or ["kernel"]
+
+    @property
     def buckets(self) -> list[int]:
         return [each.problem["m"] for each in self.kernels] if self.takes_tokens else []
 

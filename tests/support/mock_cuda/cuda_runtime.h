@@ -1,4 +1,5 @@
-// The CUDA runtime calls that an export makes, for g++. Kernels run in the host emulation; a graph only takes time.
+// The CUDA runtime calls that an export makes, for g++. Kernels run in the host emulation, but a graph of many calls
+// only takes time.
 // MOCK_FAULT in the environment makes something go wrong: see runtime.cpp.
 #pragma once
 #include <stddef.h>
@@ -11,8 +12,8 @@ enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum { cudaEnableDefault, cudaStreamNonBlocking, cudaStreamCaptureModeGlobal, cudaLaunchAttributeProgrammaticStreamSerialization };
 
 using cudaStream_t = struct Stream*;
-using cudaGraph_t = int;  // its launches
-using cudaGraphExec_t = int;
+using cudaGraph_t = struct Graph*;
+using cudaGraphExec_t = Graph*;
 using cudaEvent_t = float*;
 
 struct dim3 : Index {
@@ -30,8 +31,11 @@ struct cudaLaunchConfig_t {
 
 namespace mock {
 extern const unsigned CLUSTERS[];  // of each launch of a call, which the source's attributes would fix; then 0
+struct Thread {  // a kernel with its arguments
+  virtual void run() const = 0;
+};
 cudaError_t allow_shared(void* kernel, int bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, void (*thread)(const void*));
+cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, Thread* thread);
 }  // namespace mock
 
 template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
@@ -40,10 +44,13 @@ template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFun
 
 template <class Kernel, class Operands, class... More>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel, const Operands& op, const More&... more) {
-  const auto thread = [&] { kernel(op, more...); };
-  static decltype(thread)* current;
-  current = &thread;
-  return mock::launch(*config, (void*)kernel, (const void* const*)&op, [](const void*) { (*current)(); });
+  const auto call = [=] { kernel(op, more...); };
+  struct Bound : mock::Thread {
+    decltype(call) function;
+    Bound(decltype(call)& function) : function(function) {}
+    void run() const override { function(); }
+  };
+  return mock::launch(*config, (void*)kernel, (const void* const*)&op, new Bound(call));
 }
 
 const char* cudaGetErrorString(cudaError_t);
@@ -52,6 +59,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsi
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaMemGetInfo(size_t*, size_t*);
 cudaError_t cudaMalloc(void**, size_t);
+cudaError_t cudaFree(void*);
 cudaError_t cudaMemset(void*, int, size_t);
 cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, int);

@@ -1,8 +1,10 @@
 // MOCK_FAULT is `idle` (kernels do nothing), `drop` (the first input loses its first 64 bytes), `launch` (it fails),
-// `driver` (it has no entry points) or `crowded` (1200 MiB are free). Launches and graphs are logged to stderr.
+// `driver` (it has no entry points) or `crowded` (1200 MiB are free). The first call's launches and the
+// timed graph are logged to stderr.
 #include <map>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "cuda.h"
 #include "cuda_runtime.h"
@@ -14,10 +16,19 @@
 const emulation::Launch emulation::LAUNCHES[1] = {};
 const int emulation::LAUNCH_COUNT = 0;
 
-struct Stream {
-  bool capturing;
-  int launches;
+struct Node {
+  emulation::Launch launch;
+  const mock::Thread* thread;
+  const void* first_input;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
   std::set<std::pair<const void*, const void*>> first_inputs;  // the first two: one of them is a weight
+};
+
+struct Stream {
+  Graph* capturing;
   float clock_ms;
 };
 
@@ -39,6 +50,24 @@ int encode(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data, c
   *map = {data, sizes[1], sizes[0], box[1]};
   return !(valid && emulated && !allowed_shared.empty());
 }
+
+const mock::Thread* running;
+
+void execute(const Node& node) {
+  const emulation::Launch& now = node.launch;
+  if (fault("idle")) return;
+  if (fault("drop")) memset(const_cast<void*>(node.first_input), 0, 64);
+  emulation::launch = &now, gridDim = now.grid, running = node.thread;
+  for (unsigned z = 0; z < gridDim.z; ++z)
+    for (unsigned y = 0; y < gridDim.y; ++y)
+      for (unsigned x = 0; x < gridDim.x; x += now.cluster) emulation::run_cluster({x, y, z}, false);
+}
+
+size_t launches_in_a_call() {
+  size_t count = 0;
+  while (mock::CLUSTERS[count]) ++count;
+  return count;
+}
 }  // namespace
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long) {
@@ -48,37 +77,37 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 cudaError_t mock::allow_shared(void* kernel, int bytes) { return allowed_shared[kernel] = bytes, cudaSuccess; }
 
-cudaError_t mock::launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, void (*thread)(const void*)) {
+cudaError_t mock::launch(const cudaLaunchConfig_t& config, void* kernel, const void* const* inputs, Thread* thread) {
   static unsigned turn = 0;
   if (fault("launch")) return cudaErrorLaunchFailure;
   if (config.dynamicSmemBytes > std::max<size_t>(48 << 10, allowed_shared[kernel])) return cudaErrorInvalidValue;
-  const emulation::Launch now = {thread, config.gridDim, config.blockDim.x, unsigned(config.dynamicSmemBytes), CLUSTERS[turn]};
+  const emulation::Launch now = {[](const void*) { running->run(); }, config.gridDim, config.blockDim.x,
+                                 unsigned(config.dynamicSmemBytes), CLUSTERS[turn]};
   if (!CLUSTERS[++turn]) turn = 0;
-  if (created.capturing) {
-    if (config.stream != &created) return cudaErrorInvalidValue;
-    return ++created.launches, created.first_inputs.emplace(inputs[0], inputs[1]), cudaSuccess;
-  }
+  static size_t logged = 0;
   const bool overlap = config.numAttrs && config.attrs->val.programmaticStreamSerializationAllowed;
-  fprintf(stderr, "launch (%u, %u, %u) %u %u %d\n", now.grid.x, now.grid.y, now.grid.z, now.threads, now.shared_bytes, overlap);
-  if (fault("idle")) return cudaSuccess;
-  if (fault("drop")) memset(const_cast<void*>(inputs[0]), 0, 64);
-  emulation::launch = &now, gridDim = now.grid;
-  for (unsigned z = 0; z < gridDim.z; ++z)
-    for (unsigned y = 0; y < gridDim.y; ++y)
-      for (unsigned x = 0; x < gridDim.x; x += now.cluster) emulation::run_cluster({x, y, z}, false);
-  return cudaSuccess;
+  if (logged++ < launches_in_a_call())
+    fprintf(stderr, "launch (%u, %u, %u) %u %u %d\n", now.grid.x, now.grid.y, now.grid.z, now.threads, now.shared_bytes, overlap);
+  if (!created.capturing) return execute({now, thread, inputs[0]}), cudaSuccess;
+  if (config.stream != &created) return cudaErrorInvalidValue;
+  created.capturing->nodes.push_back({now, thread, inputs[0]});
+  return created.capturing->first_inputs.emplace(inputs[0], inputs[1]), cudaSuccess;
 }
 
-// The replays take 100, 9, 8, ... 1 us for each launch, so the median of all but the first is 5.
-cudaError_t cudaGraphLaunch(cudaGraphExec_t launches, cudaStream_t stream) {
+// The replays of many calls take 100, 9, 8, ... 1 us for each launch, so the median of all but the first is 5.
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   static int replay = 0;
-  stream->clock_ms += 1e-3f * launches * (replay ? 10 - replay : 100);
+  if (graph->nodes.size() == launches_in_a_call()) {
+    for (const Node& node : graph->nodes) execute(node);
+    return cudaSuccess;
+  }
+  if (!replay) fprintf(stderr, "graph of %zu launches on %zu copies\n", graph->nodes.size(), graph->first_inputs.size());
+  stream->clock_ms += 1e-3f * graph->nodes.size() * (replay ? 10 - replay : 100);
   return ++replay, cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  fprintf(stderr, "graph of %d launches on %zu copies\n", stream->launches, stream->first_inputs.size());
-  return stream->capturing = false, *graph = stream->launches, cudaSuccess;
+  return *graph = std::exchange(stream->capturing, nullptr), cudaSuccess;
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
@@ -91,10 +120,11 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 cudaError_t cudaDeviceSynchronize() { return outside_capture(); }
 cudaError_t cudaMalloc(void** p, size_t bytes) { return posix_memalign(p, 256, bytes) ? cudaErrorInvalidValue : outside_capture(); }
+cudaError_t cudaFree(void* p) { return free(p), outside_capture(); }
 cudaError_t cudaMemset(void* p, int byte, size_t bytes) { return memset(p, byte, bytes), outside_capture(); }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) { return memcpy(to, from, bytes), outside_capture(); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) { return *stream = &created, cudaSuccess; }
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) { return stream->capturing = true, cudaSuccess; }
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) { return stream->capturing = new Graph, cudaSuccess; }
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* replay, cudaGraph_t graph, int) { return *replay = graph, cudaSuccess; }
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return *event = new float, cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return *event = stream->clock_ms, cudaSuccess; }

@@ -1,11 +1,12 @@
 // Asking the runtime for a driver function saves linking with -lcuda.
-void* driver_function(const char* name) {
+inline void* driver_function(const char* name) {
   void* function = nullptr;
   return cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault) ? nullptr : function;
 }
 
 // Makes the TMA descriptor of a dense matrix of 16-bit elements, for boxes of 64 columns with the 128-byte swizzle.
-cudaError_t encode_boxes(TensorMap& boxes, const void* matrix, uint64_t rows, uint64_t columns, uint32_t box_rows) {
+inline cudaError_t encode_boxes(TensorMap& boxes, const void* matrix, uint64_t rows, uint64_t columns,
+                                uint32_t box_rows) {
   static const auto encode =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   if (!encode) return cudaErrorSymbolNotFound;
