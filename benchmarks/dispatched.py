@@ -1,4 +1,4 @@
-"""What a call gets on the layers of current models, over the read floor or cuBLAS, with and without overlap.
+"""What a call gets on the layers of current models, over the read floor or cuBLAS, with and without PDL.
 
 Each config is the dispatcher's: a winner of your store, a shipped winner, or the default. With an empty store and no
 --search, these are the figures of a user who does not tune. The baselines' launches never overlap.
@@ -73,7 +73,7 @@ def main() -> None:
 
     choices = [served(problem, each.target) for each, problem in cells]
     results: dict[str, list[tuple[float, float, str]]] = {each.title: [] for each in rows}
-    columns = "Row", "Shape", "Source", "Baseline, us", "Ours, us", "x baseline", "Without overlap"
+    columns = "Row", "Shape", "Source", "Baseline, us", "Ours, us", "x baseline", "No PDL"
     heading(f"Each problem on {target.name}", *columns)
     for (each, problem), choice, (bench, replays) in zip(cells, choices, checked_replays(choices), strict=True):
         baseline = bench.floor() if each.baseline == "floor" else bare_matmul(bench)
@@ -82,7 +82,7 @@ def main() -> None:
         results[each.title].append((ours[0] / base, ours[-1] / base, choice.source))
         row(each.title, shape_of(problem), choice.source, base, ours[0], ours[0] / base, ours[-1] / base)
 
-    columns = "Row", "Over", "Mean", "Worst", "Without overlap: mean", "Worst", "Configs"
+    columns = "Row", "Over", "Mean", "Worst", "No PDL: mean", "Worst", "Configs"
     heading(f"Geometric means on {target.name}, measured in {time.monotonic() - started:.0f} s", *columns)
     for each in rows:
         ours, plain, sources = zip(*results[each.title], strict=True)

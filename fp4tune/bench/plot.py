@@ -32,8 +32,8 @@ def plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(4.8 * columns, 0.6 + rows * (0.75 + 0.3 * bars)), layout="constrained")
     gpus = ", ".join(dict.fromkeys(each["gpu"] for each in results))
     figure.suptitle(f"Microseconds a call on {gpus}\n(shorter is faster)", fontsize=11, parse_math=False)
-    for place, (result, kernels) in enumerate(zip(results, timed, strict=True), 1):
-        axes = figure.add_subplot(rows, columns, place)
+    for index, (result, kernels) in enumerate(zip(results, timed, strict=True), 1):
+        axes = figure.add_subplot(rows, columns, index)
         times, colours = [each["us"] for each in kernels], [_COLOURS[each["kind"]] for each in kernels]
         axes.bar_label(axes.barh(range(len(times)), times, 0.72, color=colours), fmt="%.1f", padding=3, fontsize=9)
         axes.set_yticks(range(len(times)), [each["name"] for each in kernels], fontsize=9)

@@ -36,7 +36,7 @@ class KnobEffect:
     counts: dict[Any, int]
 
     @property
-    def stake(self) -> float:
+    def slowdown(self) -> float:
         """The slowdown that this knob's worst value causes, with the other knobs at their best."""
         return max(self.ratios.values())
 
@@ -56,7 +56,7 @@ def knob_effects(trials: Iterable[Trial]) -> list[KnobEffect]:
             values = sorted(by_value, key=lambda value: (isinstance(value, str), value))
             ratios = {value: min(by_value[value]) / best for value in values}
             effects.append(KnobEffect(name, ratios, {value: len(by_value[value]) for value in values}))
-    return sorted(effects, key=lambda effect: -effect.stake)
+    return sorted(effects, key=lambda effect: -effect.slowdown)
 
 
 def _chart(draw: Callable[[Any], None]) -> str:

@@ -78,7 +78,7 @@ def _batch_stride(name: str, tensor: Tensor, rows: int, alignment: int) -> int:
     if rows and ((width > 1 and strides[1] != 1) or (rows > 1 and strides[0] != width) or stride % alignment):
         cure = f"{name}.permute(2, 0, 1).contiguous().permute(1, 2, 0)" if tensor.dim() == 3 else f"{name}.contiguous()"
         raise ValueError(
-            f"{name} must hold dense rows, k fastest and l slowest, but has strides {strides}: pass {cure}"
+            f"{name} must hold contiguous rows, k fastest and l slowest, but has strides {strides}: pass {cure}"
         )
     return stride
 

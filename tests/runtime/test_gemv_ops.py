@@ -81,7 +81,7 @@ def test_a_misaligned_operand_is_refused_even_when_warm(family, index, name):
         ("nvfp4-gemv", 1, lambda b: b.numpy(), TypeError, "b must be a tensor"),
         ("nvfp4-gemv", 0, lambda a: a[:, :4], ValueError, "a has k = 8, but k must be a multiple of 16"),
         ("nvfp4-gemv", 2, lambda s: s[1:], ValueError, r"sfa must have shape \[16, 16, 1\] to match a"),
-        ("nvfp4-gemv", 0, lambda a: a.repeat(1, 2, 1)[:, :128], ValueError, "a must hold dense rows"),
+        ("nvfp4-gemv", 0, lambda a: a.repeat(1, 2, 1)[:, :128], ValueError, "a must hold contiguous rows"),
         ("nvfp4-gemv", 0, lambda a: a.flatten(), ValueError, "a must have shape"),
         ("int4-gemv", 0, lambda w: w.long(), TypeError, "weights must be int32"),
         ("int4-gemv", 1, lambda s: s.half(), TypeError, "scales must be float32"),

@@ -20,8 +20,8 @@ from fp4tune.families.moe.shapes import Description
 from fp4tune.formats import get_format, packing
 from fp4tune.formats.layout import FEW_TOKENS, Layout
 
-# The multiple. It is 8.7 deviations for errors that are uniform up to their worst case, and 7 for the products of a
-# small integer and a scale, half of which can be ties.
+# The multiple of that root. It is 8.7 standard deviations if each error is uniform up to its worst case. It is 7 for
+# the products of a small integer and a scale, half of which can be rounding ties.
 RSS_MULTIPLE = 5
 _CHUNK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # of weights, or of partial sums, that are expanded at a time
 
@@ -35,7 +35,7 @@ class _Matrix(NamedTuple):
     bias: Tensor | None
 
     def chunks(self, dtype: torch.dtype, row_elements: int = 0) -> Iterator[Tensor]:
-        """Its rows, decoded a few at a time. `row_elements` is what the caller will make of each."""
+        """Its rows, decoded a few at a time. The caller needs `row_elements` of memory for each row."""
         step = max(8, _CHUNK_ELEMENTS[self.data.device.type] // max(self.layout.k, row_elements) // 8 * 8)
         for first in range(0, self.layout.n, step):
             rows = slice(first, min(self.layout.n, first + step))
@@ -46,7 +46,7 @@ class _Matrix(NamedTuple):
         return product if self.bias is None else product + self.bias
 
 
-class _Work(NamedTuple):
+class _Expert(NamedTuple):
     """An expert, and the choices that name it."""
 
     tokens: Tensor  # a token that names the expert twice is here twice
@@ -56,7 +56,7 @@ class _Work(NamedTuple):
     down: _Matrix
 
 
-def _by_expert(arguments: Arguments, dtype: torch.dtype) -> Iterator[_Work]:
+def _by_expert(arguments: Arguments, dtype: torch.dtype) -> Iterator[_Expert]:
     _, up, gate, down, ids, weights, gate_bias, up_bias, down_bias = arguments.inputs
     layer, top = Description.parse(str(arguments.layout)), ids.shape[-1]
     ids, weights = ids.flatten(), weights.flatten().to(dtype)
@@ -66,7 +66,7 @@ def _by_expert(arguments: Arguments, dtype: torch.dtype) -> Iterator[_Work]:
 
     for expert in chosen_experts(ids, layer.up.experts).tolist():
         choices = (ids == expert).nonzero()[:, 0]
-        yield _Work(
+        yield _Expert(
             choices // top,
             weights[choices, None],
             None if gate is None else matrix(gate, layer.up, gate_bias, expert),
@@ -117,7 +117,7 @@ def _bounded_product(matrix: _Matrix, x: _Bounded, weight_error: float) -> _Boun
     parts = []
     for rows in matrix.chunks(torch.float64, len(x.exact) * matrix.layout.groups if weight_error else 0):
         part = _Bounded(x.exact @ rows.T, worst @ rows.abs().T, squares @ rows.square().T)
-        if weight_error:  # a scale is rounded once for its whole group, so its error is a share of the group's sum
+        if weight_error:  # a scale is rounded once for its whole group, so its error is a fraction of the group's sum
             norms = torch.linalg.vector_norm(grouped(x.exact) @ grouped(rows).mT, dim=0)
             part.squares.add_((weight_error * norms).square())
         parts.append(part)
@@ -148,15 +148,15 @@ def expected(arguments: Arguments, only: slice | None = None) -> Expected:
     x, ids, weights = (tensor.reshape(-1, tensor.shape[-1])[only or slice(None)] for tensor in (x, ids, weights))
     some = arguments._replace(inputs=(x, up, gate, down, ids, weights, *biases))
     exact, slack = x.new_zeros(2, *x.shape, dtype=torch.float64)
-    for work in _by_expert(some, torch.float64):
-        rows = x[work.tokens].double()
+    for expert in _by_expert(some, torch.float64):
+        rows = x[expert.tokens].double()
         inputs = _Bounded(rows, torch.zeros_like(rows), torch.zeros_like(rows))
-        gated = _bounded_product(work.gate, inputs, weight_error) if work.gate else None
-        inner = _bounded_activation(layer.activation, gated, _bounded_product(work.up, inputs, weight_error), limit)
+        gated = _bounded_product(expert.gate, inputs, weight_error) if expert.gate else None
+        inner = _bounded_activation(layer.activation, gated, _bounded_product(expert.up, inputs, weight_error), limit)
         inner.squares.add_(inner.worst_rounding(dtype).square())
-        y = _bounded_product(work.down, inner, weight_error)
-        exact.index_add_(0, work.tokens, work.weights * y.exact)
+        y = _bounded_product(expert.down, inner, weight_error)
+        exact.index_add_(0, expert.tokens, expert.weights * y.exact)
         # The choices' bounds are simply added, since an expert that is named twice makes the same errors twice.
         error = y.slack + y.worst_rounding(dtype) + ACCUMULATION * y.exact.abs()
-        slack.index_add_(0, work.tokens, work.weights.abs() * error)
+        slack.index_add_(0, expert.tokens, expert.weights.abs() * error)
     return Expected(exact, slack)

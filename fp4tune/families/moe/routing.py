@@ -50,6 +50,6 @@ def cold_cycle(first: Routing, experts: int, generator: torch.Generator) -> list
     queue = rank.argsort().int()  # all experts in a random order, with those of the first routing in front
     cycle = [first]
     for index, (routing, its_experts) in enumerate(zip(others, chosen[1:], strict=True), 1):
-        places = torch.searchsorted(its_experts, routing.ids.long()) + index * laps * experts // count
-        cycle.append(routing._replace(ids=queue[places % experts].where(routing.ids >= 0, -1)))
+        positions = torch.searchsorted(its_experts, routing.ids.long()) + index * laps * experts // count
+        cycle.append(routing._replace(ids=queue[positions % experts].where(routing.ids >= 0, -1)))
     return cycle
