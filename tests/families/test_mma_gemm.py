@@ -23,7 +23,7 @@ def check_first_tokens(backend, problem, config, tokens):
 def test_each_call_splits_its_own_last_wave(backend, tokens):
     """These leave 2, 11 and 15 tiles for a wave of 28, which get three parts, two and one. They span two bands."""
     problem, config = LINEAR.problem("1536x69x272"), SMALLEST | {"tokens": 32, "split": 3}
-    assert LINEAR.kernel(config).division(problem, target_for("sm_80"), config) == (28, 5, 4)
+    assert LINEAR.kernel(config).waves(problem, target_for("sm_80"), config) == (28, 5, 4)
     check_first_tokens(backend, problem, config, tokens)
 
 
@@ -36,7 +36,7 @@ def test_tiles_stay_whole_only_in_waves_that_fill_every_sm():
     """Two of these blocks fit on an SM. With 108 whole tiles beside the parts of 52, some SMs would get two of them."""
     config = SMALLEST | {"tokens": 128, "tiles": 2, "row_warps": 4, "split": 4}
     problem, a100 = LINEAR.problem("1024x2560x8192", weights="int4"), Target.for_arch("sm_80")
-    assert LINEAR.kernel(config).division(problem, a100, config) == (216, 0, 160)
+    assert LINEAR.kernel(config).waves(problem, a100, config) == (216, 0, 160)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
