@@ -11,6 +11,7 @@ import typer
 
 import fp4tune
 from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune, verify
+from fp4tune.cli.command import Command
 from fp4tune.cli.printing import say
 from fp4tune.cli.variant_flags import with_variant_flags
 from fp4tune.codegen.family import Family
@@ -48,7 +49,7 @@ def _make_app(with_options_of: Sequence[Family]) -> typer.Typer:
     made = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
     made.callback(invoke_without_command=True)(_root)
     for name, command in _COMMANDS.items():
-        made.command(name)(with_variant_flags(command, with_options_of))
+        made.command(name, cls=Command)(with_variant_flags(command, with_options_of))
     return made
 
 

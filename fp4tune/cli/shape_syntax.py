@@ -1,6 +1,7 @@
 """How people write lists of shapes: lines of `[family] shape [option=value ...]`, or a table under a header."""
 
 import csv
+import difflib
 import itertools
 import re
 import unicodedata
@@ -65,13 +66,20 @@ class ShapeParser:
             known = [name for name in names if name in self._columns]
             is_sentence = delimiter == " " and (len(known) < 2 or re.search(r"\d", bare))
             if not is_sentence and ("shape" in known or len(self._dimensions & set(known)) > 1):
-                if len(set(known)) < len(known):
-                    raise ValueError("the header names a column twice")
+                _require_distinct(known)
                 if unused := [name for name in names if name and name not in known]:
+                    self._refuse_misspelt(unused, known)
                     self._note(f"ignoring the columns {', '.join(unused)}")
                 self._header, self._delimiter = names, delimiter
                 return True
         return False
+
+    def _refuse_misspelt(self, unused: list[str], known: list[str]) -> None:
+        """To ignore such a column would give every row another variant than the one that it states."""
+        absent = sorted({"family", *self._options} - set(known))
+        for name in unused:
+            if meant := difflib.get_close_matches(name, absent, 1, 0.8):
+                raise ValueError(f"the column {name} may be meant as {meant[0]}: call it that, or something less alike")
 
     def _is_title(self, line: str) -> bool:
         """Whether a line is words, and nothing that could be a mistyped shape."""
@@ -118,20 +126,26 @@ class ShapeParser:
             line = ",".join(map(_number, _cells([line], ",")))  # as in "4,608",512
         names = "|".join(re.escape(name).replace("_", "[_-]") for name in self._options)
         option, line = rf"(?<![a-z])({names})\s*[=:]\s*([\w.-]+)[\s,;]*", line.replace('"', "")
-        options = {name.replace("-", "_"): value for name, value in re.findall(option, line)}
+        pairs = [(name.replace("-", "_"), value) for name, value in re.findall(option, line)]
+        _require_distinct([name for name, _ in pairs])
         line = re.sub(option, "", line).strip(",;|' \t")
         named = re.match(r"([a-z][\w-]{2,})[\s,;:|]++(?!=)", line)
         family = named[1] if named and named[1] not in self._dimensions else None
         shape = re.sub(r"(?<=\d)\.0+\b(?<!\.000)", "", line[named.end() :] if named and family else line)
         if re.search("[;\t|]", shape):  # cells, in which a space or a point may separate thousands
             shape = ";".join(map(_number, _cells([re.sub("[\t|]", ";", shape)], ";")))
-        self._add(family, shape, options)
+        self._add(family, shape, dict(pairs))
 
     def _add(self, named: str | None, shape: Shape, cells: Mapping[str, str]) -> None:
         family = get_family(named or self._family)
         given = {name: v for name, v in self._variant.items() if not named or name in self._columns_of[family.name]}
         given |= {name: cell for name, cell in cells.items() if name in self._options}
         self.problems.append(family.problem(shape, **given))
+
+
+def _require_distinct(names: list[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"it names {repeated[0]} twice: keep one")
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> list[str]:
