@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from fp4tune.codegen import cpp
 from fp4tune.codegen.kernel import Knob
+from fp4tune.user_kernels.comments import KEYWORDS, Doubt, scan
 from fp4tune.user_kernels.expressions import Expression, Value, literal, parse
 
-KEYWORDS = ("values", "set", "require", "workspace", "launch")
 MOST_ARGUMENTS = 64
 _MOST_VALUES = 1024
-_DECLARATION = re.compile(r"\bfp4tune\b[\s:]*([A-Za-z]+)\s*(:?)(.*)", re.I)
 # A line that defines one constant: a macro, or a variable, a type alias or a template's parameter with its value.
 _CONSTANT = re.compile(
     r"[ \t]*(?:#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*?)"
@@ -63,6 +62,7 @@ class Declarations:
     requirements: list[Stated] = field(default_factory=list)
     workspace: Stated | None = None
     launches: list[DeclaredLaunch] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # on comments that were taken for prose, and may not be
 
     def expressions(self) -> Iterator[Stated]:
         """All but the launches' arguments, which may also name operands."""
@@ -79,8 +79,12 @@ def where(text: str, offset: int, folder: str) -> str:
 def read_declarations(text: str, folder: str) -> Declarations:
     """Raises ValueError, naming the file and the line of the first declaration that is malformed."""
     found, code = Declarations(), cpp.masked(text)
-    for offset, keyword, body in _comments(text, code):
-        place = where(text, offset, folder)
+    for each in scan(text, code):
+        place = where(text, each.offset, folder)
+        if isinstance(each, Doubt):
+            found.doubts.append(f"{place}: {each.message}")
+            continue
+        offset, keyword, body = each
         try:
             if keyword not in KEYWORDS:
                 raise ValueError(_unknown(keyword))
@@ -106,41 +110,6 @@ def _unknown(keyword: str) -> str:
         return f"`{keyword}` is part of `fp4tune launch`: {_FORM}"
     meant = difflib.get_close_matches(keyword, KEYWORDS, 1) or KEYWORDS
     return f"`fp4tune {keyword}` is no declaration: write {' or '.join(meant)}"
-
-
-def _comments(text: str, code: str) -> Iterator[tuple[int, str, str]]:
-    """Each declaration's offset, keyword and body. One whose brackets are still open goes on in the next line."""
-    lines = [
-        (comment.start() + line.start(), re.sub(r"^\s*(//[/!]*|/\*[*!]*|\*(?!/))|\*+/$|\\$", "", line[0]).strip())
-        for comment in cpp.comments(text)
-        for line in re.finditer(r".+", comment[0])
-    ]
-    for index, (offset, line) in enumerate(lines):
-        beside_code = code[code.rfind("\n", 0, offset) + 1 : offset].strip()
-        if not (match := _DECLARATION.search(line)) or (match.start() and not (beside_code and match[2])):
-            continue
-        keyword, body = match[1].lower(), _without_remark(match[3])
-        if not match[2] and _is_prose(keyword, body):
-            continue
-        for later, more in lines[index + 1 : index + 20]:
-            unfinished = body.count("(") > body.count(")") or body.count("<<<") > body.count(">>>")
-            if not (unfinished or body.endswith((">>>", "&&", "||")) or not body):
-                break
-            if code[offset:later].strip() or _DECLARATION.match(more):
-                break
-            body = f"{body} {_without_remark(more)}".strip()
-        yield offset, keyword, body
-
-
-def _is_prose(word: str, rest: str) -> bool:
-    """Whether `fp4tune word rest`, with no colon, is a sentence about fp4tune and not a misspelt declaration."""
-    if word in KEYWORDS:
-        return False
-    return not difflib.get_close_matches(word, KEYWORDS, 1, 0.85) or not re.search(r"\b\d|[<>=%]", rest)
-
-
-def _without_remark(text: str) -> str:
-    return text.partition("//")[0].strip()
 
 
 def _stated(text: str, place: str) -> Stated:

@@ -179,9 +179,15 @@ def parsed(file: str, text: str, folder: str = "") -> UserKernel:
 
 
 def read_kernel(path: str | os.PathLike[str], include_dirs: Sequence[str | os.PathLike[str]] = ()) -> UserKernel:
-    """Raises ValueError if the file cannot be read, or a declaration is malformed."""
+    """Raises ValueError if the file cannot be read, or a declaration is malformed or in doubt.
+
+    A stored kernel is not refused for a doubt: it cannot be edited, and only a config that passes the check serves.
+    """
     file: Path = user_path(path)
-    return parsed(plain_name(file.name), read_whole(file, list(map(user_path, include_dirs))), str(file.parent))
+    kernel = parsed(plain_name(file.name), read_whole(file, list(map(user_path, include_dirs))), str(file.parent))
+    if kernel.declared.doubts:
+        raise ValueError(kernel.declared.doubts[0])
+    return kernel
 
 
 def user_kernel(config: Config) -> UserKernel | None:

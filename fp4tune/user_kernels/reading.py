@@ -22,7 +22,7 @@ def read_whole(path: Path, include_dirs: Sequence[Path] = ()) -> str:
             raise ValueError(f"the include folder {folder} does not exist")
     if not path.is_file():
         raise ValueError(f"{path} is a folder: name a CUDA file" if path.is_dir() else f"there is no file {path}")
-    return _Reader(path, include_dirs).expanded(path, conditional=False)
+    return _IncludeExpander(path, include_dirs).expanded(path, conditional=False)
 
 
 def plain_name(name: str) -> str:
@@ -30,7 +30,7 @@ def plain_name(name: str) -> str:
     return "".join(c if c.isprintable() and c not in '"\\' else "_" for c in name.replace(os.sep, "/"))
 
 
-class _Reader:
+class _IncludeExpander:
     def __init__(self, main: Path, include_dirs: Sequence[Path]) -> None:
         self._main = main
         self._include_dirs = [folder for folder in include_dirs if not headers.is_toolkit_folder(folder)]

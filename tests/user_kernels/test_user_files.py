@@ -19,7 +19,7 @@ from fp4tune.runtime.building import build
 from fp4tune.runtime.resources import cannot_launch
 from fp4tune.tuner.user_kernels import compile_first
 from fp4tune.user_kernels import expressions, headers, reading
-from fp4tune.user_kernels.kernel import read_kernel, user_kernel
+from fp4tune.user_kernels.kernel import parsed, read_kernel, user_kernel
 
 H100 = Target("H100", "sm_90a", 132)
 GEMV = get_family("nvfp4-gemv").problem("7168x16384")
@@ -127,6 +127,70 @@ def test_the_ways_to_write_a_knob(tmp_path, problem, knob):
     assert [config["threads"] for config in kernel.space(problem, H100)] == [64, 32, 128]
 
 
+LINE = "constexpr int threads = 64;"
+
+
+@pytest.mark.parametrize(
+    "knob",
+    [
+        f"{LINE}  // fp4tune values: 32, 64,\n             // 128",
+        f"{LINE}  // fp4tune values: 32,  // too few\n// 64,\n\n// 128\n// The threads of a block.",
+        f"// fp4tune values: 32, 64\n// 128\n{LINE}",
+        f"// fp4tune values: 32\n//   , 64\n//   , 128\n{LINE}",
+        f"// fp4tune values: 32 \\\n   64 128\n{LINE}",
+        f"/* fp4tune values: [32, 64,\n *   128] */\n{LINE}",
+        f"{KNOB}\n\n// 256 threads did not help.",
+        f"{KNOB}\n// Write `fp4tune require: n > 9999` to rule out small shapes.\n// // fp4tune require: 0",
+        f"{LINE}  // see fp4tune docs. fp4tune values: 32, 128",
+        *(
+            f"{LINE}  // fp4tune values: 16, 32, 128, 256{rule}"
+            for rule in (
+                "; fp4tune require: threads > 16 && threads < 256",
+                "  // fp4tune require: threads > 16 && threads < 256",
+                "\n// fp4tune require: threads > 16\n//   && threads < 256\n// ------",
+                "\n// fp4tune require: threads > 16\n//\n//   && threads <\n//   256",
+                "\n// fp4tune require: threads > 16 && 256 %\n// (threads + 1) != 256\n// Small blocks are slow.",
+                "\n// fp4tune require: threads > 16 && threads\n//   * 2\n//   < 512",
+                "\n/* fp4tune require: threads > 16\n *   ? threads < 256\n *   : 0 */",
+            )
+        ),
+    ],
+)
+def test_a_declaration_keeps_all_its_lines_and_no_others(tmp_path, problem, knob):
+    kernel = kernel_of(tmp_path, ADD, KNOB, knob)
+    assert [config["threads"] for config in kernel.space(problem, H100)] == [64, 32, 128]
+
+
+def test_words_and_sizes_wrap_too(tmp_path, problem):
+    lines = "using V = float;  // fp4tune values: float2,\n// float4\n// fp4tune workspace: 4 * n\n//   + 16\n"
+    kernel = kernel_of(tmp_path, lines + ADD)
+    assert kernel.knobs[0].values == ("float2", "float4", "float")
+    assert kernel.schedule(problem, H100, config_of(kernel)).workspace_bytes == 4016
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("// Rows in a block. fp4tune values: 1, 2\n#define R 1", ":1: `fp4tune values` comes after other words"),
+        ("#define R 1  // rows, fp4tune values 1, 2", ":1: `fp4tune values` comes after other words"),
+        ("// Whole blocks only // fp4tune require: n % 2 == 0", ":1: `fp4tune require` comes after other words"),
+        ("/* @fp4tune workspace: 4 */", ":1: `fp4tune workspace` comes after other words"),
+        ("// Whole blocks only: fp4tune\n// require: n % 2 == 0", ":2: put `fp4tune` and `require: n % 2 == 0` on"),
+        ("// fp4tune require: n > 1\n// n < 9", ":2: `n < 9` may be meant to go on from `fp4tune require`"),
+        ("// fp4tune require: n > 1\n// and n < 9", ":2: `and n < 9` may be meant"),
+        ("// fp4tune require: n > 1\n// && n is even", ":2: `&& n is even` may be meant"),
+        ("// fp4tune require: n > 1\n// require: n < 9", ":2: `require: n < 9` may be meant"),
+        ("#define R 1  // fp4tune values: 1, 2\n// 4, 8 (both spill)", ":2: `4, 8 (both spill)` may be meant"),
+        ("#define R 1  // fp4tune values: 1, 2,\n// and 4", ":2: `and 4` may be meant"),
+        ("using V = int;  // fp4tune values: int, int2\n// int4", ":2: `int4` may be meant"),
+    ],
+)
+def test_a_comment_that_may_be_a_declaration_is_refused_in_a_file_but_not_in_a_store(tmp_path, problem, lines, message):
+    with pytest.raises(ValueError, match=re.escape(f"mine.cu{message}")):
+        kernel_of(tmp_path, f"{lines}\n{ADD}")
+    assert parsed("mine.cu", f"{lines}\n{ADD}").space(problem, H100)
+
+
 def test_knobs_that_are_types_and_truth_values(tmp_path, problem):
     knobs = "using V = float;  // fp4tune values: float2, float4\nconstexpr bool ON = true;  // fp4tune values: false\n"
     rule = "#define BYTES (threads * sizeof(V))\n// fp4tune require: BYTES == 512 && (V != float2 || !ON)\n"
@@ -151,8 +215,11 @@ def test_knobs_that_are_types_and_truth_values(tmp_path, problem):
         (("= 64;", "= 2 * 32;"), "mine.cu:1: the value of threads, `2 * 32` is not a whole number"),
         (("= 64;", "= 64, other = 2;"), "mine.cu:1: `fp4tune values` belongs on or above a line that defines one"),
         ((KNOB, f"{KNOB}\n{KNOB}"), "mine.cu:2: threads is declared at mine.cu:1 already"),
+        ((KNOB, f"{KNOB} fp4tune values: 16"), "mine.cu:1: threads is declared at mine.cu:1 already"),
+        ((KNOB, f"// fp4tune set: 32\n{KNOB}"), "mine.cu:2: threads is declared at mine.cu:1 already"),
+        ((KNOB, "// fp4tune workspace: 4\n" * 2 + KNOB), "mine.cu:2: the workspace is declared at mine.cu:1 already"),
         (("launch:", "grid:"), "mine.cu:2: `grid` is part of `fp4tune launch`"),
-        (("// fp4tune launch", "// launch"), "launch: my_kernel<<<grid, block>>>(x, y, out, n)"),
+        (("// fp4tune launch", "// the launch"), "launch: my_kernel<<<grid, block>>>(x, y, out, n)"),
         ((">>>(x", ">>(x"), "mine.cu:2: cannot read the launch"),
         (("add<<<", "sum<<<"), "mine.cu:2: no function sum is defined. The __global__ ones are: add"),
         ((", threads>>>", ">>>"), "mine.cu:2: a launch has a grid, a block"),
