@@ -18,6 +18,12 @@ __global__ void add(const float* x, const float* y, float* out, int n) {
   if (i < n) out[i] = x[i] + y[i];
 }
 """
+# Changes to the example that are right only while the scales and alpha are near 1.
+HALF_SCALES = (
+    "float(a_scales.scale[block]) * float(b_scales.scale[block])",
+    "__hmul(__half(a_scales.scale[block]), __half(b_scales.scale[block]))",
+)
+HALF_ALPHA = ("16384 * alpha", "16384 * float(__float2half(alpha))")
 
 
 def edited(text, *changes):

@@ -11,6 +11,8 @@ import pytest
 import torch
 import toy
 
+from fp4tune.codegen.operands import Arguments
+from fp4tune.families import get_family
 from fp4tune.tuner.measure import stress, timing
 from fp4tune.tuner.measure.problem_data import ProblemData
 
@@ -19,6 +21,10 @@ N = 64
 
 def floats(address, count):
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+
+
+def memory(address, count):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
 
 
 def program(change=None):
@@ -69,12 +75,36 @@ def from_the_workspace(out, workspace, run):
         (from_the_workspace, from_the_workspace, r"1 of 64 elements are wrong; \[0\] is nan.*"),
     ],
 )
-def test_verdicts(monkeypatch, plain, shaken, verdict):
+def test_verdicts(plain, shaken, verdict):
+    with toy.registered() as family:
+        test = stress.StressTest(ProblemData(family.problem([N]), device=torch.device("cpu")))
+        assert re.fullmatch(verdict, str(test.mismatch(program(plain), program(shaken))))
+
+
+@pytest.mark.parametrize(("largest_scale", "verdict"), [(448, "None"), (255, "on quantize_nvfp4's output, .*")])
+def test_a_kernel_is_run_on_real_data_too(largest_scale, verdict):
+    family = get_family("nvfp4-gemv")
+    problem = family.problem("4x64")
+
+    def launch(pointers, integers, factors, scratch):
+        *inputs, alpha, out = pointers
+        sizes = (4 * 32, 32, 4 * 4, 4)
+        a, b, sfa, sfb = (torch.from_numpy(memory(*each)) for each in zip(inputs, sizes, strict=True))
+        sfa, sfb = (each.view(torch.float8_e4m3fn).float().clamp(max=largest_scale) for each in (sfa, sfb))
+        alpha = torch.from_numpy(floats(alpha, 1)) if alpha else None
+        scales = (each.to(torch.float8_e4m3fn).view(-1, 4) for each in (sfa, sfb))
+        result = family.reference(Arguments((a.view(4, -1), b.view(1, -1), *scales, alpha), factors))
+        memory(out, 8)[:] = result.flatten().half().view(torch.uint8).numpy()
+
+    kernel = SimpleNamespace(launch=launch, workspace_bytes=0)
+    test = stress.StressTest(ProblemData(problem, device=torch.device("cpu")))
+    assert re.fullmatch(verdict, str(test.mismatch(kernel, kernel)))
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(monkeypatch):
     monkeypatch.setattr(timing, "_l2_bytes", lambda: 0)
     monkeypatch.setattr(timing, "_free_bytes", lambda: 0)
     monkeypatch.setattr(timing, "ROTATED_BYTES", 1)
     monkeypatch.setattr(stress, "_scrubber", lambda _: SimpleNamespace(launch=lambda *_: None))
     monkeypatch.setattr(stress, "local_target", lambda _: fakes.GPU)
-    with toy.registered() as family:
-        test = stress.StressTest(ProblemData(family.problem([N]), device=torch.device("cpu")))
-        assert re.fullmatch(verdict, str(test.mismatch(program(plain), program(shaken))))

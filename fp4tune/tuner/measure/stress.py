@@ -14,6 +14,7 @@ from fp4tune.runtime.program import Program
 from fp4tune.runtime.user_program import UserProgram
 from fp4tune.tuner.measure.measurer import RACE
 from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.user_kernels.real_data import real_calls
 
 _BAND = 1 << 16  # bytes on either side of the output and the workspace
 _POISON = 0xFF  # NaN in every floating-point type
@@ -65,7 +66,11 @@ class _Memory:
 
 
 class StressTest:
-    """Runs a kernel on two sets of inputs in turn, with its output, workspace and shared memory full of NaN."""
+    """Runs a kernel on two sets of inputs in turn, and then on real data's ranges.
+
+    Before each run, its output, its workspace and shared memory are filled with NaN. Whoever makes this stricter raises
+    `db.schema.CHECK_VERSION`, so that the kernels which passed before are held back until they pass again.
+    """
 
     def __init__(self, data: ProblemData) -> None:
         self._data, self._device = data, data.out.device
@@ -73,6 +78,8 @@ class StressTest:
         other, how = self._other_call()
         if (expected := data.family.expected(other)).finite_in(data.out.dtype):
             self._calls.append((other, expected, how))
+        real = real_calls(data.problem, torch.Generator(self._device).manual_seed(2))
+        self._real_calls = [(call, data.family.expected(call), f"on {words}, ") for words, call in real]
 
     def _other_call(self) -> tuple[Arguments, str]:
         """Other data. Where a factor can also be given in device memory, it is split between the two."""
@@ -96,8 +103,13 @@ class StressTest:
         if reason := self._mismatch(plain):
             racy = reason != _UNREPEATABLE and (self._varies(plain) or self._varies(shaken))
             return f"{RACE}: its results differ from run to run, and {reason}" if racy else reason
-        reason = self._mismatch(shaken)
-        return reason if reason in (None, _UNREPEATABLE) else f"{RACE}: when some warps are delayed, {reason}"
+        if reason := self._mismatch(shaken):
+            return reason if reason == _UNREPEATABLE else f"{RACE}: when some warps are delayed, {reason}"
+        memory = _Memory(self._data.out, plain)
+        for call, expected, how in self._real_calls:
+            if reason := expected.mismatch(memory.run(call)) or memory.overrun():
+                return how + reason
+        return None
 
     def _mismatch(self, program: UserProgram) -> str | None:
         memory, firsts = _Memory(self._data.out, program), {}

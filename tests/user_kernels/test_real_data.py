@@ -1,0 +1,123 @@
+"""The calls with real data's ranges: sound kernels keep the bound on them, and those that save on bits do not."""
+
+import subprocess
+
+import emulation
+import pytest
+import torch
+from backends import target_for
+from own_kernels import EXAMPLE, HALF_ALPHA, HALF_SCALES, config_of, kernel_of
+
+from fp4tune.codegen.kernel import TemplateKernel
+from fp4tune.families import BUILT_IN, get_family
+from fp4tune.user_kernels import headers
+from fp4tune.user_kernels.real_data import real_calls
+from fp4tune.user_kernels.source import configured
+
+GEMV, INT4, DUAL = map(get_family, ("nvfp4-gemv", "int4-gemv", "nvfp4-dual-gemm"))
+DTYPES = ("float32", "float16", "bfloat16")
+PROBLEMS = [GEMV.problem("20x1024x2"), DUAL.problem("8x32x256"), *(INT4.problem("20x1024", dtype=d) for d in DTYPES)]
+TARGET = target_for("sm_90a")
+
+
+def calls(problem):
+    return dict(real_calls(problem, torch.Generator().manual_seed(0)))
+
+
+def test_every_family_that_takes_users_kernels_has_them():
+    assert {family.name for family in BUILT_IN if not family.packed_weights} == {each.family for each in PROBLEMS}
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [*PROBLEMS, GEMV.problem("1x16"), GEMV.problem("300x48x3"), DUAL.problem("3x300x16x2"), INT4.problem("3x8")],
+    ids=str,
+)
+def test_they_are_dense_calls_of_the_problem_with_results_that_can_be_judged(problem):
+    family = get_family(problem.family)
+    usual = family.bind(family.example(problem, torch.Generator()), None)
+    assert len(found := calls(problem)) == 3
+    for call in found.values():
+        expected = family.expected(call)
+        assert family.bind(call, None) == usual and expected.finite_in(usual.out_dtype)
+        assert expected.mismatch(torch.zeros_like(expected.exact, dtype=usual.out_dtype))
+
+
+@pytest.mark.parametrize(
+    ("problem", "kernel"),
+    [(p, each) for p in PROBLEMS for each in get_family(p.family).kernels if isinstance(each, TemplateKernel)],
+    ids=lambda each: getattr(each, "name", str(each)),
+)
+def test_the_built_in_kernels_pass(backend, problem, kernel):
+    family = get_family(problem.family)
+    config = next(each for each in kernel.configs(problem, TARGET) if not family.illegal(problem, TARGET, each))
+    for call in calls(problem).values():
+        backend.check(TARGET.arch, config, call, family.name)
+
+
+# CUDA's headers have host versions of all that the example uses, but for this one.
+HOST = """
+#include <cstdint>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#undef __shared__
+#include "device.h"
+__half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  auto fused = [](__half x, __half y, __half z) { return __double2half(double(float(x)) * float(y) + float(z)); };
+  return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y)};
+}
+"""
+LAUNCH = """
+struct Operands { const Codes *a, *b; const Scales *sfa, *sfb; const float* alpha_device; __half* out;
+                  void* workspace; long long strides[6]; float alpha; };
+const emulation::Launch emulation::LAUNCHES[] = {{[](const void* p) {
+  const Operands& op = *(const Operands*)p;
+  gemv(op.a, op.b, op.sfa, op.sfb, op.out, 20, op.alpha, op.alpha_device); }, {20, 2, 1}, THREADS, 0, 1}};
+const int emulation::LAUNCH_COUNT = 1;
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "sound"), [((), True), (HALF_SCALES, False), (HALF_ALPHA, False)], ids=["as it is", "scales", "alpha"]
+)
+def test_the_example_passes_unless_it_keeps_a_factor_in_a_half(emulator, tmp_path, changes, sound):
+    problem, kernel = PROBLEMS[0], kernel_of(tmp_path, EXAMPLE.read_text(), *changes)
+    config, program = config_of(kernel), tmp_path / "gemv"
+    (tmp_path / "gemv.cpp").write_text(HOST + configured(kernel, problem, TARGET, config) + LAUNCH)
+    words = [*(f"-I{folder}" for folder in headers.toolkit_folders()), "-w", "runtime.o", "arithmetic.o", "-o", program]
+    subprocess.run(
+        [*emulation.COMPILER, *emulation.SANITIZERS, f"{program}.cpp", *words], cwd=emulator.folder, check=True
+    )
+
+    def mismatch(call):
+        out, schedule = torch.zeros(2, 1, 20).half().permute(2, 1, 0), kernel.schedule(problem, TARGET, config)
+        numbers = (*GEMV.bind(call, out).integers, *call.factors)
+        emulator.execute(program, schedule, GEMV.signature(problem), call.inputs, out, numbers)
+        return GEMV.expected(call).mismatch(out)
+
+    example = GEMV.example(problem, torch.Generator().manual_seed(0))
+    assert mismatch(example._replace(factors=(0.125,))) is None
+    assert (not any(map(mismatch, calls(problem).values()))) == sound
+
+
+def halved(tensor):
+    return tensor.half().to(tensor.dtype)
+
+
+@pytest.mark.parametrize(("dtype", "operand"), [("bfloat16", 2), ("float32", 2), *((each, 1) for each in DTYPES)])
+def test_int4_scales_or_activations_in_a_half_are_caught(dtype, operand):
+    def passes(call):
+        inputs = tuple(halved(each) if place == operand else each for place, each in enumerate(call.inputs))
+        result, exact = (INT4.reference(each) for each in (call._replace(inputs=inputs), call))
+        return (result - exact).norm() < 0.01 * exact.norm()  # so it is the range that shows, and not the rounding
+
+    problem = INT4.problem("20x1024", dtype=dtype)
+    assert passes(INT4.example(problem, torch.Generator().manual_seed(0)))
+    assert not all(map(passes, calls(problem).values()))
+
+
+def test_the_dual_gemm_has_gates_that_overflow_an_exponential():
+    call = calls(PROBLEMS[1])["large activations with outliers"]
+    a, b1, _, sfa, sfb1, *_ = call.inputs
+    gates = GEMV.reference(call._replace(inputs=(b1, a, sfb1, sfa, None), factors=call.factors[:1]))
+    assert gates.abs().float().exp().isinf().any()
