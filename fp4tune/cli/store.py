@@ -75,14 +75,12 @@ def merge(
     """Add other stores' trials and winners to this one."""
     from fp4tune.db.store import merge_files
 
-    def kernels() -> list[str]:
-        with Reader(store_path(db)) as store:
-            return store.kernel_names()
-
-    known = kernels()
     added = merge_files(store_path(db), [user_path(source) for source in sources])
-    if new := [name for name in kernels() if name not in known]:
-        say(f"note: the store now holds the CUDA code of {', '.join(map(repr, new))}, which runs where it is a winner")
+    with Reader(store_path(db)) as store:
+        unchecked = store.unchecked_kernels()
+    if unchecked:
+        names = ", ".join(map(repr, unchecked))
+        say(f"note: the CUDA code of {names} is held back. If you trust it, `fp4tune verify` runs and checks it")
     if json:
         print_json(added)
     else:

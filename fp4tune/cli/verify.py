@@ -8,7 +8,7 @@ from typer import Exit
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_json, print_table, say, winner_json
-from fp4tune.db.records import Winner
+from fp4tune.db.records import Winner, is_users
 
 if TYPE_CHECKING:
     from fp4tune.tuner.search.trial_writer import Run
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:
     """Check and time this GPU's stored winners again.
 
-    One that fails stops serving, and the exit status is 1.
+    A user's kernel that is held back serves once it passes. One that fails stops serving, and the exit status is 1.
     """
     from fp4tune.cli.progress import Watcher
     from fp4tune.tuner import api
@@ -29,7 +29,7 @@ def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> No
         print_json(rows)
     elif rows:
         cells = [
-            (str(winner.key.problem), f"{winner.us:.2f}", f"{row['us']:.2f}" if row["us"] else "", row["result"])
+            (_subject(winner), f"{winner.us:.2f}", f"{row['us']:.2f}" if row["us"] else "", row["result"])
             for (winner, _), row in zip(checked, rows, strict=True)
         ]
         print_table(("problem", "stored us", "now us", "result"), cells)
@@ -37,6 +37,10 @@ def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> No
         say(f"No winners are stored for {measurer.target.name}.")
     if any(row["result"] not in ("ok", "unknown family") for row in rows):
         raise Exit(1)
+
+
+def _subject(winner: Winner) -> str:
+    return f"{winner.key.problem} ({winner.config['kernel']})" if is_users(winner.config) else str(winner.key.problem)
 
 
 def _verdict(before: Winner, run: Run | None) -> dict[str, Any]:

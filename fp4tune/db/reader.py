@@ -12,7 +12,7 @@ from fp4tune.codegen.compatibility import stored_variants
 from fp4tune.codegen.problem import Problem, by_distance, distance
 from fp4tune.codegen.target import Target
 from fp4tune.db import rows, schema, shipped
-from fp4tune.db.records import History, Key, Origin, Search, Trial, Winner
+from fp4tune.db.records import History, Key, Origin, Search, Trial, Winner, config_id, is_users
 from fp4tune.paths import user_path
 
 T = TypeVar("T")
@@ -23,7 +23,6 @@ _STARTING_POINTS = 8  # winners of other shapes that a search is offered
 _SAME_VARIANT = "family = :family AND variant IN (SELECT value FROM json_each(:variants))"
 _SIMILAR = f"{_SAME_VARIANT} AND gpu = :gpu AND arch = :arch AND sms = :sms AND origin = :origin"
 _SAME_KEY = f"{_SIMILAR} AND shape = :shape"
-_WINNERS = "SELECT * FROM problems JOIN winners ON problem_id = id"
 _SEARCHES = "SELECT * FROM problems JOIN searches ON problem_id = problems.id"
 _TRIALS = """SELECT trials.*, family, compiler FROM problems
     JOIN searches ON problem_id = problems.id JOIN trials ON search_id = searches.id"""
@@ -63,37 +62,55 @@ class Reader:
 
     def _with_source(self, record: Record) -> Record:
         """A config of a user's kernel gets that kernel. It is illegal if the store lacks the source."""
-        if "@" not in (name := record.config["kernel"]):
+        if not is_users(record.config):
             return record
-        if name not in self._kernels:
+        if (name := record.config["kernel"]) not in self._kernels:
             query = "SELECT * FROM kernels WHERE name = :name"
-            found = self._select(rows.kernel_name, query, {"name": name}) if self._has_kernels() else []
+            found = self._select(rows.kernel_name, query, {"name": name}) if self._has("kernels") else []
             self._kernels[name] = found[0] if found else name
         return replace(record, config={**record.config, "kernel": self._kernels[name]})
 
-    def _has_kernels(self) -> bool:
-        return bool(self._select(len, "SELECT name FROM sqlite_master WHERE type = 'table' AND name = 'kernels'"))
+    def _has(self, table: str) -> bool:
+        query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name = :table"
+        return bool(self._select(len, query, {"table": table}))
 
-    def kernel_names(self) -> list[str]:
-        """The users' kernels whose source the store holds."""
-        query = "SELECT name FROM kernels ORDER BY name"
-        return self._select(lambda row: str(row[0]), query) if self._has_kernels() else []
+    def _as_seen_here(self, winner: Winner) -> Winner:
+        """A winner that is a user's kernel is held back, unless it has passed the check in this store."""
+        if not is_users(winner.config):
+            return winner
+        with schema.explained(self.path):
+            values = _lookup(winner.key) | {"config": config_id(winner.config), "stamp": schema.stamp(self.path)}
+        query = f"""SELECT id FROM problems JOIN passes ON problem_id = id
+            WHERE {_SAME_KEY} AND config = :config AND stamp = :stamp"""
+        return replace(winner, held_back=not (self._has("passes") and self._select(len, query, values)))
 
-    def _winners(self, condition: str, values: Mapping[str, Any] = {}) -> list[Winner]:
+    def unchecked_kernels(self) -> list[str]:
+        """The names of the users' kernels that are held back for some key."""
+        found = (each for table in ("winners", "waiting") for each in self._winners("config LIKE '%@%'", table=table))
+        return sorted({each.config["kernel"] for each in found if each.status == "unchecked"})
+
+    def _winners(self, condition: str, values: Mapping[str, Any] = {}, table: str = "winners") -> list[Winner]:
         """One winner for each key. A key has several rows if one of its values was retired, and the newest counts."""
-        found = self._select(rows.winner, f"{_WINNERS} WHERE {condition} ORDER BY at", values)
-        return list({winner.key: self._with_source(winner) for winner in found}.values())
+        query = f"SELECT * FROM problems JOIN {table} ON problem_id = id WHERE {condition} ORDER BY at"
+        found = self._select(rows.winner, query, values) if table == "winners" or self._has(table) else []
+        return list({winner.key: self._as_seen_here(self._with_source(winner)) for winner in found}.values())
 
     def winner(self, key: Key) -> Winner | None:
-        """The winner of a key, even if it has failed since."""
+        """The winner of a key, even if it is held back or has failed since."""
         return next(iter(self._winners(_SAME_KEY, _lookup(key))), None)
 
+    def waiting(self, key: Key) -> Winner | None:
+        """The user's kernel that is to take the winner's place once it has passed the check."""
+        return next(iter(self._winners(_SAME_KEY, _lookup(key), "waiting")), None)
+
     def winners(self) -> list[Winner]:
+        """Every winner, each followed by the kernel that waits for its place, if there is one."""
+
         def order(winner: Winner) -> tuple[Any, ...]:
             key = winner.key
             return key.target.name, key.origin, key.problem.family, key.problem.variant_text, key.problem.sizes
 
-        return sorted(self._winners("true"), key=order)
+        return sorted([*self._winners("true"), *self._winners("true", table="waiting")], key=order)
 
     def neighbours(self, key: Key, most: int, within: float = 2.0**40) -> list[Winner]:
         """Winners of other shapes, nearest first, none with a dimension more than `within` times off."""

@@ -25,6 +25,11 @@ def config_id(config: Config) -> str:
     return json.dumps(dict(config), sort_keys=True)
 
 
+def is_users(config: Config) -> bool:
+    """Whether a config names a user's kernel, even one whose source is missing."""
+    return "@" in config["kernel"]
+
+
 @dataclass(frozen=True)
 class Key:
     problem: Problem
@@ -89,10 +94,11 @@ class Winner:
     driver: str
     state: State = "final"
     at: float = field(default_factory=time.time, compare=False)
+    held_back: bool = False  # a user's kernel that has not passed today's check in this store. It is no column
 
     @property
     def status(self) -> str:
-        """One of SERVING, or else "failed", "illegal" or "unknown family"."""
+        """One of SERVING, or else "unchecked", "failed", "illegal" or "unknown family"."""
         from fp4tune.codegen.code_hash import source_hash  # late, as choosing a config needs no Jinja
 
         problem, target = self.key.problem, self.key.target
@@ -104,6 +110,8 @@ class Winner:
             return "failed"
         if not is_current(problem) or family.illegal(problem, target, self.config):
             return "illegal"
+        if self.held_back:
+            return "unchecked"
         if self.source_hash != source_hash(problem, target, self.config):
             return "stale"
         return "ok" if self.state == "final" else self.state

@@ -35,8 +35,8 @@ def key_columns(key: Key) -> dict[str, Any]:
 
 
 def columns(record: Search | Trial | Winner) -> dict[str, Any]:
-    """All but the key, which has a table of its own."""
-    values = {name: value for name, value in vars(record).items() if name != "key"}
+    """All but the key and whether a winner is held back, which have tables of their own."""
+    values = {name: value for name, value in vars(record).items() if name not in ("key", "held_back")}
     return values | ({"config": json.dumps(dict(values["config"]))} if "config" in values else {})
 
 
@@ -60,7 +60,7 @@ def trial(row: sqlite3.Row) -> Trial:
 
 
 def winner(row: sqlite3.Row) -> Winner:
-    return _record(Winner, row, optional=("default_us",), key=_key(row), config=_config(row))
+    return _record(Winner, row, optional=("default_us",), key=_key(row), config=_config(row), held_back=False)
 
 
 def kernel_name(row: sqlite3.Row) -> str:

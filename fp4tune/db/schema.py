@@ -44,9 +44,20 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ),
 ]
 
-# The sources of users' kernels. It is made when the first is stored, and is no migration: a release that does not know
-# it can still use the store, and takes such a winner for illegal.
-KERNELS_TABLE = "CREATE TABLE IF NOT EXISTS kernels (name TEXT PRIMARY KEY, source TEXT NOT NULL)"
+# The tables for users' kernels. They are made when the first is stored, and are no migration, so a store that several
+# releases share stays usable by all.
+USER_TABLES = (
+    "CREATE TABLE IF NOT EXISTS kernels (name TEXT PRIMARY KEY, source TEXT NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS passes (
+        problem_id INTEGER NOT NULL REFERENCES problems, config TEXT NOT NULL, stamp TEXT NOT NULL,
+        PRIMARY KEY (problem_id, config))""",
+    """CREATE TABLE IF NOT EXISTS waiting (
+        problem_id INTEGER PRIMARY KEY REFERENCES problems,
+        config TEXT NOT NULL, us REAL NOT NULL, spread_us REAL NOT NULL, floor_us REAL NOT NULL, default_us REAL,
+        cold_l2 INTEGER NOT NULL, source_hash TEXT NOT NULL, compiler TEXT NOT NULL, driver TEXT NOT NULL,
+        state TEXT NOT NULL, at REAL NOT NULL)""",
+)
+CHECK_VERSION = 1  # of the check of users' kernels. A pass of another version does not count
 
 _CURES = {
     "SQLITE_BUSY": "is locked by another process: let that finish, or choose another store with --db",
@@ -68,6 +79,14 @@ class StoreLocked(StoreError):
 
 def default_path() -> Path:
     return user_path(os.environ.get("FP4TUNE_DB") or platformdirs.user_data_path("fp4tune") / "store.db")
+
+
+def stamp(path: Path) -> str:
+    """What marks a pass as made by today's check and in this very file.
+
+    A file keeps its inode when it is renamed, or mounted in a container or on another node. A copy gets another.
+    """
+    return f"check {CHECK_VERSION}, inode {path.stat().st_ino}"
 
 
 @contextlib.contextmanager

@@ -5,13 +5,14 @@ import os
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import sqlite_utils
 
 from fp4tune.db import rows, schema
 from fp4tune.db.reader import PATIENCE, Reader
-from fp4tune.db.records import SERVING, Key, Search, Trial, Winner
+from fp4tune.db.records import SERVING, Key, Search, Trial, Winner, config_id, is_users
 from fp4tune.user_kernels.kernel import user_kernel
 
 
@@ -51,10 +52,14 @@ class Store(Reader):
     def _trial_count(self, search_id: int | None) -> int:
         return int(self._db.execute("SELECT count(*) FROM trials WHERE search_id = ?", [search_id]).fetchone()[0])
 
+    def _make_user_tables(self) -> None:
+        for statement in schema.USER_TABLES:
+            self._db.execute(statement)
+
     def _keep_sources(self, records: Iterable[Trial | Winner]) -> None:
         """Store the source of each user's kernel among some configs."""
         for kernel in dict.fromkeys(filter(None, (user_kernel(record.config) for record in records))):
-            self._db.execute(schema.KERNELS_TABLE)
+            self._make_user_tables()
             self._db.execute("INSERT OR IGNORE INTO kernels VALUES (?, ?)", [str(kernel.name), kernel.text])
 
     def add_trials(self, search: Search, trials: Sequence[Trial]) -> None:
@@ -78,17 +83,64 @@ class Store(Reader):
                 self._db.execute(query, [trial.marked_disturbed().detail, search_id, number])
 
     def put_winner(self, winner: Winner) -> None:
+        """Store the verdict of a search or a check that ran here."""
         with self.writing():
-            self._keep_sources([winner])
-            row = rows.columns(winner) | {"problem_id": self._problem_id(winner.key)}
-            self._db.table("winners").insert(row, replace=True)
+            self._note_check(winner)
+            self._seat(winner)
+
+    def settle(self, winner: Winner) -> None:
+        """Store the verdict on a kernel that was waiting. It becomes the winner if it passed and is the faster."""
+        with self.writing():
+            self._note_check(winner)
+            self._offer(winner)
+
+    def _note_check(self, winner: Winner) -> None:
+        """Record whether a user's kernel has passed. Either way it waits no longer."""
+        if not is_users(winner.config):
+            return
+        self._make_user_tables()
+        self._keep_sources([winner])
+        self._stop_waiting(winner)
+        row = [self._problem_id(winner.key), config_id(winner.config)]
+        self._db.execute("DELETE FROM passes WHERE problem_id = ? AND config = ?", row)
+        if winner.state != "failed" and not winner.held_back:
+            self._db.execute("INSERT INTO passes VALUES (?, ?, ?)", [*row, schema.stamp(self.path)])
+
+    def _stop_waiting(self, winner: Winner) -> None:
+        if (waiting := self.waiting(winner.key)) and waiting.config == winner.config:
+            self._db.execute("DELETE FROM waiting WHERE problem_id = ?", [self._problem_id(winner.key)])
+
+    def _write(self, table: str, winner: Winner) -> None:
+        row = rows.columns(winner) | {"problem_id": self._problem_id(winner.key)}
+        self._db.table(table).insert(row, replace=True)
+
+    def _seat(self, winner: Winner) -> None:
+        """Make it its key's winner. An unchecked kernel that was there may go on to wait."""
+        before = self.winner(winner.key)
+        self._write("winners", winner)
+        if before and before.status == "unchecked" and before.config != winner.config:
+            self._offer(before)
+
+    def _offer(self, winner: Winner) -> bool:
+        """Keep a winner if it supersedes ours, and say whether it did. An unchecked one waits beside ours."""
+        ours = self.winner(winner.key)
+        if winner.state == "failed":
+            self._stop_waiting(winner)
+        rival = ours.status if ours and ours.config != winner.config else None
+        if rival in (*SERVING, "unchecked") and winner.status == "unchecked":
+            if kept := _supersedes(winner, ours) and _supersedes(winner, self.waiting(winner.key)):
+                self._make_user_tables()
+                self._write("waiting", winner)
+        elif kept := _supersedes(winner, ours) or (rival == "unchecked" and winner.status in SERVING):
+            self._seat(winner)
+        return kept
 
     def merge(self, other: Reader) -> Counter[str]:
         """Add what another store has and this one lacks. Returns how many searches, trials and winners that was."""
         added = Counter(searches=0, trials=0, winners=0)
         searches, winners = other.searches(), other.winners()
         with self.writing():
-            self._keep_sources(winners)  # an earlier release may have merged these without their sources
+            self._keep_sources(winners)  # the store may hold these winners already, but without their sources
             for search in searches:
                 search_id, theirs = self._search_id(search), other.trials(search)
                 if any(trial.marked for trial in theirs):  # perhaps since an earlier merge copied them
@@ -96,10 +148,7 @@ class Store(Reader):
                 if trials := theirs[self._trial_count(search_id) :]:
                     self.add_trials(search, trials)
                     added.update(searches=int(search_id is None), trials=len(trials))
-            for winner in winners:
-                if _supersedes(winner, self.winner(winner.key)):
-                    self.put_winner(winner)
-                    added.update(winners=1)
+            added.update(winners=sum(self._offer(self._as_seen_here(winner)) for winner in winners))
         return added
 
 
@@ -121,7 +170,8 @@ def _supersedes(theirs: Winner, ours: Winner | None) -> bool:
     """Whether a merge replaces our winner with theirs.
 
     If both have the same config the newer row wins, so that a failed check spreads, unless it is disturbed and the
-    older one is sound. Otherwise the better status wins, and then the shorter time.
+    older one is sound. Otherwise the better status wins, and then the shorter time. A kernel that is
+    held back is ranked as if it had passed.
     """
     if ours is None:
         return True
@@ -131,7 +181,7 @@ def _supersedes(theirs: Winner, ours: Winner | None) -> bool:
         return theirs.at > ours.at
 
     def rank(winner: Winner) -> tuple[bool, int, float]:
-        status = winner.status
+        status = replace(winner, held_back=False).status
         return winner.state == "failed", SERVING.index(status) if status in SERVING else len(SERVING), winner.us
 
     return rank(theirs) < rank(ours)

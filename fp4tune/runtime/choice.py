@@ -115,6 +115,10 @@ def choices(
         if winner := store.winner(each):
             if winner.state == "failed":
                 failed.append(winner.config)
+            elif winner.held_back:
+                if serves(winner):
+                    name = winner.config["kernel"]
+                    warn_once(f"{name} is held back from {problem} until it passes a check here: run `fp4tune verify`")
             elif winner.state == "disturbed" and serves(winner):
                 disturbed.append(Choice(winner.config, source, winner))
             elif serves(winner):

@@ -6,7 +6,7 @@ from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
-from fp4tune.db.records import Key, Winner, config_id
+from fp4tune.db.records import Key, Winner, config_id, is_users
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.runtime.choice import Choice, StorePath
@@ -81,7 +81,9 @@ def _best_template(store: Reader, winner: Winner, source: str) -> Explanation | 
     latest = {config_id(trial.config): trial for trial in store.history(winner.key).trials}
     for trial in sorted((each for each in latest.values() if each.us), key=lambda each: (each.disturbed, each.us)):
         config = trial.config
-        if not family.illegal(problem, target, config) and isinstance(family.kernel(config), TemplateKernel):
+        if is_users(config) or family.illegal(problem, target, config):  # a user's kernel serves only as a winner
+            continue
+        if isinstance(family.kernel(config), TemplateKernel):
             faster = f"{winner.config['kernel']}, which has no source, took {winner.us:.2f} us"
             reason = f"{_timed_on(winner.key, trial.us or 0.0)}. This is the fastest template; {faster}."
             return Explanation(problem, target, config, source, reason, trial.us)

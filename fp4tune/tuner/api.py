@@ -19,7 +19,7 @@ from fp4tune.files import require_output
 from fp4tune.runtime.building import build
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.runtime.devices import device_count
-from fp4tune.tuner.campaign import run_campaign
+from fp4tune.tuner.campaign import check_winners, run_campaign
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.measurer import Floor, Measurer
 from fp4tune.tuner.measure.recording import Recording, ReplayMeasurer, Sweep, find_recording, shipped_names
@@ -133,14 +133,14 @@ def compile_winner(winner: Winner) -> str:
 def verify(
     measurer: Measurer, db: StorePath = None, observer: Observer | None = None
 ) -> list[tuple[Winner, Run | None]]:
-    """Check each winner stored for the measurer's GPU again. Returns each as it was, and its run if it served."""
+    """Check each winner stored for the measurer's GPU. Returns each as it was, and its run if it can run."""
     with Reader(store_path(db)) as store:
         winners = [
             each for each in store.winners() if (each.key.target, each.key.origin) == (measurer.target, "measured")
         ]
-    problems = [winner.key.problem for winner in winners if winner.status in SERVING]
-    runs = {run.problem: run for run in run_campaign(problems, [measurer], None, db, observer)} if problems else {}
-    return [(winner, runs.get(winner.key.problem)) for winner in winners]
+    due = [winner for winner in winners if winner.status in (*SERVING, "unchecked")]
+    runs = iter(check_winners(due, measurer, db, observer) if due else ())
+    return [(winner, next(runs) if winner in due else None) for winner in winners]
 
 
 def record(

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from fp4tune.codegen.problem import Problem
-from fp4tune.db.records import History, Key
+from fp4tune.db.records import History, Key, Winner
 from fp4tune.db.store import Store
 from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime.choice import StorePath, store_path
@@ -50,7 +50,7 @@ def events_of(
 def run_campaign(
     problems: Sequence[Problem],
     measurers: Sequence[Measurer],
-    settings: Settings | None,
+    settings: Settings,
     db: StorePath = None,
     observer: Observer | None = None,
     started: float | None = None,
@@ -59,7 +59,7 @@ def run_campaign(
     for measurer in measurers:
         for problem in problems:
             measurer.require(problem)
-            if settings and settings.kernel:
+            if settings.kernel:
                 compile_first(settings.kernel, problem, measurer.target)
     with open_writer(problems, db, observer) as writer:
         starts = dict.fromkeys(measurers, started or time.monotonic())
@@ -75,6 +75,21 @@ def run_campaign(
                 for event in begin(measurers[0], problem):
                     writer.note(problem, event)
         return list(writer.runs.values())
+
+
+def check_winners(winners: Sequence[Winner], measurer: Measurer, db: StorePath, observer: Observer | None) -> list[Run]:
+    """Check and time stored winners again, one after the other. Two may be of the same problem."""
+    runs = []
+    with open_writer([], db, observer) as writer:
+        for winner in winners:
+            problem, waiting = winner.key.problem, writer.store.waiting(winner.key)
+            # Another process may have replaced it since it was listed, and then there is nothing to check.
+            current = winner if winner in (waiting, writer.store.winner(winner.key)) else None
+            runs.append(Run(problem, waiting=winner == waiting))
+            writer.runs = {problem: runs[-1]}
+            for event in events_of(measurer, problem, History(winner=current), None, time.monotonic()):
+                writer.note(problem, event)
+    return runs
 
 
 def _side_by_side(

@@ -123,9 +123,8 @@ def _may_go_on(keyword: str, body: str, more: str) -> bool:
     if keyword != "values":
         condition = re.sub(r"^(and|or)\s", "", more)
         starts_with_operator = re.match(rf"(&&|\|\|)|{_OPERATOR}{{1,2}}\s*[\w(]", more)
-        return bool(
-            starts_with_operator or (re.search(rf"^\d|{_OPERATOR}", condition) and _reads_as_expression(condition))
-        )
+        is_formula = re.search(rf"^\d|{_OPERATOR}", condition) and _reads_as_expression(condition)
+        return bool(starts_with_operator or is_formula)
     if body.endswith(",") or more.startswith((",", "..")):
         return True
     if _is_number_list(body):

@@ -198,7 +198,7 @@ def test_a_released_store_takes_a_users_kernel_and_keeps_its_version(tmp_path):
     path, problem = shutil.copy(fakes.TESTS / "data" / "store_v1.db", tmp_path), GEMV.problem("64x1024")
     with Reader(path) as store:
         before, tables = store.winners(), sql(path, "SELECT sql FROM sqlite_master")
-        assert store.kernel_names() == []
+        assert store.unchecked_kernels() == []
     store_winner(problem, config_of(read_kernel(EXAMPLE)), path)
     assert sql(path, "PRAGMA user_version") == [(1,)] and set(tables) < set(sql(path, "SELECT sql FROM sqlite_master"))
     with Reader(path) as store:
@@ -206,17 +206,106 @@ def test_a_released_store_takes_a_users_kernel_and_keeps_its_version(tmp_path):
         assert store.winner(Key(problem, GPU)).status == "ok"
 
 
-def test_a_merge_brings_the_source_and_says_so(tmp_path, fp4):
-    problem, kernel = GEMV.problem("64x1024"), read_kernel(EXAMPLE)
-    store_winner(problem, config_of(kernel), tmp_path / "theirs.db")
-    assert f"holds the CUDA code of '{kernel.name}'" in fp4("merge", tmp_path / "theirs.db").err
-    assert user_kernel(choose(problem, GPU).config).text == kernel.text
-    assert "CUDA code" not in fp4("merge", tmp_path / "theirs.db").err
+def test_a_kernel_that_passed_only_the_weaker_check_is_kept_and_held_back(script, fp4):
+    """The release that first took users' kernels wrote the file. It must never be regenerated."""
+    shutil.copy(fakes.TESTS / "data" / "store_with_kernel_v1.db", store_path())
+    problem, name = GEMV.problem("64x1024"), "gemv.cu@8889c327e10cb649"
+    with Reader(store_path()) as store:
+        assert store.counts() == {"winners": 2, "searches": 1, "trials": 1} and store.unchecked_kernels() == [name]
+    assert choose(problem, GPU).source == "default"
+    fp4("verify")
+    assert choose(problem, GPU).config["kernel"] == name
 
-    sql(store_path(), "DROP TABLE kernels")  # as after a merge by fp4tune 0.1.0
+
+def statuses():
+    with Reader(store_path()) as store:
+        return [(winner.config["kernel"], winner.status) for winner in store.winners()]
+
+
+def test_a_merged_kernel_is_held_back_until_it_passes_here(tmp_path, problem, script, fp4, caplog):
+    kernel, theirs = kernel_of(tmp_path, MINE), tmp_path / "theirs.db"
+    store_winner(problem, config_of(kernel), theirs)
+    assert f"'{kernel.name}' is held back" in fp4("merge", theirs).err
+    assert choose(problem, GPU).source == "default" and "run `fp4tune verify`" in caplog.text
+    assert "unchecked" in fp4("list").out and "mine.cu" not in fp4("export", "--family=toy", "--shape=1000").out
+
+    fp4("verify")
+    assert config_of(kernel) in script.measured("final")
+    assert user_kernel(choose(problem, GPU).config).text == kernel.text
+    assert "held back" not in fp4("merge", theirs).err and statuses() == [(kernel.name, "ok")]
+
+    sql(store_path(), "DROP TABLE kernels")  # as after a merge by a release that knows no users' kernels
     assert choose(problem, GPU).source == "default" and "illegal" in fp4("list").out
-    fp4("merge", tmp_path / "theirs.db")
+    fp4("merge", theirs)
     assert choose(problem, GPU).source == "tuned"
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize(("here", "wins"), [(9.0, True), (30.0, False), ("half", False)])
+def test_our_winner_serves_until_a_merged_kernel_has_passed_and_beaten_it(
+    tmp_path, problem, script, fp4, here, wins, ours_first
+):
+    kernel, built_in = kernel_of(tmp_path, MINE), toy.config("good", 32)
+    stores = [tmp_path / "ours.db", tmp_path / "theirs.db"][:: 1 if ours_first else -1]
+    store_winner(problem, built_in, tmp_path / "ours.db", us=14.0)
+    store_winner(problem, config_of(kernel), tmp_path / "theirs.db", us=1.0)
+    fp4("merge", *stores)
+    assert json.loads(fp4("merge", *stores, "--json").out)["winners"] == 0
+    assert choose(problem, GPU).config == built_in and statuses() == [("add", "ok"), (kernel.name, "unchecked")]
+
+    script.in_final[config_id(config_of(kernel))] = here
+    rows = json.loads(fp4("verify", "--json", status=int(here == "half")).out)
+    assert [row["result"] for row in rows] == ["ok", "wrong" if here == "half" else "ok"]
+    assert choose(problem, GPU).config == (config_of(kernel) if wins else built_in) and len(statuses()) == 1
+
+
+def copied(monkeypatch):
+    shutil.copy(store_path(), store_path().with_suffix(".copy")).replace(store_path())
+
+
+def without_passes(monkeypatch):
+    """As the release that had the weaker check left it."""
+    sql(store_path(), "DROP TABLE passes"), sql(store_path(), "DROP TABLE waiting")
+
+
+def with_a_stricter_check(monkeypatch):
+    monkeypatch.setattr(schema, "CHECK_VERSION", schema.CHECK_VERSION + 1)
+
+
+@pytest.mark.parametrize("change", [copied, without_passes, with_a_stricter_check])
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_pass_counts_only_in_its_own_store_and_for_its_own_check(tmp_path, problem, monkeypatch, change, passes):
+    store_winner(problem, config := config_of(kernel_of(tmp_path, MINE)))
+    assert choose(problem, GPU).config == config
+    change(monkeypatch)
+    assert choose(problem, GPU).source == "default" and statuses() == [(config["kernel"], "unchecked")]
+    with ScriptedMeasurer(Script(in_final={} if passes else {config_id(config): "half"})) as measurer:
+        api.verify(measurer)
+    assert statuses() == [(config["kernel"], "ok" if passes else "failed")]
+    assert (choose(problem, GPU).config == config) == passes
+
+
+def test_a_renamed_store_keeps_its_passes(tmp_path, problem):
+    store_winner(problem, config := config_of(kernel_of(tmp_path, MINE)), tmp_path / "first.db")
+    (tmp_path / "first.db").rename(store_path())
+    assert choose(problem, GPU).config == config
+
+
+def test_a_search_of_a_waiting_kernels_file_lets_it_serve(tmp_path, problem, script, fp4):
+    kernel = kernel_of(tmp_path, MINE)
+    store_winner(problem, toy.config("good", 32), us=2.0)  # it now takes 14 us
+    store_winner(problem, config := config_of(kernel, threads=128), tmp_path / "theirs.db", us=1.0)
+    fp4("merge", tmp_path / "theirs.db")
+    assert search(problem, kernel).winner.config == config and statuses() == [(kernel.name, "ok")]
+
+
+def test_the_export_of_a_library_call_takes_no_trial_of_a_users_kernel(tmp_path, problem, script, fp4):
+    problem = get_family("toy").problem("1000", library="yes")
+    trials = [Trial(config_of(kernel_of(tmp_path, MINE)), "timed", 6.0), Trial(toy.config("good", 256), "timed", 11.0)]
+    with Store(store_path()) as store:
+        store.add_trials(fakes.search_of(problem, "merged"), trials)
+    store_winner(problem, {"kernel": "library"}, us=5.0)
+    assert "threads=256" in fp4("export", "--family=toy", "--shape=1000", "--library").out.replace(" = ", "=").lower()
 
 
 def test_a_source_that_was_changed_in_the_store_does_not_serve():

@@ -8,12 +8,12 @@ import fakes
 import pytest
 import torch
 import toy
-from own_kernels import ADD, DUAL, EXAMPLE, INT4, config_of, kernel_of
+from own_kernels import ADD, DUAL, EXAMPLE, HALF_SCALES, INT4, config_of, kernel_of
 
 import fp4tune
 from fp4tune import extend
 from fp4tune.codegen.compile import entry_names
-from fp4tune.db.store import Store
+from fp4tune.db.store import Store, merge_files
 from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import choice, devices
@@ -59,6 +59,7 @@ FAULTS = {
     "no barrier before reuse": ((*WITH_REUSE, "__syncthreads();  // before", "//"), "it has a race"),
     "a row left out": (("threadIdx.x < ROWS", "threadIdx.x < ROWS && blockIdx.x != 7"), r"\[7, 0, 0\] is nan"),
     "alpha_device ignored": (("(alpha_device ? *alpha_device : 1)", "1"), "with alpha_device not null"),
+    "scales multiplied in a half": (HALF_SCALES, "on quantize_nvfp4's output"),
     "a write past the end": (("    float sum = 0;", "out[m] = 0; float sum = 0;"), "outside its output"),
 }
 
@@ -145,6 +146,18 @@ def test_a_winner_for_a_family_of_ones_own_serves_after_its_file_is_gone(measure
         assert again.winner.config == run.winner.config
 
 
+@pytest.mark.parametrize(("changes", "status"), [((), "ok"), (HALF_SCALES, "failed")], ids=["sound", "half scales"])
+def test_a_merged_kernel_gets_the_whole_check(measurer, tmp_path, changes, status):
+    problem, config = GEMV.problem("64x2048"), config_of(kernel_of(tmp_path, EXAMPLE.read_text(), *changes))
+    with Store(tmp_path / "theirs.db") as store:
+        store.put_winner(fakes.winner(problem, config, target=local_target()))
+    merge_files(choice.store_path(), [tmp_path / "theirs.db"])
+    assert choice.choose(problem, local_target()).source == "default"
+    api.verify(measurer)
+    with Store(choice.store_path()) as store:
+        assert [each.status for each in store.winners()] == [status]
+
+
 def test_nothing_is_stored_as_a_winner_if_every_config_is_wrong(measurer, tmp_path):
     kernel = kernel_of(tmp_path, ADD, "x[i] + y[i]", "x[i] - y[i]")
     with toy.registered() as family:
@@ -153,7 +166,7 @@ def test_nothing_is_stored_as_a_winner_if_every_config_is_wrong(measurer, tmp_pa
 
 
 def test_a_winner_serves_only_calls_like_those_that_it_was_checked_on(tmp_path):
-    """This winner is stored unchecked and negates its result, which tells who served a call."""
+    """This winner is stored as if it had passed, and negates its result, which tells who served a call."""
     problem = GEMV.problem("72x1024x2")
     store_winner(problem, config_of(kernel_of(tmp_path, EXAMPLE.read_text(), "sum * 16384", "sum * -16384")))
     call = GEMV.example(problem, torch.Generator("cuda").manual_seed(0))

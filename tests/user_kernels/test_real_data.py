@@ -8,6 +8,7 @@ import torch
 from backends import target_for
 from own_kernels import EXAMPLE, HALF_ALPHA, HALF_SCALES, config_of, kernel_of
 
+from fp4tune import extend
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.families import BUILT_IN, get_family
 from fp4tune.user_kernels import headers
@@ -36,7 +37,8 @@ def test_every_family_that_takes_users_kernels_has_them():
 def test_they_are_dense_calls_of_the_problem_with_results_that_can_be_judged(problem):
     family = get_family(problem.family)
     usual = family.bind(family.example(problem, torch.Generator()), None)
-    assert len(found := calls(problem)) == 3
+    found = calls(problem)
+    assert len(found) == 3
     for call in found.values():
         expected = family.expected(call)
         assert family.bind(call, None) == usual and expected.finite_in(usual.out_dtype)
@@ -53,6 +55,18 @@ def test_the_built_in_kernels_pass(backend, problem, kernel):
     config = next(each for each in kernel.configs(problem, TARGET) if not family.illegal(problem, TARGET, each))
     for call in calls(problem).values():
         backend.check(TARGET.arch, config, call, family.name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "problem",
+    [GEMV.problem("7168x16384"), DUAL.problem("256x4096x7168"), *(INT4.problem("4096x14336", dtype=d) for d in DTYPES)],
+    ids=str,
+)
+def test_the_dispatched_kernels_pass_at_a_models_sizes(problem):
+    for words, call in real_calls(problem, torch.Generator("cuda").manual_seed(0)):
+        result = extend.call(problem.family, *call.inputs, factors=call.factors)
+        assert get_family(problem.family).expected(call).mismatch(result) is None, words
 
 
 # CUDA's headers have host versions of all that the example uses, but for this one.

@@ -235,7 +235,7 @@ class Engine:
         stored = self._stored
         if self._disturbed and stored and (not contest or stored.status == "ok"):
             yield Notice("the stored winner stays, with its earlier time")
-            yield stored
+            yield replace(stored, held_back=False)  # it has just passed, whatever its time was
         elif self._disturbed:
             yield replace(winner, state="disturbed")
         else:

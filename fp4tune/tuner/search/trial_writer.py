@@ -27,6 +27,7 @@ class Run:
     winner: Winner | None = None
     error: Exception | None = None
     disturbed: bool = False  # something else was using the GPU
+    waiting: bool = False  # it is the check of a kernel that waits beside the stored winner
 
     @property
     def outcomes(self) -> dict[str, int]:
@@ -64,7 +65,7 @@ class TrialWriter:
         elif isinstance(event, Final):
             run.final = event
         elif isinstance(event, Winner):
-            self.store.put_winner(event)
+            (self.store.settle if run.waiting else self.store.put_winner)(event)
             run.winner = None if event.state == "failed" else event
             choice.look_again()
         else:
