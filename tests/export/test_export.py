@@ -22,14 +22,18 @@ from exports import (
     schedule_of,
     templates_of,
 )
+from own_kernels import EXAMPLE, config_of
 from typer.testing import CliRunner
 
-from fp4tune.cli import app
+from fp4tune import cli
 from fp4tune.codegen.kernel import LibraryKernel
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import ARCHITECTURES, Target
 from fp4tune.export.single_file import export, launcher_name
+from fp4tune.export.text import heading
 from fp4tune.families import get_family
+from fp4tune.families.packed import PackedFamily
+from fp4tune.user_kernels.kernel import read_kernel
 
 HOPPER = Target("NVIDIA H100 80GB HBM3", "sm_90a", 132)
 SIZES = {"m": 40, "n": 264, "k": 16384, "l": 2}
@@ -92,6 +96,18 @@ def test_an_export_holds_only_the_wgmma_instruction_that_it_uses():
 def test_an_export_without_a_gate_has_no_gating(family):
     for text in exports_of(family):
         assert not re.findall(r"(?i)\b(?:silu|gated?)\b", text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_sections_come_in_order_and_the_host_code_calls_every_function_that_it_defines(family):
+    packs = ["Packing"] * isinstance(get_family(family), PackedFamily)
+    for text in exports_of(family):
+        places = [text.index(heading(title)) for title in ("Interface", "Kernel", *packs, "Launcher", "Self-check")]
+        assert places == sorted(places)
+        host = re.sub("//.*", "", text[places[2] :])
+        defined = set(re.findall(r"(?m)^(?!extern)\w[^=(\n]* (\w+)\(", host)) - {"main"}
+        assert {"launch", "is_right"} <= defined
+        assert not [name for name in defined if len(re.findall(rf"\b{name}\b", host)) < 2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -182,13 +198,37 @@ def test_a_family_without_a_contest_has_no_submission(family):
 
 def test_the_command_names_its_output_in_the_nvcc_line_and_takes_several_shapes(tmp_path):
     def exported(arguments, name):
-        done = CliRunner().invoke(app, ["export", "--arch", "90", *arguments.split(), "-o", str(tmp_path / name)])
+        done = CliRunner().invoke(cli.app, ["export", "--arch", "90", *arguments.split(), "-o", str(tmp_path / name)])
         assert done.exit_code == 0, done.output
         return (tmp_path / name).read_text()
 
     assert "-DFP4TUNE_MAIN mlp.cu -o mlp_check\n" in exported("--family swiglu --shape 4x64x256", "mlp.cu")
     text = exported("--shape 8x64 --shape 16x32x2 --format gpumode", "submission.py")
     assert re.findall(r"^KERNELS\[(.*)\] =", text, re.M) == ["8, 64, 1", "16, 32, 2"]
+
+
+def test_the_command_overwrites_an_export_but_neither_the_shapes_nor_a_kernel_of_your_own(tmp_path, capsys):
+    (shapes := tmp_path / "shapes.txt").write_text("8x64")
+    (own := tmp_path / "gemv.cu").write_text(EXAMPLE.read_text(), encoding="utf-16")
+    line = ["export", "--arch", "90", "--shapes", str(shapes), "-o"]
+    for path, cause in ((shapes, "is the file of shapes"), (own, "is a kernel of your own")):
+        before = path.read_bytes()
+        assert cli.run([*line, str(path)]) == 2 and cause in capsys.readouterr().err
+        assert path.read_bytes() == before
+    own.write_text(
+        export(problem_of("nvfp4-gemv", m=128, k=2048, l=1), HOPPER, config_of(read_kernel(EXAMPLE)), provenance="")
+    )
+    assert cli.run([*line, str(own)]) == 0 and "M = 8," in own.read_text()
+
+
+@needs_nvcc
+@pytest.mark.parametrize("constant", ["M", "ROWS"])
+def test_an_edited_size_or_knob_stops_the_build(constant, tmp_path):
+    text = export(PROBLEM, HOPPER, CONFIG, provenance="")
+    (tmp_path / "k.cu").write_text(re.sub(rf"(?m)^constexpr int {constant} = ", r"\g<0>2 * ", text))
+    command = ["nvcc", "-std=c++17", "-arch=sm_90", "-ptx", "-fdevice-syntax-only", "k.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "to change one, export again" in done.stdout + done.stderr
 
 
 def guarded(family, shape, arch, **knobs):

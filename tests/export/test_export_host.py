@@ -4,6 +4,7 @@ import math
 import os
 import re
 import subprocess
+from dataclasses import replace
 from types import MappingProxyType
 
 import host_exports
@@ -16,7 +17,7 @@ from exports import FAMILIES, Launcher, default_of, launcher_factors, schedule_o
 
 from fp4tune.codegen import registry as families
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel
+from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel, TmaDescriptor
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
 from fp4tune.export.single_file import export
 from fp4tune.families import get_family
@@ -98,6 +99,20 @@ def test_the_self_check_passes_a_right_kernel_and_times_it(case):
     assert calls == timing.MOST_COPIES * len(launches)
     assert copies == min(timing.MOST_COPIES, math.ceil(timing.ROTATED_BYTES / cold_bytes))
     assert f"\n{5 * len(launches)}.000 us" in done.stdout
+
+
+def test_a_librarys_self_check_judges_each_token_count():
+    case = next(case for case in ONE_EACH if case.problem.family == "linear")
+    counts, n = [1, case.problem["m"]], case.problem["n"]
+    program = host_exports.program_for_counts(case, counts)
+    right, wrong = (
+        subprocess.run([program], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"} | fault)
+        for fault in ({}, {"MOCK_FAULT": "drop"})
+    )
+    assert right.returncode == 0 and right.stdout.partition("\n")[2] == "".join(
+        f"{count} tokens\nPASSED: all {count * n} outputs are within the bound\n" for count in counts
+    )
+    assert wrong.returncode == 1 and wrong.stdout.count("FAILED") == 2
 
 
 def test_the_self_check_takes_a_quarter_of_the_free_memory_on_a_gpu_that_others_use():
@@ -278,6 +293,37 @@ def test_a_sample_finds_a_hole_an_overrun_or_a_wrong_row_or_column(fault, messag
     done = self_check((outer, "sm_90a", {"kernel": "outer"}), fault=fault)
     assert re.search(message, done.stdout), done.stdout + done.stderr
     assert done.returncode == (fault != "none")
+
+
+def test_launches_with_different_tma_descriptors_each_get_their_own(outer, monkeypatch):
+    launches = tuple(Launch("outer", (1, 1, 1), 32, boxes=TmaDescriptor("x", "rows", 64, rows)) for rows in (8, 8, 16))
+    monkeypatch.setattr(OuterKernel, "schedule", lambda *_: Schedule(launches))
+    text = export(outer, target_for("sm_90a"), {"kernel": "outer"}, provenance="")
+    steps = re.findall(r"encode_boxes\(boxes, .* (\d+)\)\)|launch\(outer", text)
+    assert steps == ["8", "", "", "16", ""]
+
+
+def test_a_submission_refuses_a_tma_descriptor_and_two_variants_of_a_shape(outer, monkeypatch, tmp_path):
+    (tmp_path / "outer.gpumode.py.j2").write_text("")
+    arguments = outer, target_for("sm_90a"), {"kernel": "outer"}
+    other = replace(outer, variant=(("dtype", "float16"),))
+    with pytest.raises(ValueError, match="finds a kernel by its shape"):
+        export(*arguments, format="gpumode", provenance="", others=[(other, {"kernel": "outer"}, "")])
+    launch = Launch("outer", (1, 1, 1), 32, boxes=TmaDescriptor("x", "rows", 64, 8))
+    monkeypatch.setattr(OuterKernel, "schedule", lambda *_: Schedule((launch,)))
+    with pytest.raises(ValueError, match="takes a TMA descriptor"):
+        export(*arguments, format="gpumode", provenance="")
+
+
+@pytest.mark.parametrize("case", [case for case in ONE_EACH if case.problem.family.startswith("nvfp4")], ids=str)
+def test_the_nvfp4_self_checks_have_scales_whose_product_overflows_float16(case):
+    assert self_check(case, "dump").returncode == 0
+    folder = host_exports.program(case).parent
+    a, b = (
+        torch.from_numpy(np.fromfile(path, np.uint8)).view(torch.float8_e4m3fn).half()[: case.problem["k"] // 16]
+        for path in sorted(folder.glob("sf*"))[:2]
+    )
+    assert (a * b).isinf().any()
 
 
 def test_a_family_with_no_template_of_its_own_gets_a_launcher_and_no_self_check(outer):

@@ -38,6 +38,24 @@ def test_a_second_export_replaces_and_removes_only_what_the_first_wrote(folder):
         run(["sha256sum", "--check", "--strict", RECORD], cwd=folder)
 
 
+@pytest.mark.parametrize("project", ["one\n", "two\n"])
+def test_a_kill_at_any_step_leaves_no_mixture_that_builds_and_the_next_export_mends_it(folder, monkeypatch, project):
+    second, copies, rename = SECOND | {"CMakeLists.txt": project}, [], Path.rename
+
+    def copied(*arguments):
+        rename(*arguments)
+        copies.append(shutil.copytree(folder, folder.with_name(str(len(copies))), ignore=shutil.ignore_patterns(".*")))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copied)
+        write_folder(folder, second)
+    assert len(copies) > 4
+    for copy in copies:
+        assert contents(copy) == second or "CMakeLists.txt" not in contents(copy)
+        write_folder(copy, second)
+        assert contents(copy) == second
+
+
 def test_an_edited_file_that_is_no_longer_needed_stays(folder):
     (folder / "src/b/m1.cu").write_text("edited")
     write_folder(folder, SECOND)

@@ -1,5 +1,6 @@
 """A library on a card: its self-checks pass, they can fail, and its bits are the dispatcher's."""
 
+import os
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ from fp4tune.runtime.devices import local_target
 from fp4tune.user_kernels.kernel import read_kernel
 
 pytestmark = [pytest.mark.gpu, needs_cmake]
-JOBS = 4
+JOBS = os.cpu_count()
 LAYERS = [
     "linear 1x130x2056 weights=int4 zero_points=yes dtype=fp16 group_size=32",
     "swiglu 1x72x288 weights=mxfp4",

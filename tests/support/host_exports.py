@@ -11,7 +11,8 @@ from emulation import COMPILER, HERE
 from exports import run, schedule_of
 
 from fp4tune.codegen.render import TEMPLATES, render
-from fp4tune.export.single_file import export
+from fp4tune.export.interface import Interface
+from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import get_family
 
 MOCK = Path(__file__).parent / "mock_cuda"
@@ -87,6 +88,16 @@ def library(*cases):
     if len(cases) > 1:  # in one translation unit, their names must stay apart
         text = text.replace("inline namespace", "namespace")
     return _build(text, cases[0], "-shared", "-Wl,--no-undefined")
+
+
+def program_for_counts(case, counts):
+    """The self-check as a library has it, at several token counts, on the launcher of a single file."""
+    problem, arch, config = case
+    target = target_for(arch)
+    interface = Interface(launcher_name(problem, target), problem, target, config, schedule_of(problem, target, config))
+    check = interface.render("export/check.cu.j2", checked=counts, timed=False)
+    text = _on_host(*case) + check.replace("workspace_bytes(tokens)", "workspace_bytes()")
+    return _build(text, case, "-include", _common() / "headers.h", *_SANITIZER)
 
 
 def program(case):

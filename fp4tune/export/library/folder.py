@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 RECORD = "fp4tune.sha256"  # what the last export wrote, as sha256sum prints it
+_PROJECT = "CMakeLists.txt"
 _HEADING = "# fp4tune wrote these files. It replaces or removes one only while its contents are as listed here."
 
 
@@ -88,12 +89,17 @@ def _replace(folder: Path, files: Mapping[str, bytes], stale: list[str]) -> None
         drafts = {name: Path(scratch.name, f"new{number}") for number, name in enumerate(files)}
         for name, draft in drafts.items():
             draft.write_bytes(files[name])
-        for number, name in enumerate((*stale, *files)):
             if (folder / name).exists():
-                if name in files:
-                    shutil.copymode(folder / name, drafts[name])
+                shutil.copymode(folder / name, draft)
+        # A kill cannot be undone, and would leave old launchers beside new kernels. So until all the other files are in
+        # place, the project file is away and nothing builds.
+        if (folder / _PROJECT).exists():
+            move(folder / _PROJECT, aside := Path(scratch.name, _PROJECT))
+            drafts.setdefault(_PROJECT, aside)
+        for number, name in enumerate((*stale, *sorted(drafts, key=lambda name: name == _PROJECT))):
+            if (folder / name).exists():
                 move(folder / name, Path(scratch.name, f"old{number}"))
-            if name in files:
+            if name in drafts:
                 make_folder((folder / name).parent)
                 move(drafts[name], folder / name)
         undo.pop_all()
