@@ -1,5 +1,7 @@
 import gc
+import logging
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -52,3 +54,22 @@ def backend(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    from vllm_ranks import registered
+
+    if not find_spec("vllm"):
+        pytest.skip("needs vLLM")
+    with registered(tmp_path_factory.mktemp("vllm")):
+        yield
+
+
+@pytest.fixture
+def vllm_log():
+    """vLLM replaces the handlers of its loggers as it starts, but not their filters."""
+    logger, lines = logging.getLogger("vllm.fp4tune"), []
+    logger.addFilter(note := lambda record: lines.append(record.getMessage()))
+    yield lines
+    logger.removeFilter(note)

@@ -5,6 +5,7 @@ All the engines that the selected tests need start side by side, so run this fil
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -33,14 +34,15 @@ CASES = [
     "llama modelopt compiled unfused",
     "llama modelopt sleep",
     "llama mxfp4",
-    "llama awq",
+    "qwen3 awq compiled offload",
+    "qwen3 gptq prefetch",
     "llama gptq-act-order reload",
     "qwen3_moe nvfp4 compiled reload",
     "qwen3_moe int4 sleep",
-    "qwen3_moe modelopt",
+    "qwen3_moe modelopt offload reload",
     "qwen3_moe mxfp4",
-    "qwen3_moe gptq",
-    "qwen3_moe awq",
+    "qwen3_moe gptq compiled newer reload",
+    "qwen3_moe awq prefetch",
     "gpt_oss gpt-oss bfloat16",
 ]
 
@@ -93,8 +95,12 @@ def start_engine(start, folder, case):
     arguments = {"compilation_config": COMPILED if "compiled" in words else GRAPHS_ONLY}
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
-    first, reference = write(folder / "first", model_type, kind, dtype=dtype)
+    arguments |= {"cpu_offload_gb": 1} if "offload" in words else {}
+    arguments |= {"offload_group_size": 1} if "prefetch" in words else {}
+    layers = 2 if "prefetch" in words else 1  # which take turns in one set of buffers
+    first, reference = write(folder / "first", model_type, kind, dtype=dtype, num_hidden_layers=layers)
     job, references = {"first": str(first), "arguments": arguments}, {"started": reference}
+    job |= {"version": "0.99.0"} if "newer" in words else {}
     if "reload" in words:
         second, references["reloaded"] = write(folder / "second", model_type, kind, dtype=dtype, seed=1)
         job["second"] = str(second)
@@ -102,7 +108,7 @@ def start_engine(start, folder, case):
         references |= {"woken": reference, "woken and reloaded": reference}
     (folder / "job.json").write_text(json.dumps(job))
     process = start(folder, vllm_engine.__file__, folder)
-    return SimpleNamespace(process=process, folder=folder, references=references, dtype=dtype)
+    return SimpleNamespace(process=process, folder=folder, references=references, dtype=dtype, layers=layers)
 
 
 def start_server(start, folder):
@@ -145,8 +151,14 @@ def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     for stage, reference in engine.references.items():
         assert stage in results, f"the engine was never {stage}:\n{log_of(engine)[-3000:]}"
         require_logprobs(results[stage], reference, engine.dtype)
-    counts = {"llama": "4 dense layers and 0", "qwen3_moe": "2 dense layers and 1", "gpt_oss": "0 dense layers and 1"}
-    assert log_of(engine).count(f"fp4tune runs {counts[case.split()[0]]}") == 1
+    model_type, _, *words = case.split()
+    dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
+    assert log_of(engine).count(f"fp4tune runs {dense} dense layers and {experts}") == 1
+    passed = re.findall(r"self-test of (.*) has passed", log_of(engine))
+    assert "newer" not in words or passed == ["dense layers", "experts"]
+    weights, addresses, on_gpu = results["placement"]
+    assert weights == dense + 2 * experts and addresses == weights // engine.layers
+    assert on_gpu == (0 if "offload" in words else weights)
 
 
 @pytest.mark.parametrize("case", ["serve"])

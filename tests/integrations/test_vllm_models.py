@@ -2,11 +2,9 @@
 
 import copy
 import json
-import logging
 import pickle
 import subprocess
 import sys
-from importlib.util import find_spec
 from itertools import pairwise
 
 import pages
@@ -16,72 +14,35 @@ import vllm_ranks
 from golden import DATA
 from safetensors.torch import load_file, save_file
 from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS, edit_config, write
-from vllm_ranks import TOKENS, Rank, engine_config, hidden_states
+from vllm_ranks import CLOSE, Rank, edit_tensors, engine_config, error_of, methods, ranks_of
 
 import fp4tune
 from fp4tune.integrations.vllm.workload import workload
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-CLOSE = 0.012  # float16 gives up to 0.009, most of it through the router
-
-
-@pytest.fixture(scope="module", autouse=True)
-def vllm(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
-        vllm_ranks.import_vllm()
-        yield
-
-
-@pytest.fixture
-def log():
-    """vLLM replaces the handlers of its loggers as it starts, but not their filters."""
-    logger, lines = logging.getLogger("vllm.fp4tune"), []
-    logger.addFilter(note := lambda record: lines.append(record.getMessage()))
-    yield lines
-    logger.removeFilter(note)
-
-
-def ranks_of(folder, size=1, **arguments):
-    return [Rank(folder, index, tensor_parallel_size=size, **arguments) for index in range(size)]
-
-
-def error_of(ranks, reference):
-    """The relative error of the last hidden state, for the token where it is largest."""
-    embeddings = reference.get_input_embeddings()(TOKENS)
-    expected = reference.model(inputs_embeds=embeddings[None]).last_hidden_state[0]
-    return float(((hidden_states(ranks, embeddings) - expected).norm(dim=1) / expected.norm(dim=1)).max())
-
-
-def methods(rank):
-    found = (getattr(module, "quant_method", None) for module in rank.model.modules())
-    return [method for method in found if type(method).__name__.startswith("Fp4tune")]
+pytestmark = pytest.mark.usefixtures("vllm")
+ROTATED_DOWN = {
+    "config_groups": {"R4": {"type": "hadamard", "apply": [{"targets": ["re:.*down_proj$"], "location": "input"}]}}
+}
 
 
 def launched(ranks):
     from fp4tune.integrations.vllm.experts import launch_of
 
     def launches(method):
-        if hasattr(method, "dense"):
-            return method.dense.launches(None)
+        if hasattr(method, "handle"):
+            return method.handle.dense.launches(None)
         return [launch_of(method.description.up, method.arrangement, None)]
 
     return {each.problem(1, "float16") for rank in ranks for method in methods(rank) for each in launches(method)}
 
 
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize("size", [1, 4])  # with four ranks, each head of keys and values is on two
 @pytest.mark.parametrize("kind", DENSE_KINDS)
-def test_a_dense_model_is_the_dequantized_one_and_launches_what_tune_lists(tmp_path, log, kind, size):
+def test_a_dense_model_is_the_dequantized_one_and_launches_what_tune_lists(tmp_path, vllm_log, kind, size):
     folder, reference = write(tmp_path, "llama", kind, dtype="float16")
     ranks = ranks_of(folder, size)
     assert error_of(ranks, reference) < CLOSE
-    assert log == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 0."] * size
+    assert vllm_log == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 0."] * size
     assert launched(ranks) == {use.problem for use in workload(folder, [1], size)}
 
 
@@ -123,10 +84,10 @@ def test_deepseeks_latent_attention_loads_and_launches_what_tune_lists(tmp_path,
 
 
 @pytest.mark.parametrize("name", ["tiny_ct_nvfp4a16", "tiny_ct_w4a16", "tiny_modelopt_nvfp4"])
-def test_the_golden_checkpoints_agree_with_load_model(name, caplog):
+def test_the_golden_checkpoints_agree_with_load_model(name):
     ranks = ranks_of(DATA / name, dtype="float16")
     assert error_of(ranks, fp4tune.load_model(DATA / name, device="cpu", dtype=torch.float32)) < CLOSE
-    assert len(methods(ranks[0])) >= 4 and "unknown key" not in caplog.text
+    assert len(methods(ranks[0])) >= 4
 
 
 @pytest.mark.parametrize(("model_type", "format"), [("llama", "int4"), ("qwen3_moe", "nvfp4"), ("qwen3_moe", "mxfp4")])
@@ -187,43 +148,7 @@ def test_the_silu_can_be_left_to_vllm(tmp_path):
 def test_the_packed_weights_lie_side_by_side(tmp_path):
     (rank,) = ranks_of(write(tmp_path, "qwen3_moe", "int4")[0])
     spans = sorted((each.data_ptr(), each.nbytes) for each in rank.model.parameters() if each.dtype == torch.uint8)
-    assert len(spans) == 5 and all(0 <= after - start - size < 512 for (start, size), (after, _) in pairwise(spans))
-
-
-@pytest.mark.parametrize(
-    ("model_type", "kind"),
-    [
-        *[("llama", kind) for kind in ("modelopt", "int4-act-order", "gptq-act-order")],
-        *[("qwen3_moe", kind) for kind in ("int4", "nvfp4", "awq")],
-        ("gpt_oss", "gpt-oss"),
-    ],
-)
-def test_reloading_restores_everything_at_the_same_addresses(tmp_path, model_type, kind):
-    first, _ = write(tmp_path / "first", model_type, kind, dtype="float16")
-    second, reference = write(tmp_path / "second", model_type, kind, dtype="float16", seed=1)
-    is_dense = model_type == "llama"
-    ranks = ranks_of(first, 1 if is_dense else 2, enable_expert_parallel=not is_dense)
-    for rank in ranks:
-        addresses = {name: parameter.data_ptr() for name, parameter in rank.model.named_parameters()}
-        for parameter in rank.model.parameters():  # as the second level of sleep mode does
-            parameter.data.zero_()
-        rank.reload(second)
-        assert {name: parameter.data_ptr() for name, parameter in rank.model.named_parameters()} == addresses
-    assert error_of(ranks, reference) < CLOSE
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_dummy_weights_load(tmp_path, kind):
-    model_type = "gpt_oss" if kind == "gpt-oss" else "qwen3_moe" if kind in EXPERT_KINDS else "llama"
-    rank = Rank(write(tmp_path, model_type, kind)[0], load_format="dummy")
-    assert methods(rank) and rank.forward(torch.ones(2, 256)).isfinite().all()
-
-
-def test_real_weights_can_follow_dummy_ones(tmp_path):
-    folder, reference = write(tmp_path, "qwen3_moe", "gptq", dtype="float16")
-    (rank,) = ranks_of(folder, load_format="dummy")
-    rank.reload(folder)
-    assert error_of([rank], reference) < CLOSE
+    assert len(spans) == 4 and all(0 <= after - start - size < 512 for (start, size), (after, _) in pairwise(spans))
 
 
 def test_a_layer_compiles_once_for_any_number_of_tokens(tmp_path):
@@ -264,7 +189,7 @@ def test_settings_may_be_in_a_file_of_their_own(tmp_path):
     assert error_of(ranks_of(folder), reference) < CLOSE
 
 
-def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, log):
+def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, vllm_log):
     folder, reference = write(tmp_path, "llama", "int4", dtype="float16")
     name, config = "model.layers.0.mlp.down_proj", KINDS["int4"].config
 
@@ -276,7 +201,9 @@ def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, log):
     edit_tensors(folder, expand)
     edit_config(folder, quantization_config=config | {"ignore": [*config["ignore"], name]})
     assert error_of(ranks_of(folder), reference) < CLOSE
-    assert log == ["fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."]
+    assert vllm_log == [
+        "fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."
+    ]
 
 
 def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, monkeypatch):
@@ -298,11 +225,15 @@ def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, mo
         ("llama", "int4", {"quant_method": "fp8", "activation_scheme": "dynamic"}, "this one is fp8"),
         ("llama", "gptq", {"rotation": "hadamard"}, "rotates activations"),
         ("llama", "gptq", {"checkpoint_format": "marlin"}, "packed for marlin"),
+        ("llama", "gptq", {"is_marlin_format": True}, "packed for marlin"),
+        ("llama", "modelopt", {"scale_layout": "swizzled"}, "scale_layout swizzled"),
+        ("llama", "modelopt", {"nibble_order": "high_first"}, "nibble_order high_first"),
         ("llama", "gptq", {"desc_act": True, "dynamic": {".*down_proj": {"bits": 8}}}, "down_proj is left to it"),
         ("llama", "gptq", {"dynamic": {".*[.]k_proj": {"group_size": 32}}}, "quantized in different ways"),
         ("llama", "gptq-act-order", {"desc_act": False}, "g_idx reorders the columns"),
         ("qwen3_moe", "gptq-act-order", {}, "does not take experts with act-order"),
         ("qwen3_moe", "int4-act-order", {}, "does not take experts with act-order"),
+        ("qwen3_moe", "int4", {"transform_config": ROTATED_DOWN}, "experts.0.down_proj rotates activations"),
     ],
 )
 def test_what_cannot_be_served_exactly_is_refused(tmp_path, model_type, kind, settings, cause):
@@ -312,28 +243,56 @@ def test_what_cannot_be_served_exactly_is_refused(tmp_path, model_type, kind, se
         Rank(folder)
 
 
-@pytest.mark.parametrize(
-    ("kind", "part", "cause"), [("int4", "weight_scale", "NaN"), ("modelopt", "weight_scale_2", "is missing")]
-)
-def test_an_expert_that_the_checkpoint_lacks_is_noticed(tmp_path, kind, part, cause):
-    folder, _ = write(tmp_path, "qwen3_moe", kind)
-    edit_tensors(folder, lambda tensors: tensors.pop(f"model.layers.0.mlp.experts.2.up_proj.{part}"))
-    with pytest.raises(ValueError, match=rf"layers.0.mlp.experts.*{cause}"):
+def test_an_unknown_setting_is_refused_unless_the_user_accepts_it(tmp_path):
+    folder, reference = write(tmp_path, "llama", "gptq", dtype="float16")
+    edit_config(folder, quantization_config=KINDS["gptq"].config | {"smoothing": 2})
+    with pytest.raises(ValueError, match=r"smoothing.*fp4tune_ignore_settings"):
         Rank(folder)
+    assert error_of(ranks_of(folder, additional_config={"fp4tune_ignore_settings": ["smoothing"]}), reference) < CLOSE
 
 
-def test_direct_reloading_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    with pytest.raises(ValueError, match="VLLM_RELOAD_MODE=layerwise"):
-        Rank(write(tmp_path, "llama", "int4")[0])
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fp4tune_swigl": False}, "has fp4tune_swigl, but fp4tune knows only fp4tune_swiglu and"),
+        ({"fp4tune_swiglu": "false"}, "must be true or false"),
+        ({"fp4tune_ignore_settings": True}, "must be a list of names"),
+    ],
+)
+def test_a_mistyped_option_is_refused(tmp_path, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        Rank(write(tmp_path, "llama", "int4")[0], additional_config=options | {"of_another_plug_in": 1})
 
 
-def test_another_version_is_refused_only_with_the_flag(tmp_path, monkeypatch):
-    folder, _ = write(tmp_path, "llama", "gptq")
-    monkeypatch.setattr("vllm.__version__", "0.36.1")
-    assert type(engine_config(folder, quantization=None).quant_config).__name__ == "AutoGPTQConfig"
-    with pytest.raises(ValueError, match=r"works with vLLM 0.35, and this is vLLM 0.36.1"):
-        engine_config(folder)
+def test_swizzled_scales_are_refused_though_nothing_says_so(tmp_path):
+    def as_trained(tensors):
+        for name in scales:
+            rows, columns = (torch.randn(size, generator=generator) for size in tensors[name].shape)
+            tensors[name] = torch.outer(rows.exp2(), columns.exp2()).to(torch.float8_e4m3fn)
+
+    def swizzle(tensors):
+        tensors.update({name: fp4tune.swizzle_scales(tensors[name]).view(tensors[name].shape) for name in scales})
+
+    folder, generator = write(tmp_path, "qwen3_moe", "modelopt")[0], torch.Generator().manual_seed(0)
+    scales = [name for name in load_file(folder / "model.safetensors") if name.endswith("weight_scale")]
+    edit_tensors(folder, as_trained)
+    rank = Rank(folder, tensor_parallel_size=2)
+    edit_tensors(folder, swizzle)
+    for load in (rank.reload, lambda folder: Rank(folder, tensor_parallel_size=2)):
+        with pytest.raises(ValueError, match="look swizzled"):
+            load(folder)
+    edit_config(folder, quantization_config=KINDS["modelopt"].config | {"scale_layout": "linear"})
+    assert methods(Rank(folder))
+
+
+def test_old_shards_beside_a_single_file_are_refused(tmp_path):
+    folder, _ = write(tmp_path, "llama", "int4")
+    save_file(
+        tensors := load_file(folder / "model.safetensors"), folder / (shard := "model-00001-of-00001.safetensors")
+    )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
+    with pytest.raises(ValueError, match="remove whichever is out of date"):
+        Rank(folder)
 
 
 @pytest.mark.parametrize(("model", "format"), [("tiny", "nvfp4"), ("tiny-moe", "int4")])

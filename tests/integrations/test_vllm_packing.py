@@ -8,6 +8,7 @@ import tomllib
 import weakref
 from dataclasses import replace
 from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 
 import pages
 import pytest
@@ -21,7 +22,7 @@ from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.launches import Launch
 from fp4tune.integrations.vllm import compiling, slabs
 from fp4tune.integrations.vllm.act_order import share_of
-from fp4tune.integrations.vllm.dense import Dense, dense_product, pack_dense
+from fp4tune.integrations.vllm.dense import Handle, pack_dense
 from fp4tune.integrations.vllm.experts import Arrangement, experts_product, local_ids, pack_experts
 from fp4tune.integrations.vllm.schemes import Columns, Scheme
 from fp4tune.integrations.vllm.workload import workload
@@ -85,7 +86,7 @@ def matrix_of(layer, k):
 
 def product(layer, x, bias=None):
     with torch.inference_mode():
-        return dense_product(x, layer.data, layer.order, bias, str(layer.dense))
+        return Handle(layer.dense, x.device).product(x, layer.data, layer.order, bias)
 
 
 def assert_close(result, expected):
@@ -100,9 +101,7 @@ def test_the_ranks_have_exactly_their_columns_of_a_fused_layer(kind, size):
     whole = torch.cat([matrix_of(layer, K // size) for layer, _ in layers], 1)
     torch.testing.assert_close(whole, layers[0][1], rtol=2e-7 if "nvfp4" in SCHEMES[kind].format else 0, atol=0)
     launches = {"modelopt": 3, "gptq-act-order": 3}.get(kind, 1)  # their parts differ in global scale, or in order
-    assert all(
-        len(layer.dense.runs) == launches and Dense.parse(str(layer.dense)) == layer.dense for layer, _ in layers
-    )
+    assert all(len(layer.dense.runs) == launches for layer, _ in layers)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("int4", "bfloat16"), ("gptq", "float16")])
@@ -148,11 +147,38 @@ def test_gate_and_up_are_activated_if_their_columns_agree(kind, fused, device):
     assert_close(product(layer, x.to(device)), activate("silu", gate, up) if fused else both)
 
 
-def test_the_operator_is_traced_with_a_symbolic_token_count():
-    layer, _ = packed("modelopt")
-    torch.library.opcheck(
-        dense_product, (random(3, K).half(), layer.data, None, None, str(layer.dense)), test_utils="test_faketensor"
+def graph_of(layer, x):
+    """As vLLM's compile cache keeps it: with no guards. It takes the tensors that it needs from a running layer."""
+
+    def product(x, running):
+        return running.handle.product(x, running.data, running.order, None)
+
+    def running(layer):
+        return SimpleNamespace(handle=Handle(layer.dense, "cpu"), data=layer.data, order=layer.order)
+
+    def unguarded(guards):
+        return [False] * len(guards)
+
+    torch._dynamo.reset()
+    graph = torch.compile(
+        product, backend="aot_eager", fullgraph=True, dynamic=True, options={"guard_filter_fn": unguarded}
     )
+    graph(x, running(layer))
+    return lambda x, other: graph(x, running(other))
+
+
+def test_a_cached_graph_follows_the_layout_of_the_running_weights():
+    """Scales in bfloat16 and in float16 take the same bytes."""
+    (first, _), (second, values), x = packed("int4"), packed("gptq", seed=5), random(2, K).half()
+    assert first.data.shape == second.data.shape and first.dense != second.dense
+    assert_close(graph_of(first, random(3, K).half())(x, second), x.float() @ values.T)
+
+
+@pytest.mark.parametrize(("kind", "swiglu"), [("int4", True), ("int4-act-order", False)])
+def test_a_cached_graph_of_another_form_never_runs(kind, swiglu):
+    graph = graph_of(packed("int4", sizes=(16, 16))[0], random(2, K).half())
+    with pytest.raises(ValueError, match="compile cache"):
+        graph(random(2, K).half(), packed(kind, sizes=(16, 16), swiglu=swiglu)[0])
 
 
 def test_act_order_among_ranks_costs_little_padding_and_few_widths():
@@ -186,7 +212,7 @@ def test_reloaded_weights_keep_the_layout_if_it_can_hold_them():
         ("gptq-act-order", "g_idx", -1, "does not divide the columns"),
     ],
 )
-def test_a_tensor_that_was_never_loaded_is_refused(kind, name, value, cause):
+def test_values_that_no_checkpoint_may_hold_are_refused(kind, name, value, cause):
     with pytest.raises(ValueError, match=f"layer.*{cause}"):
         packed(kind, change=lambda tensors: tensors[name][1].fill_(value))
 
@@ -312,7 +338,7 @@ def test_a_slab_leaves_out_the_weights_that_would_make_torch_round_it_up(monkeyp
 def test_the_entry_point_never_stops_a_vllm_that_it_does_not_fit(monkeypatch, caplog):
     points = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     register = EntryPoint("fp4tune", points["vllm.general_plugins"]["fp4tune"], "").load()
-    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.quantization", None)
     monkeypatch.delitem(sys.modules, "fp4tune.integrations.vllm.plugin", raising=False)
     monkeypatch.delattr("fp4tune.integrations.vllm.plugin", raising=False)
     with caplog.at_level(logging.WARNING):

@@ -36,6 +36,15 @@ def generate(llm):
     return [*run(prompts()), *(sequence for prompt in prompts() for sequence in run([prompt]))]
 
 
+def placement(model):
+    """Of the packed weights: how many there are, how many addresses they have, and how many are in the GPU's memory."""
+    import torch
+
+    packed = [each.data_ptr() for each in model.parameters() if each.dtype == torch.uint8]
+    segments = [range(each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot()]
+    return len(packed), len(set(packed)), sum(any(address in each for each in segments) for address in packed)
+
+
 def main(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine sees the patch below
     import torch
@@ -44,6 +53,7 @@ def main(folder):
     from fp4tune.runtime import serving
 
     job, results = json.loads((folder / "job.json").read_text()), {}
+    vllm.__version__ = job.get("version", vllm.__version__)
     llm = vllm.LLM(job["first"], skip_tokenizer_init=True, enable_prefix_caching=False, **ARGUMENTS | job["arguments"])
 
     def too_late(problem, *_):
@@ -55,6 +65,7 @@ def main(folder):
         (folder / "results.json").write_text(json.dumps(results))
 
     serving.load_plan = too_late
+    (results["placement"],) = llm.apply_model(placement)
     note("started")
     if "second" in job:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": job["second"]})

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file, save_file
 
 # By default vLLM reports its usage, and connects a socket to a public address to learn its own.
 OFFLINE = {
@@ -19,13 +20,18 @@ OFFLINE = {
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = torch.arange(3, 19)
+CLOSE = 0.012  # float16 gives up to 0.009, most of it through the router
 
 
-def import_vllm():
-    os.environ.update(OFFLINE | ({"VLLM_TARGET_DEVICE": "cpu"} if DEVICE == "cpu" else {}))
-    from fp4tune.integrations.vllm import register
+@contextmanager
+def registered(cache):
+    """vLLM, offline and with the plug-in."""
+    settings = OFFLINE | {"VLLM_CACHE_ROOT": str(cache)} | ({"VLLM_TARGET_DEVICE": "cpu"} if DEVICE == "cpu" else {})
+    with mock.patch.dict(os.environ, settings):
+        from fp4tune.integrations.vllm import register
 
-    register()
+        register()
+        yield
 
 
 def engine_config(folder, **arguments):
@@ -76,7 +82,6 @@ class Rank:
 
     def reload(self, folder):
         """As a worker's `reload_weights` does."""
-        from safetensors.torch import load_file
         from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
         with self.active():
@@ -124,3 +129,25 @@ def hidden_states(ranks, embeddings):
             return result
         terms = [own[len(sums)] for own in shares]
         sums.append(sum(term.float() for term in terms).to(terms[0].dtype))
+
+
+def ranks_of(folder, size=1, **arguments):
+    return [Rank(folder, index, tensor_parallel_size=size, **arguments) for index in range(size)]
+
+
+def error_of(ranks, reference):
+    """The relative error of the last hidden state, for the token where it is largest."""
+    embeddings = reference.get_input_embeddings()(TOKENS)
+    expected = reference.model(inputs_embeds=embeddings[None]).last_hidden_state[0]
+    return float(((hidden_states(ranks, embeddings) - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def methods(rank):
+    found = (getattr(module, "quant_method", None) for module in rank.model.modules())
+    return [method for method in found if type(method).__name__.startswith("Fp4tune")]
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")

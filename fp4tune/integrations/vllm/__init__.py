@@ -1,6 +1,6 @@
 """The plug-in behind `vllm serve MODEL --quantization fp4tune`.
 
-Only plugin.py, configs.py and methods.py import vLLM. The rest works on plain tensors.
+Only plugin.py, releases.py, configs.py, methods.py and self_test.py import vLLM. The rest works on plain tensors.
 """
 
 import logging

@@ -7,10 +7,13 @@ which layers are quantized, FP8 layers, embeddings and the scales of the KV cach
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+import vllm
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -26,14 +29,18 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import WeightsMapper
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.locating import INDEX, SINGLE, read_index
 from fp4tune.checkpoints.plan import audit_config
-from fp4tune.integrations.vllm.methods import Declined, Fp4tuneLinearMethod, Fp4tuneMoEMethod
+from fp4tune.checkpoints.settings import ROTATES
+from fp4tune.integrations.vllm import releases
+from fp4tune.integrations.vllm.methods import Declined, Fp4tuneLinearMethod, Fp4tuneMoEMethod, ModelState
+from fp4tune.integrations.vllm.options import read_options
 from fp4tune.integrations.vllm.schemes import Scheme
-from fp4tune.integrations.vllm.slabs import Slabs
 
 _logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 _DENSE, _EXPERTS, _NOT_4_BIT = "dense", "experts", "not 4-bit"
 _ACT_ORDERS = ("group", "dynamic", True)  # of compressed-tensors. Its other values leave the columns in order.
+_GPTQ_PACKING = ("checkpoint_format", "format", "is_marlin_format")
 _NVFP4 = ("NVFP4", "W4A16_NVFP4")
 
 
@@ -52,9 +59,9 @@ def config_for(given: Mapping[str, Any]) -> Any:
     config["quant_method"] = method
     # vLLM adds the numbers of heads. It also applies transforms, so the layers that have any are left to it.
     own = {key: value for key, value in config.items() if not key.startswith(("total_num_", "transform_config"))}
-    audit_config(Checkpoint.of({}, own, name="the model"))
+    own = copy.deepcopy(own)  # from_config writes to its argument
     made = kind.from_config(config)
-    made.tally, made.reported, made.slabs = {}, 0, Slabs()
+    made.settings, made.tally, made.reported, made.state, made.tested = own, {}, 0, ModelState(), set()
     return made
 
 
@@ -69,9 +76,11 @@ def _method_of(config: Mapping[str, Any]) -> str:
 class _TakesLayers:
     """Comes before vLLM's config among a class's bases."""
 
+    settings: dict[str, Any]  # the checkpoint's, to be audited
     tally: dict[str, str]  # for each layer, _DENSE or _EXPERTS, or else why it stays with vLLM
     reported: int
-    slabs: Slabs
+    state: ModelState
+    tested: set[tuple[Scheme, bool]]  # by the self-test, and whether as dense layers
     packed_modules_mapping: dict[str, list[str]]
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
@@ -86,20 +95,62 @@ class _TakesLayers:
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | RoutedExperts):
             return self.leave_to_vllm(layer, prefix, None)
+        if not self.tally:
+            self._audit(get_current_vllm_config())
         scheme, is_dense = None, isinstance(layer, LinearBase)
         try:
             if (scheme := self.scheme_of(layer, prefix)) is None:
                 raise Declined(_NOT_4_BIT)
             kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
-            method = kind(scheme, layer, prefix, self.report, self.slabs)
+            method = kind(scheme, layer, prefix, self)
         except Declined as reason:
             self.tally[prefix] = str(reason) if scheme is None else f"fp4tune does not take {reason}"
             return self.leave_to_vllm(layer, prefix, scheme)
         self.tally[prefix] = _DENSE if is_dense else _EXPERTS
+        if not releases.is_tested() and (scheme, is_dense) not in self.tested:
+            self._self_test(scheme, is_dense)
         return method
 
-    def report(self) -> None:
-        """Log how many layers went each way. This is called when loading begins, by which time all have been made."""
+    def _audit(self, config: Any) -> None:
+        """This waits for the first layer, because `from_config` cannot see --additional-config."""
+        ignored = read_options(config.additional_config).ignore_settings
+        try:
+            audit_config(checkpoint := Checkpoint.of({}, self.settings, name="the model", ignore_settings=ignored))
+        except ValueError as error:
+            flag = "--additional-config with the key fp4tune_ignore_settings and the value "
+            raise ValueError(str(error).replace("ignore_settings=", flag)) from None
+        stated = {key: str(checkpoint.quantization.get(key)).lower() for key in ("scale_layout", "nibble_order")}
+        if odd := next((f"{key} {text}" for key, text in stated.items() if text in ("swizzled", "high_first")), None):
+            raise ValueError(f"vLLM cannot load a checkpoint with the {odd}: read and save it with fp4tune.load_model")
+        if self.settings["quant_method"] == "modelopt" and stated["scale_layout"] != "linear":
+            self.state.scales = {}
+        folder = Path(config.model_config.model)
+        if (folder / SINGLE).is_file() and (index := read_index(folder)) and SINGLE not in index.values():
+            raise ValueError(
+                f"{folder} has both {SINGLE}, which transformers reads, and {INDEX}, which vLLM follows: "
+                "remove whichever is out of date"
+            )
+
+    def _self_test(self, scheme: Scheme, is_dense: bool) -> None:
+        try:
+            from fp4tune.integrations.vllm.self_test import self_test
+        except ImportError as error:
+            raise releases.refusal(str(error)) from error
+        kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
+        tiny: Any = copy.copy(self)
+        tiny.state, tiny.begin_loading, tiny.online_quantization_config = ModelState(), lambda: None, None
+        tiny.get_quant_method = lambda layer, prefix: kind(scheme, layer, prefix, tiny)
+        if refusal := self_test(tiny, scheme, is_dense):
+            self.state.reload_refusal = refusal
+            _logger.warning("fp4tune will refuse to reload weights %s.", refusal)
+        self.tested.add((scheme, is_dense))
+        layers = "dense layers" if is_dense else "experts"
+        _logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
+
+    def begin_loading(self) -> None:
+        """Log how many layers went each way, now that all have been made."""
+        while self.state.hooks:
+            self.state.hooks.pop().remove()
         if self.reported == len(self.tally):
             return
         self.reported, counts = len(self.tally), Counter(self.tally.values())
@@ -111,7 +162,7 @@ class _TakesLayers:
         )
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        self.report()
+        self.begin_loading()
         return WeightsMapper(weights_transforms=[_without_act_order]) | super().get_checkpoint_weight_mapper()  # type: ignore[misc]
 
     @classmethod
@@ -121,6 +172,12 @@ class _TakesLayers:
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
+
+
+def _first_expert(layer: Any, prefix: str) -> list[str]:
+    """The checkpoint's names of that expert's matrices."""
+    names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+    return [f"{prefix}.0.{name}" for name in names if name]
 
 
 def _without_act_order(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -151,15 +208,23 @@ class CompressedTensors(_TakesLayers, CompressedTensorsConfig):
             raise ValueError(f"{prefix} has act-order groups, which only the dense 4-bit layers of a model may have")
         return super().leave_to_vllm(layer, prefix, scheme)
 
+    def _require_no_transforms(self, experts: Any, prefix: str) -> None:
+        """vLLM applies run-time transforms only to dense layers, and ignores those of experts."""
+        linear = nn.Linear(1, 1, device="meta")  # which is what the checkpoint's targets take an expert's matrix for
+        for name in _first_expert(experts, prefix):
+            if any(get_linear_transform_schemes(linear, name, self.transform_config, {})):
+                raise ValueError(f"the transform_config of {name} {ROTATES} for experts")
+
     def _found(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, RoutedExperts):
             return self.get_scheme_dict(layer, prefix)
         self._add_fused_moe_to_target_scheme_map()
-        names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
-        first, *others = (self.get_scheme_dict(layer, f"{prefix}.0.{name}") for name in names)
+        first, *others = (self.get_scheme_dict(layer, name) for name in _first_expert(layer, prefix))
         return first if all(other == first for other in others) else None  # vLLM refuses a mixture
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if isinstance(layer, RoutedExperts):
+            self._require_no_transforms(layer, prefix)
         found = self._found(layer, prefix)
         if not found or not (weights := found["weights"]) or weights.num_bits != 4:
             return None
@@ -204,8 +269,7 @@ class Gptq(_TakesLayers, AutoGPTQConfig):
         listed, (parent, _, leaf) = self.modules_in_block_to_quantize, prefix.rpartition(".")
         if isinstance(layer, RoutedExperts):
             is_listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, listed)
-            names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
-            parts = [f"{prefix}.0.{name}" for name in names if name]
+            parts = _first_expert(layer, prefix)
         else:
             is_listed = gptq_utils.is_layer_gptq_quantized(prefix, listed, self.packed_modules_mapping)
             parts = [f"{parent}.{name}" for name in self.packed_modules_mapping.get(leaf, ())]
@@ -225,7 +289,7 @@ class Gptq(_TakesLayers, AutoGPTQConfig):
         settings = self._settings(layer, prefix)
         if settings is None or settings["bits"] != 4:
             return None
-        packing = tuple((key, settings[key]) for key in ("checkpoint_format", "format") if settings.get(key))
+        packing = tuple((key, settings[key]) for key in _GPTQ_PACKING if settings.get(key))
         return Scheme("gptq", "int4", settings["group_size"], bool(settings.get("sym")), self.act_order, packing)
 
     def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:

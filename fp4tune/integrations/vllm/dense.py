@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -38,26 +39,19 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Dense:
-    """What a packed layer's tensors do not tell. As text, it passes through the operator."""
+    """What a packed layer's tensors do not tell."""
 
     runs: tuple[Run, ...]
     swiglu: bool  # whether the two runs are gate and up, and the result is silu(gate) * up
     most_tokens: int  # that kernels were compiled for. More are taken in several launches.
 
-    def __str__(self) -> str:
-        runs = (f"{run.layout}:{run.gathers:d}" for run in self.runs)
-        return ",".join([f"{self.swiglu:d}", str(self.most_tokens), *runs])
-
-    @staticmethod
-    @cache
-    def parse(text: str) -> "Dense":
-        swiglu, most_tokens, *runs = text.split(",")
-        parsed = tuple(Run(Layout.parse(run[:-2]), run[-1] == "1") for run in runs)
-        return Dense(parsed, swiglu == "1", int(most_tokens))
-
     @cached_property
     def n(self) -> int:
         return sum(run.layout.n for run in self.runs) // (1 + self.swiglu)
+
+    @cached_property
+    def gathers(self) -> bool:
+        return any(run.gathers for run in self.runs)
 
     @cached_property
     def steps(self) -> list[_Step]:
@@ -91,11 +85,13 @@ def pack_dense(
     dtype: torch.dtype,
     swiglu: bool = False,
     before: Dense | None = None,
+    wide: bool = False,
 ) -> PackedDense:
     """Pack what vLLM has loaded: parts of `sizes` rows, each with its own global scale and its own row of g_idx.
 
     `swiglu` asks for gate and up in one launch, which is granted if their columns are in the same order. Weights that
-    are reloaded get the description that they had `before`, or a ValueError.
+    are reloaded get the description that they had `before`, or a ValueError. `wide` asks for the kernels that take
+    any range of scales.
     """
     storage, parts = scheme.storage, [part for part, size in enumerate(sizes) if size]
     edges = [0, *accumulate(sizes[part] for part in parts)]
@@ -125,7 +121,7 @@ def pack_dense(
     states = schemes.in_one_format(states, before.runs[0].layout if before else None)
     weights = [QuantizedWeight.from_state_dict(state) for state in states]
     layouts = [weight._layout for weight in weights]
-    if any(layout.scale_range == "wide" for layout in layouts):
+    if wide or any(layout.scale_range == "wide" for layout in layouts):
         layouts = [replace(layout, scale_range="wide") for layout in layouts]
     runs = tuple(Run(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
     if before:
@@ -142,12 +138,38 @@ def pack_dense(
     return PackedDense(dense, data, torch.cat(gathered).to(data.device, torch.int32) if gathered else None)
 
 
-def _product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, text: str) -> Tensor:
-    dense, x = Dense.parse(text), x.contiguous()
+_described: WeakValueDictionary[int, "Handle"] = WeakValueDictionary()  # by the address of the tag
+
+
+class Handle:
+    """Takes a layer's description to the operator at run time, so that no compiled graph holds one.
+
+    vLLM keeps graphs on disk, and runs them with no check on whichever weights give the same key. A graph gets `tag` as
+    an input, from the running layer, and the tag's address finds the description. Nothing reads its byte. The address
+    of the weights would not do, because offloading moves them, and gives several layers one buffer.
+    """
+
+    def __init__(self, dense: Dense, device: torch.device) -> None:
+        self.dense, self.n, self.tag = dense, dense.n, torch.empty(1, dtype=torch.uint8, device=device)
+        _described[self.tag.data_ptr()] = self
+
+    def product(self, x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
+        y: Tensor = _dense_product(x, data, order, bias, self.tag, self.n)
+        return y
+
+
+def _product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, tag: Tensor, n: int) -> Tensor:
+    dense, x = _described[tag.data_ptr()].dense, x.contiguous()
+    # A graph does depend on these two. The width tells whether it applies the SiLU itself.
+    if n != dense.n or (order is not None) != dense.gathers:
+        raise ValueError(
+            "vLLM's compile cache has given this model a graph that was made for other weights: "
+            "delete torch_compile_cache in VLLM_CACHE_ROOT, or set VLLM_DISABLE_COMPILE_CACHE=1"
+        )
     steps, most = dense.steps, dense.most_tokens
     if len(steps) == 1 and order is None and x.numel() <= most * x.shape[-1]:
         return dispatch("linear", (x, data, bias), None, (), steps[0].layout, True)
-    result = _empty_result(x, data, order, bias, text)
+    result = _empty_result(x, data, order, bias, tag, n)
     tokens, outs = x.view(-1, x.shape[-1]), result.view(-1, dense.n)
     for some, out in zip(tokens.split(most), outs.split(most), strict=True):
         for step in steps[:1] if dense.swiglu else steps:
@@ -160,14 +182,14 @@ def _product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None,
     return result
 
 
-def _empty_result(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, text: str) -> Tensor:
-    return x.new_empty(*x.shape[:-1], Dense.parse(text).n)
+def _empty_result(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, tag: Tensor, n: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], n)
 
 
 # vLLM traces a model once, with a symbolic token count, and drops the guards. So everything that depends on that count
 # happens inside an operator that the compiler cannot see into.
 _library = torch.library.Library("fp4tune_vllm", "DEF")
-_library.define("dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, str description) -> Tensor")
+_library.define("dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, Tensor tag, int n) -> Tensor")
 _library.impl("dense", _product, "CompositeExplicitAutograd")
 torch.library.register_fake("fp4tune_vllm::dense", _empty_result, lib=_library)
-dense_product = torch.ops.fp4tune_vllm.dense.default
+_dense_product = torch.ops.fp4tune_vllm.dense.default

@@ -47,11 +47,12 @@ def pack_experts(
     *,
     dtype: torch.dtype,
     before: Description | None = None,
+    wide: bool = False,
 ) -> tuple[Description, dict[str, Tensor]]:
-    """The layer's description, and its packed stacks and biases, under the names of `fp4tune.moe`'s arguments.
+    """The layer's description, and its packed tensors: `w13` and `w2`, and their biases if there are any.
 
     Each matrix keeps its own global scale. Weights that are reloaded get the description that they had `before`, or a
-    ValueError.
+    ValueError. `wide` asks for the kernels that take any range of scales.
     """
     # One kernel decodes all three stacks, so if down's groups must be made smaller, the others' are too.
     unit = schemes.unit_of(scheme.group_size, arrangement.width)
@@ -65,15 +66,16 @@ def pack_experts(
     alike = schemes.in_one_format(list(states.values()), before.up if before else None)
     stacks = {role: QuantizedWeight.from_state_dict(state) for role, state in zip(states, alike, strict=True)}
     scale_range = shared_variant({role: stack._layout for role, stack in stacks.items()})["scale_range"]
+    scale_range = "wide" if wide else scale_range
     layouts = {role: replace(stack._layout, scale_range=scale_range) for role, stack in stacks.items()}
     description = Description(layouts.get("gate"), layouts["up"], layouts["down"], arrangement.activation)
     if before:
         schemes.require_same_kernels(name, [before.up, before.down], [description.up, description.down], dtype)
-    packed = {role: stack._data for role, stack in stacks.items()}
+    packed = {"w13": torch.stack([stacks[role]._data for role in arrangement.roles]), "w2": stacks["down"]._data}
     if "w13_bias" in tensors:
-        packed |= {f"{role}_bias": tensors["w13_bias"][:, rows].clone() for role, rows in arrangement.roles.items()}
-        packed["down_bias"] = tensors["w2_bias"]
-    return before or description, {role: tensor.contiguous() for role, tensor in packed.items()}
+        packed["w13_bias"] = torch.stack([tensors["w13_bias"][:, rows] for rows in arrangement.roles.values()])
+        packed["w2_bias"] = tensors["w2_bias"].clone()
+    return before or description, packed
 
 
 def _read_stack(
@@ -100,6 +102,10 @@ def local_ids(expert_map: Tensor) -> Tensor:
     return torch.cat([expert_map, expert_map.new_full((1,), -1)]).int()
 
 
+def _gate_and_up(w13: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if w13 is None else (w13[0] if len(w13) == 2 else None, w13[-1])
+
+
 def experts_product(
     x: Tensor,
     ids: Tensor,
@@ -112,8 +118,8 @@ def experts_product(
     """The rank's share of the result for `x` of `[tokens, hidden]`. An expert on another rank contributes nothing."""
     if (table := packed.get("local_ids")) is not None:
         ids = table[ids]
-    stacks = (packed["up"], packed.get("gate"), packed["down"])
-    biases = (packed.get("gate_bias"), packed.get("up_bias"), packed.get("down_bias"))
+    gate, up = _gate_and_up(packed["w13"])
+    stacks, biases = (up, gate, packed["w2"]), (*_gate_and_up(packed.get("w13_bias")), packed.get("w2_bias"))
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     if len(x) <= most_tokens:
         return dispatch("moe", (x, *stacks, ids, weights, *biases), None, (limit,), description)

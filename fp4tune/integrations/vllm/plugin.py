@@ -2,19 +2,11 @@
 
 from typing import Any
 
-import vllm
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 
+from fp4tune.integrations.vllm import releases
+
 NAME = "fp4tune"
-SUPPORTED = "0.35"  # vLLM changes the interfaces of its layers and loaders with nearly every minor release
-
-
-def _require_supported_version() -> None:
-    if not vllm.__version__.startswith(f"{SUPPORTED}."):
-        raise ValueError(
-            f"--quantization {NAME} works with vLLM {SUPPORTED}, and this is vLLM {vllm.__version__}: "
-            f"install 'vllm=={SUPPORTED}.*', or leave the flag out"
-        )
 
 
 @register_quantization_config(NAME)
@@ -26,7 +18,7 @@ class Fp4tuneConfig(QuantizationConfig):
         """vLLM asks this about every quantized model."""
         if user_quant != NAME:
             return None
-        _require_supported_version()
+        releases.require_recent()
         model_type = getattr(more.get("hf_config"), "model_type", None)
         if hf_quant_cfg.get("quant_method") == "mxfp4" and model_type != "gpt_oss":
             raise ValueError(f"--quantization {NAME} takes the quant_method mxfp4 for gpt_oss, not for {model_type}")
@@ -35,12 +27,14 @@ class Fp4tuneConfig(QuantizationConfig):
     @staticmethod
     def get_config_filenames() -> list[str]:
         """For checkpoints whose config.json has no quantization_config."""
-        _require_supported_version()
+        releases.require_recent()
         return ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        _require_supported_version()
-        from fp4tune.integrations.vllm.configs import config_for
-
+        releases.require_recent()
+        try:
+            from fp4tune.integrations.vllm.configs import config_for
+        except ImportError as error:
+            raise releases.refusal(str(error)) from error
         return config_for(config)

@@ -155,7 +155,7 @@ def read(scheme: Scheme, name: str, tensors: Mapping[str, Tensor], columns: Colu
         if not part.columns and unit != -1:
             starts = torch.arange(columns.first, columns.first + columns.size, unit, device=own[part.name].device)
             own[part.name] = own[part.name].index_select(part.column_axis, starts // scheme.group_size)
-    state = _through_reader(replace(scheme, group_size=unit, act_order=False), name, own)
+    state = through_reader(replace(scheme, group_size=unit, act_order=False), name, own)
     if scheme.format == "int4":  # the reader calls a row of 128 a group of 128, but the stacks of a layer must agree
         state["group_size"] = torch.tensor(unit, device="cpu")
     return state
@@ -166,10 +166,10 @@ def read_act_order(scheme: Scheme, name: str, tensors: Mapping[str, Tensor], col
     codes, own = scheme.storage.codes, {part.name: tensors[part.name] for part in scheme.parts}
     before, after = columns.first // 8, (columns.whole - columns.first - columns.size) // 8
     own[codes.name] = pad(own[codes.name], (0, 0, before, after) if codes.row_axis else (before, after))
-    return _through_reader(scheme, name, own | {scheme.storage.g_idx: g_idx})
+    return through_reader(scheme, name, own | {scheme.storage.g_idx: g_idx})
 
 
-def _through_reader(scheme: Scheme, name: str, tensors: dict[str, Tensor]) -> State:
+def through_reader(scheme: Scheme, name: str, tensors: dict[str, Tensor]) -> State:
     device = tensors[scheme.storage.codes.name].device
     if scheme.method == "mxfp4":
         tensors = {"blocks": tensors["weight"].unflatten(1, (-1, 16)), "scales": tensors["weight_scale"]}
@@ -188,7 +188,7 @@ def global_scales(scheme: Scheme, name: str, stored: Tensor) -> Tensor:
     values = stored.detach().cpu()
     factors = 1 / values if scheme.method == "compressed-tensors" else values
     if not bool(((factors > 0) & factors.isfinite()).all()):
-        raise ValueError(f"a {scheme.storage.global_scale} of {name} is missing, or is not a positive, finite number")
+        raise ValueError(f"a {scheme.storage.global_scale} of {name} is not a positive, finite number")
     return factors
 
 

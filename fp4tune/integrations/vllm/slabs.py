@@ -56,4 +56,5 @@ def _move_together(weights: list[nn.Parameter]) -> None:
     slab = torch.empty(size, dtype=torch.uint8, device=weights[0].device).untyped_storage()
     for start, weight in zip(starts, weights, strict=True):
         # With a slice of the storage, and not of a tensor, torch.compile sees no offset and no aliasing.
-        weight.data = weight.new_empty(0).set_(slab[start : start + weight.nbytes]).copy_(weight.data)
+        moved = weight.new_empty(0).set_(slab[start : start + weight.nbytes])
+        weight.data = moved.view(weight.shape).copy_(weight.data)

@@ -30,10 +30,16 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh
 
 
 def workload(
-    source: Location, tokens: Sequence[int], tp: int = 1, dtype: str | None = None, *, expert_parallel: bool = False
+    source: Location,
+    tokens: Sequence[int],
+    tp: int = 1,
+    dtype: str | None = None,
+    *,
+    expert_parallel: bool = False,
+    ignore_settings: Sequence[str] | None = None,
 ) -> list[Use]:
     """The distinct problems of `tp` ranks, by token count."""
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, ignore_settings=ignore_settings)
     dtype = dtype or activation_dtype(checkpoint, None, on_gpu=True)
     return uses_of(_launches(checkpoint, tp, expert_parallel), tokens, dtype)
 
