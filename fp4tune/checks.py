@@ -14,7 +14,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def require_dtype(name: str, tensor: Tensor, *allowed: str) -> None:
+def require_count(family: str, kind: str, given: Sequence[object], names: Sequence[str]) -> None:
+    if len(given) != len(names):
+        raise TypeError(f"the {kind} of {family} are ({', '.join(names)}), but the call has {len(given)}")
+
+
+def require_dtype(name: str, tensor: Tensor | None, *allowed: str) -> None:
+    if tensor is None:
+        raise TypeError(f"{name} must be a tensor, not None")
     if dtype_name(tensor.dtype) not in allowed:
         raise TypeError(f"{name} must be {' or '.join(allowed)}, not {dtype_name(tensor.dtype)}")
 

@@ -45,6 +45,7 @@ def call(
     """
     import torch
 
+    from fp4tune.runtime import operators as operators  # importing it registers them
     from fp4tune.runtime.dispatch import dispatch
     from fp4tune.runtime.traced import traced
 
@@ -52,7 +53,7 @@ def call(
         return traced(family, inputs, out, factors, layout)
     if not inputs or not all(isinstance(t, torch.Tensor) for t in inputs[:2]):
         raise TypeError(f"the first two inputs of {get_family(family).name}, or its only one, must be tensors")
-    return dispatch(family, inputs, out, tuple(factors), layout)
+    return dispatch(family, inputs, out, tuple(map(float, factors)), layout)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,14 @@ QUARTER = K_TILE // 4  # columns
 CODE_BYTES = STRIP * K_TILE // 2  # of one k-tile of a strip
 EXPERT_ALIGNMENT = 128  # bytes: a cache line
 FEW_TOKENS = 64  # up to here, no kernel rounds a scaled weight
+# Exported programs hold packed bytes beside their description. Raise this whenever the same description would mean
+# other bytes, and convert the older ones where the operators receive them.
+PACKING_VERSION = 1
+# Descriptions without a version are of version 1. The oldest have a space between n and k, and no scale_range.
+_TEXT = re.compile(
+    r"(?:(?P<experts>[1-9]\d*)x)?(?P<n>[1-9]\d*)[x ](?P<k>[1-9]\d*) "
+    r"(?P<variant>\S+ (?:row|[1-9]\d*) (?:yes|no) \w+(?: narrow| wide)?)(?: v\d+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -105,8 +113,8 @@ class Layout:
         }
 
     def __str__(self) -> str:
-        """The form that passes through a torch operator."""
-        return " ".join(["x".join(map(str, self.shape)), *self.variant.values()])
+        """The description that passes through a torch operator, and that an exported program keeps."""
+        return " ".join(["x".join(map(str, self.shape)), *self.variant.values(), f"v{PACKING_VERSION}"])
 
     @staticmethod
     def of(
@@ -127,9 +135,16 @@ class Layout:
     @staticmethod
     @cache
     def parse(text: str) -> "Layout":
-        shape, *variant = text.split()
-        *experts, n, k = map(int, shape.split("x"))
-        return Layout.of(n, k, *variant, experts=experts[0] if experts else 0)
+        if (version := re.search(r" v(\d+)$", text)) and int(version[1]) != PACKING_VERSION:
+            raise ValueError(
+                f"these weights are packed in version {version[1]}, and this fp4tune reads version {PACKING_VERSION}: "
+                "upgrade fp4tune, or export the program again"
+            )
+        if not (match := _TEXT.fullmatch(text)):
+            raise ValueError(f"{text!r} does not describe a packed weight")
+        return Layout.of(
+            int(match["n"]), int(match["k"]), *match["variant"].split(), experts=int(match["experts"] or 0)
+        )
 
 
 @cache

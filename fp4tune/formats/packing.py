@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fp4tune.checks import require_contiguous, require_dtype
 from fp4tune.formats import get_format
 from fp4tune.formats.format import State
 from fp4tune.formats.layout import CODE_BYTES, K_TILE, STRIP, Layout
@@ -14,6 +15,22 @@ from fp4tune.integers import ceil_div
 # [strip, row, k-tile, quarter, slot, pair, half] to [slot, strip, k-tile, row, lane, word, half].
 _ORDERS = {"mma": (4, 0, 2, 1, 5, 3, 6), "block": (4, 0, 2, 1, 3, 5, 6)}
 _CHUNK_ELEMENTS = 1 << 23  # handled at a time, which bounds the memory that packing takes
+
+
+def require_fit(name: str, data: Tensor, layout: Layout) -> None:
+    """Refuse packed bytes that cannot be those of a layout. This reads none of them, so it never waits for a GPU."""
+    format = get_format(layout.format)
+    format.require_whole_blocks(layout.k)
+    if (
+        layout.group_size not in format.group_sizes
+        or layout.scale_dtype not in format.scale_dtypes
+        or (layout.zero_points and not format.has_zero_points)
+    ):
+        raise ValueError(f"{name} is described as {layout}, but {format.label} has no such variant")
+    require_dtype(name, data, "uint8")
+    if data.numel() != layout.nbytes:
+        raise ValueError(f"{name} has {data.numel()} bytes, but is described as {layout}, which takes {layout.nbytes}")
+    require_contiguous(name, data)
 
 
 def pack(state: State, data: Tensor, layout: Layout, first: int = 0) -> bool:

@@ -16,8 +16,9 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
+from fp4tune.checks import require_count
 from fp4tune.codegen.family import Family
-from fp4tune.codegen.operands import Arguments, Binding, Operand
+from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.families import get_family
 from fp4tune.runtime import serving
 from fp4tune.runtime.aliasing import Footprint
@@ -67,7 +68,8 @@ def dispatch(
             return dispatch(family, inputs, out, factors, layout, in_operator)
     operands = inputs + (out,)  # noqa: RUF005 (unpacking is slower)
     # A layout tells the size of the weights. Without one, the second input's size does.
-    key = (family, layout, inputs[0].numel(), layout or inputs[len(inputs) > 1].numel(), *map(type, operands))
+    weights = inputs[len(inputs) > 1].numel() if layout is None else layout
+    key = (family, weights, inputs[0].numel(), len(factors), *map(type, operands))
     for present, fits, call in _guarded.get(key, ()):  # noqa: B007
         if fits(*(tensors := present(operands))):
             break
@@ -118,6 +120,8 @@ def _checked_addresses(call: _Call, *addresses: int) -> tuple[int, ...] | None:
     pointers = [0 if footprint is None else next(given) for footprint in footprints]
     misaligned = False
     for operand, footprint, pointer in zip(call.operands, footprints, pointers, strict=True):
+        if footprint and footprint.span and not pointer:
+            raise ValueError(f"{_name(operand)} has no memory: its storage has been freed")
         if out and footprint and out.aliases(addresses[-1], footprint, pointer):
             raise ValueError(f"out shares memory with {_name(operand)}, which is read while out is written")
         if pointer % operand.alignment and call.launch:
@@ -138,7 +142,7 @@ def _look_up(quick_key: tuple[Any, ...], family: str, arguments: Arguments, out:
     calls, guarded = _calls, _guarded  # if choices change meanwhile, the results go to the old tables
     operands: tuple[Any, ...] = (*arguments.inputs, out)
     described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in operands)
-    key = (family, arguments.layout, *described)
+    key = (family, arguments.layout, len(arguments.factors), *described)
     if key not in calls:
         calls[key] = _prepare(get_family(family), arguments, out)
     indices = [index for index, t in enumerate(operands) if t is not None]
@@ -174,7 +178,9 @@ def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
     call = _Call(_do_nothing, binding.integers, allocator(binding, device), requires_grad)
     if binding.problem is None:
         return call
-    call.operands = family.signature(binding.problem).inputs
+    signature = family.signature(binding.problem)
+    _require_signature(family.name, signature, arguments)
+    call.operands = signature.inputs
     _require_one_device(dict(zip((*map(_name, call.operands), "out"), tensors, strict=True)))
     call.footprints = tuple(None if t is None else Footprint.of(t) for t in tensors)
     if out is not None and Footprint.of(out).aliases_itself():
@@ -186,6 +192,15 @@ def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
     else:
         call.plan = partial(_run_reference, family, arguments.layout)
     return call
+
+
+def _require_signature(family: str, signature: Signature, arguments: Arguments) -> None:
+    """What no family's `bind` may let through: a launch would follow a null pointer, or misplace its parameters."""
+    require_count(family, "inputs", arguments.inputs, [_name(operand) for operand in signature.inputs])
+    require_count(family, "factors", arguments.factors, signature.factors)
+    for operand, tensor in zip(signature.inputs, arguments.inputs, strict=True):
+        if tensor is None and not operand.optional:
+            raise TypeError(f"{_name(operand)} must be a tensor, not None")
 
 
 def _runs_kernels(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fp4tune.checks import require_shape
 from fp4tune.formats import packing
 from fp4tune.formats.layout import Layout
 
@@ -10,14 +11,20 @@ from fp4tune.formats.layout import Layout
 _CPU_CHUNK, _GPU_CHUNK = 1 << 21, 1 << 24
 
 
-def empty_result(x: Tensor, layout_text: str, backward: bool) -> Tensor:
+def empty_result(x: Tensor, data: Tensor, layout_text: str, backward: bool) -> Tensor:
+    """Check the operands, and allocate their product."""
     layout = Layout.parse(layout_text)
-    return x.new_empty(*x.shape[:-1], layout.k if backward else layout.n)
+    if layout.experts:
+        raise ValueError(f"weight is a stack of {layout.experts} experts, not an [n, k] matrix")
+    packing.require_fit("weight", data, layout)
+    inner, outer = (layout.n, layout.k) if backward else (layout.k, layout.n)
+    require_shape("x", x, (*x.shape[:-1], inner), "to match the weight")
+    return x.new_empty(*x.shape[:-1], outer)
 
 
 def product(x: Tensor, data: Tensor, layout_text: str, backward: bool) -> Tensor:
     """`x @ weight.T`, or `x @ weight` for the backward pass, with the weight's columns in their stored order."""
-    layout, result = Layout.parse(layout_text), empty_result(x, layout_text, backward).zero_()
+    layout, result = Layout.parse(layout_text), empty_result(x, data, layout_text, backward).zero_()
     step = max(8, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // layout.k)
     with torch.autocast(x.device.type, enabled=False):
         for first in range(0, layout.n, step):

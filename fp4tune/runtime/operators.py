@@ -79,7 +79,7 @@ def _float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Te
 def _fake_float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
     from fp4tune.runtime import float32
 
-    return float32.empty_result(x, layout, backward)
+    return float32.empty_result(x, data, layout, backward)
 
 
 def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family: str) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_PYTHON = torch.DispatchKey.Python
+
 
 def traced(
     family: str,
@@ -23,7 +25,10 @@ def traced(
 
 
 def is_recorded(tensors: Sequence[Tensor]) -> bool:
-    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch."""
+    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch.
+
+    A view with a pending negation counts too, since only an operator's call carries it out.
+    """
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return True
-    return any(isinstance(t, Tensor) and torch._C._dispatch_keys(t).has(torch.DispatchKey.Python) for t in tensors)
+    return any(isinstance(t, Tensor) and (t.is_neg() or torch._C._dispatch_keys(t).has(_PYTHON)) for t in tensors)

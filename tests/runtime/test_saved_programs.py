@@ -1,13 +1,16 @@
 """torch.export, AOTInductor and the other tracers see fp4tune's calls, and a saved program runs in a new process."""
 
+import json
 import subprocess
 import sys
+from unittest import mock
 
 import fakes
 import pytest
 import torch
 from blocks import block
 from calls import Call
+from golden import DATA
 from tensors import normal
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.cpp_extension import CUDA_HOME
@@ -34,6 +37,50 @@ def test_a_saved_program_keeps_its_launches_and_gradients(device, tmp_path):
     found, wanted = program.module()(x), model(x)
     assert torch.equal(found, wanted)
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, wanted)))
+
+
+def stored(name):
+    """A program that an earlier release saved, with every format, and the result that it gave there."""
+    extra = {"result": ""}
+    return torch.export.load(DATA / f"{name}.pt2", extra_files=extra), torch.tensor(json.loads(extra["result"]))
+
+
+def run(program):
+    return program.module()(*program.example_inputs[0])
+
+
+def packed_calls(program):
+    return [node for node in program.graph.nodes if str(node.target).startswith("fp4tune.")]
+
+
+@pytest.mark.parametrize("name", ["program_v1", "lowered_v1", "program_float32_v1"])
+def test_programs_of_earlier_releases_give_the_same_results(name):
+    program, wanted = stored(name)
+    torch.testing.assert_close(run(program), wanted, rtol=1e-5, atol=1e-5)  # float32 sums vary with the processor
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_program_holds_the_version_of_its_bytes_and_refuses_another(dtype):
+    program = torch.export.export(block().to(dtype), (normal(4, 64).to(dtype),))
+    for node in packed_calls(program):
+        assert node.args[-1].endswith(" v1")
+    node.update_arg(len(node.args) - 1, node.args[-1].replace(" v1", " v2"))
+    with pytest.raises(ValueError, match="packed in version 2"):
+        run(program)
+
+
+@pytest.mark.parametrize("name", ["program_v1", "lowered_v1"])
+def test_a_program_refuses_bytes_that_its_descriptions_do_not_fit(name):
+    program, _ = stored(name)
+    module, inputs = program.module(), program.example_inputs[0]
+    packed = [key for key, data in program.constants.items() if data.dtype == torch.uint8]
+    module(*inputs)
+    for key in packed:
+        path, _, attribute = key.rpartition(".")
+        shortened = mock.patch.object(module.get_submodule(path), attribute, program.constants[key][:-4])
+        with shortened, pytest.raises(ValueError, match="bytes, but is described as"):
+            module(*inputs)
+    assert len(packed) >= 9
 
 
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")

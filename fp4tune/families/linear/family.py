@@ -9,7 +9,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
+from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families.linear.balanced import LinearBalanced
@@ -32,7 +32,8 @@ class DenseFamily(PackedFamily):
     """What `linear` and `swiglu` share, which is all but how they combine their products."""
 
     dimensions = MappingProxyType({"m": None, "n": None, "k": None})
-    matrices: tuple[str, ...]
+    matrices: tuple[str, ...]  # the inputs after x
+    vectors: tuple[str, ...] = ()  # the inputs after those
 
     def __init__(self) -> None:
         kinds = (LinearMma, LinearRing, LinearWgmma, LinearEven, LinearGemm, LinearBalanced)
@@ -57,12 +58,17 @@ class DenseFamily(PackedFamily):
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         import torch
 
+        from fp4tune.formats.packing import require_fit
+
+        require_count(self.name, "inputs", arguments.inputs, ("x", *self.matrices, *self.vectors))
         x, layout = arguments.inputs[0], Layout.parse(str(arguments.layout))
         if layout.experts:
             raise ValueError(
                 f"{self.matrices[0]} is a stack of {layout.experts} experts, and {self.name} takes [n, k] weights: "
                 "see fp4tune.moe"
             )
+        for name, data in zip(self.matrices, arguments.inputs[1:], strict=False):
+            require_fit(name, data, layout)
         require_dtype("x", x, *DTYPE.values)
         if not x.dim() or x.shape[-1] != layout.k:
             raise ValueError(f"x must have shape [..., k] with k = {layout.k}, as the weight has, not {list(x.shape)}")
@@ -104,6 +110,7 @@ class Linear(DenseFamily):
     name = "linear"
     summary = "out = x weight^T + bias, for 16-bit x and a packed 4-bit weight"
     matrices = ("weight",)
+    vectors = ("bias",)
 
     def signature(self, problem: Problem) -> Signature:
         plain = super().signature(problem)

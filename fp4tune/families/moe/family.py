@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
+from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
     from fp4tune.accuracy import Expected
 
+STACKS = ("up", "gate", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
 
 
@@ -116,17 +117,19 @@ class Moe(PackedFamily):
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         import torch
 
-        x, _, _, _, ids, weights, *biases = arguments.inputs
+        require_count(self.name, "inputs", arguments.inputs, ("x", *STACKS, "topk_ids", "topk_weights", *BIASES))
+        x, up, gate, down, ids, weights, *biases = arguments.inputs
         layer = Description.parse(str(arguments.layout))
         variant, (experts, n, k) = layer.checked_variant(), layer.up.shape
-        if not str(arguments.layout).startswith(IN_FLOAT32):
-            require_dtype("x", x, *DTYPE.values)
-        elif not x.is_cpu:
+        _check_stacks(layer, (up, gate, down))
+        in_float32 = str(arguments.layout).startswith(IN_FLOAT32)
+        require_dtype("x", x, *DTYPE.values, *["float32"] * in_float32)
+        if in_float32 and not x.is_cpu:
             raise TypeError(
                 f"a float32 input works only on the CPU, but it is on {x.device}: "
                 "convert the model with .to(device, torch.bfloat16)"
             )
-        check_operands(layer, x, ids, weights, biases)
+        _check_operands(layer, x, ids, weights, biases)
         shape = tuple(x.shape)
         strides = output_strides(out, shape, torch.empty(shape, device="meta").stride(), dtype_name(x.dtype))
         tokens, top = math.prod(shape[:-1]), ids.shape[-1]
@@ -169,7 +172,17 @@ def _expert_bytes(problem: Problem) -> int:
     return (1 + is_gated(problem)) * up.expert_bytes + down.expert_bytes
 
 
-def check_operands(
+def _check_stacks(layer: Description, stacks: Sequence[Tensor]) -> None:
+    from fp4tune.formats.packing import require_fit
+
+    for name, data, layout in zip(STACKS, stacks, (layer.up, layer.gate, layer.down), strict=True):
+        if layout:
+            require_fit(name, data, layout)
+        elif data is not None:
+            raise ValueError(f"{name} is given, but the experts are described as having none")
+
+
+def _check_operands(
     layer: Description, x: Tensor, ids: Tensor, weights: Tensor, biases: Sequence[Tensor | None]
 ) -> None:
     """Check everything of a call but its stacks and the dtype of x."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from fp4tune.checks import output_strides
+from fp4tune.checks import output_strides, require_count
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
@@ -53,6 +53,7 @@ class Nvfp4DualGemm(Family):
         import torch
 
         inputs = arguments.inputs
+        require_count(self.name, "inputs", inputs, ("a", "b1", "b2", "sfa", "sfb1", "sfb2", "alpha1", "alpha2"))
         a, b1, b2 = (nvfp4.check(name, inputs[i], inputs[3 + i]) for i, name in enumerate(("a", "b1", "b2")))
         b1.require_like(a, "k", "l")
         b2.require_like(b1, "rows", "k", "l")
