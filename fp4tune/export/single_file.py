@@ -12,7 +12,7 @@ from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 from fp4tune.export.build_guard import build_guard
 from fp4tune.export.interface import Interface, schedule_of
-from fp4tune.export.submission import Choice, submission
+from fp4tune.export.submission import Request, submission
 from fp4tune.export.user_kernel import user_code
 from fp4tune.families import get_family
 from fp4tune.user_kernels.kernel import user_kernel
@@ -28,7 +28,7 @@ def export(
     format: str = "cu",
     provenance: str,
     filename: str | None = None,
-    others: Sequence[Choice] = (),
+    others: Sequence[Request] = (),
     name: str | None = None,
 ) -> str:
     """The text of the file.

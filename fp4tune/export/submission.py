@@ -15,7 +15,7 @@ from fp4tune.export.text import rendered
 from fp4tune.families import get_family
 from fp4tune.user_kernels.kernel import user_kernel
 
-Choice = tuple[Problem, Config, str]  # with a sentence on where the config came from
+Request = tuple[Problem, Config, str]  # with a sentence on where the config came from
 
 
 class _Entry(NamedTuple):
@@ -28,13 +28,13 @@ class _Entry(NamedTuple):
     schedule: Schedule
 
 
-def submission(choices: Sequence[Choice], target: Target) -> str:
-    family = get_family(choices[0][0].family)
+def submission(requests: Sequence[Request], target: Target) -> str:
+    family = get_family(requests[0][0].family)
     template = f"{family.export_folder}/{family.name}.gpumode.py.j2"
     if not (TEMPLATES / template).is_file():
         raise ValueError(f"{family.name} has no gpumode format: export it as cu")
     by_shape: dict[object, Problem] = {}
-    for problem, config, _ in choices:
+    for problem, config, _ in requests:
         if problem.family != family.name:
             raise ValueError(f"one file cannot hold both {family.name} and {problem.family}")
         if (first := by_shape.setdefault(problem.dims, problem)) != problem:
@@ -42,13 +42,13 @@ def submission(choices: Sequence[Choice], target: Target) -> str:
         if own := user_kernel(config):
             cure = "export it as cu, or name a store without it"  # the harness passes operands that are not dense
             raise ValueError(f"the winner is your own {own.file}, which a submission cannot hold: {cure}")
-    entries = [_entry(choice, target) for choice in choices]
+    entries = [_entry(request, target) for request in requests]
     if any(launch.boxes for entry in entries for launch in entry.schedule.launches):
         raise ValueError("the kernel takes a TMA descriptor, which a submission cannot pass: export it as cu")
 
     def is_same_on(other: Target) -> bool:
-        legal = not any(family.illegal(problem, other, config) for problem, config, _ in choices)
-        return legal and [_entry(choice, other) for choice in choices] == entries
+        legal = not any(family.illegal(problem, other, config) for problem, config, _ in requests)
+        return legal and [_entry(request, other) for request in requests] == entries
 
     architectures = [
         each for each in dict.fromkeys((*ARCHITECTURES, target.arch)) if is_same_on(replace(target, arch=each))
@@ -56,7 +56,7 @@ def submission(choices: Sequence[Choice], target: Target) -> str:
     return rendered(template, family=family, target=target, kernels=entries, architectures=architectures)
 
 
-def _entry(choice: Choice, target: Target) -> _Entry:
-    problem, config, provenance = choice
+def _entry(request: Request, target: Target) -> _Entry:
+    problem, config, provenance = request
     signature, source = get_family(problem.family).signature(problem), render(problem, target, config)
     return _Entry(problem, provenance, signature, source, schedule_of(problem, target, config))
