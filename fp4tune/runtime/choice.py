@@ -4,10 +4,11 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
@@ -22,6 +23,7 @@ T = TypeVar("T")
 StorePath = str | os.PathLike[str] | None
 REACH = 8  # the winner of a shape that is more than this many times off in any dimension is no neighbour
 _NEIGHBOURS = 16
+_STAND_INS = 4
 _PATIENCE = 2.0  # seconds that a first call waits for a writer
 
 _log = logging.getLogger("fp4tune")
@@ -88,7 +90,7 @@ def choose(problem: Problem, target: Target) -> Choice:
 def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
     """The configs that the dispatcher tries until one runs, each of them once.
 
-    The default is always among them: no fault in the store or the shipped winners raises.
+    No fault in the store or the shipped winners raises.
     """
     seen: list[Config] = []
     for choice in choices(_forgiving_store, problem, target):
@@ -102,7 +104,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
 def choices(
     store: Reader | _ForgivingStore, problem: Problem, target: Target, *, recorded: bool = False
 ) -> Iterator[Choice]:
-    """The legal configs that could serve, in order of preference. The default is last."""
+    """The legal configs that could serve, in order of preference. The default is last, unless it failed a check."""
     family, key = get_family(problem.family), Key(problem, target)
     failed: list[Config] = []
 
@@ -130,7 +132,19 @@ def choices(
     for winner in store.neighbours(key, _NEIGHBOURS, REACH):
         if serves(winner) and suits(problem, target, winner.config, default):
             yield Choice(winner.config, "nearest", winner)
-    yield Choice(default, "default")
+    if default not in failed:
+        yield Choice(default, "default")
+        return
+    for config in islice(_stand_ins(problem, target, failed), _STAND_INS):
+        yield Choice(config, "default")
+    raise Fp4tuneError(f"the default config of {problem} failed its check on this GPU, and no other can serve")
+
+
+def _stand_ins(problem: Problem, target: Target, failed: list[Config]) -> Iterator[Config]:
+    """The templates' configs that may take the place of a default that failed, by their estimates if they have any."""
+    family = get_family(problem.family)
+    configs = [*(config for _, config in family.ranked(problem, target)), *family.space(problem, target)]
+    return (each for each in configs if each not in failed and isinstance(family.kernel(each), TemplateKernel))
 
 
 def suits(problem: Problem, target: Target, config: Config, default: Config) -> bool:

@@ -121,7 +121,7 @@ def _first_that_works(
         except Exception as error:
             if not _give_up(problem, target, candidate, error):
                 raise
-    raise AssertionError("the default config is always a candidate, and is never given up")
+    raise AssertionError("the candidates end in an error or in the default config, which is never given up")
 
 
 def _give_up(problem: Problem, target: Target, chosen: Choice, error: Exception) -> bool:

@@ -107,6 +107,16 @@ def test_a_config_that_failed_here_does_not_return_as_a_neighbours():
     assert chosen(1000)[0] == "default"
 
 
+def test_a_default_that_failed_here_does_not_serve(monkeypatch):
+    _, default = chosen(1000)
+    put(1000, default, state="failed")
+    source, config = chosen(1000)
+    assert source == "default" and config != default and chosen(1001)[1] == default
+    monkeypatch.setattr(toy.Toy, "space", lambda *_: [default])
+    with pytest.raises(fp4tune.Fp4tuneError, match="failed its check"):
+        chosen(1000)
+
+
 def test_a_stale_winner_serves_and_an_illegal_one_does_not():
     assert put(1000, FAST, source_hash="old").status == "stale" and chosen(1000) == ("tuned", FAST)
     assert "changed since" in fp4tune.explain("toy", [1000]).reason
