@@ -3,7 +3,7 @@
 import copy
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 import torch
 from torch import Tensor
 
-from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, cpu_by_default
+from fp4tune.checkpoints.checkpoint import FLOATS, cpu_by_default
 from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedExpanded, ParsedLayer
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
@@ -84,18 +84,14 @@ class _Stored(Generic[P]):
         vars(other).update(attributes)
         return other
 
-    def _over(self, expert: int, source: Checkpoint, **attributes: Any) -> Self:
-        old = self._stored
-        stored = LayerTensors(old.checkpoint, old.name, old.keys, old.experts, expert, source)
-        return self._changed(_stored=stored, _parsed=self._parse(stored), **attributes)
-
-    def expert(self, index: int) -> Self:
-        """One matrix of a stack."""
-        return self._over(range(self.experts or 0)[index], self._stored.source, experts=None)
-
     def matrices(self) -> list[Self]:
         """Each expert of a stack, or else the layer itself."""
-        return [self.expert(index) for index in range(self.experts)] if self.experts else [self]
+        old = self._stored
+        each = (
+            LayerTensors(old.checkpoint, old.name, old.keys, old.experts, expert, old.source)
+            for expert in range(self.experts or 0)
+        )
+        return [self._changed(_stored=stored, _parsed=self._parse(stored), experts=None) for stored in each] or [self]
 
     def rows(self, rows: slice) -> Self:
         """Some rows of each matrix, such as the gate's half of a fused gate and up."""
@@ -103,16 +99,6 @@ class _Stored(Generic[P]):
         if not chosen or chosen.step < 0:
             raise ValueError(f"{rows} must choose at least one row of {self.name}, in rising order")
         return self._changed(_rows=slice(chosen.start, chosen.stop, chosen.step))
-
-    def bound(self, tensors: Mapping[str, Tensor]) -> Self:
-        """The same layer, over tensors that another loader has read. They have their full names."""
-        source = Checkpoint.of({key: tensors[key] for key in self._stored.keys.values() if key in tensors})
-        for key in self._stored.keys.values():
-            if key not in source.headers and key not in self.keys:
-                source.headers[key] = self._stored.source.headers[key]
-            elif source.headers.get(key) != self._stored.source.headers[key]:
-                self.refuse(f"{key} was not loaded with the type and shape that its header gives")
-        return self._over(self._stored.expert, source)
 
     @cpu_by_default()
     def bias(self) -> Tensor | None:
@@ -212,10 +198,8 @@ class Layer(_Stored[ParsedLayer]):
         return self._summary.global_scale
 
     @cpu_by_default()
-    def load(self, device: Device = "cpu", *, expert: int | None = None) -> QuantizedWeight:
-        """The packed weight or stack, or one `expert` of a stack."""
-        if expert is not None:
-            return self.expert(expert).load(device)
+    def load(self, device: Device = "cpu") -> QuantizedWeight:
+        """The packed weight or stack."""
         return load_stack(self.matrices(), device) if self.experts else self._pack(self.state(device))
 
     @cpu_by_default()

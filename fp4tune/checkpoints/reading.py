@@ -5,22 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.layer import Device, Layer
+from fp4tune.checkpoints.layer import Device
 from fp4tune.checkpoints.locating import Location
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.checkpoints.stacks import ExpertWeights, load_experts
 from fp4tune.formats.weight import QuantizedWeight
-
-
-def find_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
-    """The 4-bit layers, for a caller that has no use for the other quantized ones. A warning says if there are any."""
-    plan = plan_checkpoint(checkpoint)
-    if first := next(iter(plan.expanded.values()), None):
-        logging.getLogger("fp4tune").warning(
-            f"fp4tune: {checkpoint.name} has quantized layers that are left out, {len(plan.expanded)} in all. The "
-            f"first is {first.name}: {first.reason}. load_model expands such layers to 16 bits."
-        )
-    return plan.layers
 
 
 def read_weights(
@@ -33,7 +22,13 @@ def read_weights(
     does an unknown setting that is not false or empty, unless `ignore_settings` names it.
     """
     checkpoint = Checkpoint(path, config, ignore_settings=ignore_settings)
-    return {name: layer.load() for name, layer in find_layers(checkpoint).items()}
+    plan = plan_checkpoint(checkpoint)
+    if first := next(iter(plan.expanded.values()), None):
+        logging.getLogger("fp4tune").warning(
+            f"fp4tune: {checkpoint.name} has quantized layers that are left out, {len(plan.expanded)} in all. The "
+            f"first is {first.name}: {first.reason}. load_model expands such layers to 16 bits."
+        )
+    return {name: layer.load() for name, layer in plan.layers.items()}
 
 
 def read_experts(

@@ -13,8 +13,6 @@ from fp4tune.checkpoints.layer import Device, Layer, load_stack, stack_layout
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.formats.weight import QuantizedWeight
 
-__all__ = ["ExpertWeights", "expert_role", "load_experts", "load_stack", "stack_layout"]
-
 _ROLES = {
     **dict.fromkeys(("gate_proj", "w1", "gate"), "gate"),
     **dict.fromkeys(("up_proj", "w3", "up"), "up"),

@@ -201,10 +201,6 @@ class QuantizedWeight:
         """The plain tensors of one matrix of a stack."""
         return packing.unpack(self._data, self._layout, slice(0, self._layout.n), expert)
 
-    def _expert_values(self, expert: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The `[n, k]` values of one matrix of a stack."""
-        return packing.values(self._data, self._layout, slice(0, self._layout.n), dtype, expert)
-
     def _assign(self, other: "QuantizedWeight") -> bool:
         """Take another weight's values in place, from any device, so that captured CUDA graphs see them.
 
@@ -235,7 +231,7 @@ class QuantizedWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         plain = dict(state)
-        # The pickles of fp4tune 0.1.0 name no format. Theirs is one of these two.
+        # The oldest pickles name no format, and hold one of these two.
         format = plain.pop("format", "nvfp4" if "global_scale" in plain else "int4")
         self.__dict__.update(self._from_state(plain, format).__dict__)
 
@@ -261,6 +257,6 @@ def _finished(data: Tensor) -> Tensor:
 
 
 # Pickles name a class by its module, and only the public one is sure to stay. `torch.load` allows a class by that
-# name too, so it is also told the name in the pickles of fp4tune 0.1.0.
+# name too, so it is also told the name that the oldest pickles use.
 QuantizedWeight.__module__ = "fp4tune"
 torch.serialization.add_safe_globals([QuantizedWeight, (QuantizedWeight, "fp4tune.codegen.weight.QuantizedWeight")])

@@ -47,22 +47,20 @@ def words(fields, bits, order=None):
 
 
 @pytest.mark.parametrize("name", ["ct_int4_gidx", "ct_nvfp4", "gptq_v1_sym", "awq_gemm", "modelopt_nvfp4"])
-def test_a_plan_needs_only_headers_and_takes_its_tensors_later(name, device):
+def test_a_plan_needs_only_headers_and_loads_from_any_device(name, device):
     parts, config = known(name)
     tensors = named("fc", parts | {"bias": torch.randn(64)}) | {"norm.weight": torch.ones(4)}
     plan = planned({key: tensor.to("meta") for key, tensor in tensors.items()}, config)
     (found,) = plan.layers.values()
     assert (found.shape, plan.others, found.bias_key) == ((64, 256), ["norm.weight"], "fc.bias")
     assert found.keys | plan.unused | {"fc.bias", "norm.weight"} == set(tensors)
-    bound = found.bound({key: tensor.to(device) for key, tensor in tensors.items()})
-    assert bound.layout == found.planned_layout
-    assert_same(bound.load(device).dequantize(), expected(name))
+    (whole,) = planned({key: tensor.to(device) for key, tensor in tensors.items()}, config).layers.values()
+    assert whole.layout == found.planned_layout
+    assert_same(whole.load(device).dequantize(), expected(name))
     for rows in (slice(1, None, 2), slice(20, 43), slice(5, 60, 19)):
-        assert_same(bound.rows(rows).load(device).dequantize(), expected(name)[rows])
-        assert_same(bound.rows(rows).expand(torch.float32, device), expected(name)[rows])
-        assert_same(bound.rows(rows).bias(), tensors["fc.bias"][rows])
-    with pytest.raises(ValueError, match="was not loaded with the type and shape"):
-        found.bound({key: tensor.double() for key, tensor in tensors.items()})
+        assert_same(whole.rows(rows).load(device).dequantize(), expected(name)[rows])
+        assert_same(whole.rows(rows).expand(torch.float32, device), expected(name)[rows])
+        assert_same(whole.rows(rows).bias(), tensors["fc.bias"][rows])
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -8,7 +8,9 @@ from golden import DATA, LAYER, edited_layer, edited_model, expected, golden, re
 from safetensors.torch import save_file
 
 import fp4tune
-from fp4tune.checkpoints import layer, reading
+from fp4tune.checkpoints import layer
+from fp4tune.checkpoints.checkpoint import Checkpoint
+from fp4tune.checkpoints.plan import plan_checkpoint
 
 READABLE = (
     *("modelopt_nvfp4", "modelopt_nvfp4_w4a16", "ct_nvfp4", "ct_nvfp4a16", "torchao_nvfp4_plain"),
@@ -35,7 +37,7 @@ def test_a_golden_layer_reads_as_its_library_decodes_it(name, chunk, monkeypatch
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", READABLE)
 def test_a_golden_layer_converts_on_the_gpu(name):
-    found = reading.find_layers(reading.Checkpoint(golden(name)))[LAYER]
+    found = plan_checkpoint(Checkpoint(golden(name))).layers[LAYER]
     assert_same(found.load(torch.device("cuda")).dequantize().cpu(), expected(name))
 
 
@@ -283,5 +285,5 @@ def test_an_id_with_a_subfolder_and_a_stale_index_is_downloaded(tmp_path, monkey
         return local
 
     monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    checkpoint = reading.Checkpoint("someone/tiny", revision="v2", subfolder="tiny_ct_w4a16")
-    assert len(reading.find_layers(checkpoint)) == 7 and [path.name for path in local.iterdir()] == ["tiny_ct_w4a16"]
+    checkpoint = Checkpoint("someone/tiny", revision="v2", subfolder="tiny_ct_w4a16")
+    assert len(plan_checkpoint(checkpoint).layers) == 7 and [path.name for path in local.iterdir()] == ["tiny_ct_w4a16"]

@@ -29,7 +29,7 @@ def test_a_stack_is_its_experts_quantized_one_by_one(name, options, k, device):
     assert stack.shape == (3, 13, k) and Layout.parse(stack._layout_text) == stack._layout
     assert torch.equal(stack.dequantize(), torch.stack([each.dequantize() for each in dense]))
     assert torch.equal(stack._expert(2)._data, dense[2]._data)
-    assert torch.equal(stack._expert_values(1), dense[1].dequantize())
+    assert torch.equal(stack._expert(1).dequantize(), dense[1].dequantize())
     assert torch.equal(stack._rows(slice(1, None, 2)).dequantize(), stack.dequantize()[:, 1::2])
     twins = (QuantizedWeight.from_state_dict(stack.state_dict()), QuantizedWeight._from_experts(iter(dense), 3))
     for twin in (*twins, pickle.loads(pickle.dumps(stack))):
@@ -66,7 +66,7 @@ def test_a_tiny_expert_among_large_ones_keeps_its_precision():
 def test_a_stack_may_have_many_experts():
     tensor = experts(520, 8, 32)
     stack = fp4tune.quantize(tensor, "mxfp4")
-    assert torch.equal(stack._expert_values(519), fp4tune.quantize(tensor[519], "mxfp4").dequantize())
+    assert torch.equal(stack._expert(519).dequantize(), fp4tune.quantize(tensor[519], "mxfp4").dequantize())
 
 
 @pytest.mark.parametrize(

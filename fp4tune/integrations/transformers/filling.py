@@ -8,8 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from fp4tune.checkpoints.layer import Layer
-from fp4tune.checkpoints.stacks import load_stack, stack_layout
+from fp4tune.checkpoints.layer import Layer, load_stack, stack_layout
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import stacked_experts
