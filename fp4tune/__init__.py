@@ -6,6 +6,7 @@ Names load on first use, so that importing the package loads neither torch nor o
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fp4tune.importing import import_after
 from fp4tune.runtime.registration import register_operators_with_torch
 
 __version__ = "0.1.0"
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from fp4tune.tuner.api import search as search
 
 register_operators_with_torch()
+import_after("transformers.modeling_utils", "fp4tune.integrations.transformers.save_hook")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ from torch import nn
 import fp4tune
 
 transformers = pytest.importorskip("transformers")
-from tiny_models import IDS, tiny, write_checkpoint  # noqa: E402
+from tiny_models import IDS, TEXT, tiny, write_checkpoint  # noqa: E402
 
 GPT2 = {"n_embd": 64, "n_layer": 1, "n_head": 2}
 
@@ -146,18 +146,27 @@ def test_compressed_tensors_reads_nvfp4_experts_and_transformers_raises(tmp_path
         type(model).from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["conv1d", "stacks", "part"])
+@pytest.mark.parametrize("case", ["conv1d", "stacks"])
 def test_transformers_refuses_what_it_would_misread(tmp_path, case):
-    model = {
-        "conv1d": lambda: tiny("gpt2", **GPT2),
-        "stacks": lambda: tiny("gpt_oss"),
-        "part": lambda: tiny("mixtral"),
-    }[case]()
-    fp4tune.quantize_model(model.model.layers[0] if case == "part" else model, "nvfp4")
+    model = fp4tune.quantize_model(tiny("gpt2", **GPT2) if case == "conv1d" else tiny("gpt_oss"), "nvfp4")
     model.save_pretrained(tmp_path)
     with pytest.raises((ValueError, ImportError), match=r"fp4tune\.load_model|install compressed.tensors"):
         type(model).from_pretrained(tmp_path)
     assert_same_logits(fp4tune.load_model(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["Qwen3ForSequenceClassification", "Qwen3Model", "WhisperForConditionalGeneration"])
+def test_other_models_than_language_models_come_back(tmp_path, name):
+    kind, sizes, inputs = getattr(transformers, name), TEXT, {"input_ids": IDS}
+    if "Whisper" in name:
+        sizes = {"d_model": 96, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 8, "vocab_size": 64}
+        sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+        inputs = {"input_features": torch.ones(1, 80, 16), "decoder_input_ids": IDS}
+    model = fp4tune.quantize_model(kind(kind.config_class(**sizes)).eval(), "nvfp4")
+    for variant in (None, "small"):
+        model.save_pretrained(tmp_path, variant=variant)
+        loaded = fp4tune.load_model(tmp_path, variant=variant)
+        assert type(loaded) is kind and torch.equal(loaded(**inputs)[0], model(**inputs)[0])
 
 
 def test_a_folder_saved_by_the_first_release_loads():
@@ -210,13 +219,6 @@ def test_a_bad_stack_of_experts_leaves_the_model_whole():
     with pytest.raises(ValueError, match=r"mlp\.experts: it holds NaN"):
         fp4tune.quantize_model(model, "nvfp4")
     assert not packed(model) and not hasattr(model.config, "quantization_config")
-
-
-def test_quantizing_warns_of_the_hooks_that_it_drops(caplog):
-    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
-    model[1].register_forward_hook(lambda module, inputs, output: 2 * output)
-    fp4tune.quantize_model(model, "int4")
-    assert "drops the forward hooks of 1, and of 0 more" in caplog.text
 
 
 def as_first_release_quantized(model, format):

@@ -17,8 +17,15 @@ from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import older_states, stacked_experts
 from fp4tune.integrations.torch.fusing import SIDE_BY_SIDE, fuse
+from fp4tune.integrations.torch.modules import device_hook
 from fp4tune.integrations.torch.packed import PackedModule
-from fp4tune.integrations.torch.replaceable import is_linear, is_weight_read, matrix_of, packed_linear
+from fp4tune.integrations.torch.replaceable import (
+    is_altered,
+    is_linear,
+    is_weight_read,
+    matrix_of,
+    packed_linear,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 Rounding = Callable[[Tensor], QuantizedWeight]
@@ -27,6 +34,8 @@ _KEPT = re.compile(r"lm_head|gate|router|shared_expert_gate")  # the head, and t
 _ADAPTER = re.compile(r"lora_\w+|(\w+_)?adapters?")
 _TOWER = re.compile(r"(\w+_)?(vision|visual|audio|image)(_\w+)?|(multi_modal|mm)_projector")
 _ASIDE = "adapters and towers"
+_OWN_CODE = "layers with code of their own"
+_CUSTOMIZED = "layers with hooks, a replaced forward or a parametrization"
 _log = logging.getLogger("fp4tune")
 
 
@@ -47,6 +56,10 @@ def install(model: nn.Module, parent: str, children: Mapping[str, nn.Module]) ->
     """Replace children of one module, and fuse those that can be."""
     module = model.get_submodule(parent)
     for name, child in children.items():
+        if name in module._modules and (hook := device_hook(module._modules[name])):
+            from accelerate.hooks import add_hook_to_module
+
+            add_hook_to_module(child, hook)
         setattr(module, name, child.train(module.training))
     if (fused := fuse(module)) is not module and parent:
         model.set_submodule(parent, fused)
@@ -57,9 +70,9 @@ def quantize_model(
 ) -> Model:
     """Round a model's linear layers and experts to "nvfp4", "int4" or "mxfp4", in place, and return the model.
 
-    The options are those of `quantize`. The output head, tied weights, routers, adapters, and vision and audio towers
-    stay as they are. So does whatever `ignore` matches: a run of whole parts of a module's name, with `*` as a
-    wildcard. To quantize a tower, pass it as the model. A summary is logged at level INFO.
+    The options are those of `quantize`. The output head, tied weights, routers, adapters, vision and audio towers,
+    and layers with hooks stay as they are. So does whatever `ignore` matches: a run of whole parts of a module's name,
+    with `*` as a wildcard. To quantize a tower, pass it as the model. A summary is logged at level INFO.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -71,7 +84,6 @@ def quantize_model(
     reasons = _reasons_to_keep(model, [ignore] if isinstance(ignore, str) else list(ignore))
     names, left = [name for name, reason in reasons.items() if not reason], Counter(filter(None, reasons.values()))
     before = sum(_checked_bytes(name, model.get_submodule(name), unit) for name in names)
-    _warn_of_hooks(model, names)
     sources = [source for name in names for source in older_states.sources_of(name, model.get_submodule(name))]
     older_states.accept(model, sources, [name for name, reason in reasons.items() if reason == _ASIDE], options)
     stacks, after = {name for name in names if stacked_experts.is_stacked(model.get_submodule(name))}, 0
@@ -82,26 +94,12 @@ def quantize_model(
         new |= _rounded_layers(model, parent, [child for child in children if child not in new], rounded)
         after += sum(map(packed_bytes, new.values()))
         install(model, parent, new)
-    if any(kind.__module__.startswith("transformers.") for each in model.modules() for kind in type(each).__mro__):
-        from fp4tune.integrations.transformers.quantizer import prepare_for_saving
-
-        prepare_for_saving(model)
     _log.info(
         f"fp4tune: quantized {len(names) - len(stacks)} linear layers and {len(stacks)} layers of experts to {format}, "
         f"from {before:,} bytes to {after:,}, which saves {before - after:,} bytes."
         + "".join(f" Left {count} as they are: {reason}." for reason, count in left.items())
     )
     return model
-
-
-def _warn_of_hooks(model: nn.Module, names: list[str]) -> None:
-    """Hooks cannot move to the new layers, because many read or write the float weight, as those of pruning do."""
-    modules = {name: model.get_submodule(name) for name in names}
-    if hooked := [name for name, each in modules.items() if each._forward_hooks or each._forward_pre_hooks]:
-        _log.warning(
-            f"fp4tune: quantizing drops the forward hooks of {hooked[0]}, and of {len(hooked) - 1} more layers. "
-            "Register them again, or add those layers to ignore."
-        )
 
 
 def packed_bytes(module: nn.Module) -> int:
@@ -164,15 +162,22 @@ def _reasons_to_keep(model: nn.Module, ignore: list[str]) -> dict[str, str | Non
             return _ASIDE
         if any(uses[id(each)] > 1 for key, each in module.named_parameters(recurse=False) if key != "bias"):
             return "tied weights"
+        # peft's wrapper for `target_parameters` parametrizes the module inside it during each call.
+        if any(map(is_altered, module.modules())) or hasattr(modules[name.rpartition(".")[0]], "parameter_name"):
+            return _CUSTOMIZED
         if isinstance(module, nn.Linear) and type(module) is not nn.Linear and is_weight_read(model, name):
-            return "layers with code of their own"  # such as torch's MultiheadAttention, which never calls out_proj
-        return None if is_linear(module) or stacked_experts.is_stacked(module) else "layers with code of their own"
+            return _OWN_CODE  # such as torch's MultiheadAttention, which never calls out_proj
+        is_experts = stacked_experts.is_stacked(module) and not stacked_experts.overrides_forward(module)
+        return None if is_linear(module) or is_experts else _OWN_CODE
 
     reasons = {name: reason_to_keep(name, module) for name, module in layers.items()}
     if all(reasons.values()):
-        raise ValueError("the model has no torch.nn.Linear left to quantize")
+        left = "".join(f". Left as they are: {reason}" for reason in dict.fromkeys(reasons.values()))
+        raise ValueError(f"the model has no torch.nn.Linear left to quantize{left}")
+    if customized := [name for name, reason in reasons.items() if reason == _CUSTOMIZED]:
+        _log.warning(f"fp4tune: {len(customized)} {_CUSTOMIZED} stay in floats, such as {customized[0]}.")
     for name, reason in reasons.items():
-        if reason == "layers with code of their own" and not isinstance(layers[name], nn.Linear):
+        if reason == _OWN_CODE and not isinstance(layers[name], nn.Linear):
             _log.warning(f"fp4tune: the experts of {name} are not quantized, because they have code of their own.")
     return reasons
 

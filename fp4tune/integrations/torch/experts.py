@@ -24,6 +24,7 @@ class Experts(PackedModule):
     """
 
     _packed = ("gate", "up", "down")
+    _floats = tuple(f"{name}_proj{end}" for name in ("gate_up", "up", "down") for end in ("", "_bias"))
     gate_bias: Tensor | None
     up_bias: Tensor | None
     down_bias: Tensor | None

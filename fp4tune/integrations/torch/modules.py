@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as torch_module
 
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.packed import PackedModule
@@ -71,10 +72,30 @@ class Linear(PackedModule):
         return f"{self.weight!r}, bias={self.bias is not None}"
 
 
+def device_hook(module: Any) -> Any:
+    """The hook with which accelerate moves a module's inputs to its GPU, if that is all that `forward` was set for."""
+    hook = getattr(module, "_hf_hook", None)
+    if type(hook).__name__ != "AlignDevicesHook":
+        return None
+    outer, inner = getattr(module.forward, "func", None), getattr(module._old_forward, "__func__", None)
+    return hook if inner is type(module).forward and getattr(outer, "__module__", None) == "accelerate.hooks" else None
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call runs a user's code besides its class's `forward`: a hook, or a `forward` set on the module."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return "forward" in module.__dict__ and device_hook(module) is None
+
+
+def _has_global_hooks() -> bool:
+    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    return bool(forward or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+
+
 def _is_bare(layer: Any) -> bool:
     """Whether it is only a product with its weight: no subclass, bias or hook that a fused launch would skip."""
-    is_linear = isinstance(layer, Linear) and layer._is_linear_itself
-    return is_linear and layer.bias is None and not layer._forward_hooks and not layer._forward_pre_hooks
+    return isinstance(layer, Linear) and layer._is_linear_itself and layer.bias is None and not is_intercepted(layer)
 
 
 class SwiGLU(nn.Module):
@@ -105,7 +126,7 @@ class SwiGLU(nn.Module):
     def _fused_weights(self) -> tuple[QuantizedWeight, QuantizedWeight] | None:
         """The gate and up weights, if one launch can take both."""
         gate, up = self.gate_proj, self.up_proj
-        if not _is_bare(gate) or not _is_bare(up):
+        if not _is_bare(gate) or not _is_bare(up) or _has_global_hooks():
             return None
         a, b = (gate._traced("weight"), up._traced("weight")) if is_dynamo_compiling() else (gate.weight, up.weight)
         return (a, b) if a._wide_text == b._wide_text and a._order == b._order else None

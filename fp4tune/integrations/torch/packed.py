@@ -1,12 +1,15 @@
 """What all modules with packed weights share: moving to a device, and saving and loading the plain tensors."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from fp4tune.formats.weight import QuantizedWeight
+
+_REMEDY = "the layer is packed in 4 bits. Give it a QuantizedWeight, or keep it in floats with quantize_model's ignore"
 
 
 def moved(weight: QuantizedWeight, convert: Callable[[Tensor], Tensor]) -> QuantizedWeight:
@@ -43,16 +46,26 @@ class _WeightView:
         return self._fields[name]
 
 
+class FloatState(dict[str, Tensor]):
+    """A `destination` for `state_dict` that takes no packed weights, which would all be unpacked at once."""
+
+
 class PackedModule(nn.Module):
     """A module whose `state_dict` holds the plain tensors of each weight, as `NAME.codes`, `NAME.scales` and so on."""
 
     _packed: ClassVar[tuple[str, ...]] = ("weight",)  # the attributes that hold a QuantizedWeight, or None
+    _floats: ClassVar[tuple[str, ...]] = ()  # parameters of the float module that have no namesake in this one
 
     def __init__(self) -> None:
         super().__init__()
         self._fields: dict[str, dict[str, Any] | None] = {}  # the `__dict__` of each weight
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_absent_gate = name == "gate" and value is None
+        if name in self._floats or (
+            name in self._packed and not (isinstance(value, QuantizedWeight) or is_absent_gate)
+        ):
+            raise TypeError(f"cannot set {name} to a {type(value).__name__}: {_REMEDY}")
         super().__setattr__(name, value)
         if name in self._packed:
             fields = vars(value) if isinstance(value, QuantizedWeight) else None
@@ -65,6 +78,18 @@ class PackedModule(nn.Module):
         super().__setstate__(state)
         for name in set(self._packed) & set(state):
             setattr(self, name, state[name])
+
+    def named_parameters(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        # peft looks here for the `target_parameters` of an adapter, and leaves out those that it does not find.
+        # It has no hook for asking a module, so its search is told from other callers by name.
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_inject_parameters" and (config := caller.f_locals.get("peft_config")):
+            for key in (
+                f".{caller.f_locals.get('unwrapped_module_name')}.{name}" for name in self._packed + self._floats
+            ):
+                if any(key.endswith(f".{target}") for target in config.target_parameters):
+                    raise ValueError(f"an adapter cannot change {key[1:]}, which is packed in 4 bits")
+        return super().named_parameters(*arguments, **options)
 
     def _traced(self, name: str) -> Any:
         """A weight, or None, for `forward` to use under torch.compile."""
@@ -93,7 +118,7 @@ class PackedModule(nn.Module):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name in self._present():
+        for name in () if isinstance(destination, FloatState) else self._present():
             destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in self._plain(name).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -108,6 +133,8 @@ class PackedModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest, in_place = dict(state_dict), not local_metadata.get("assign_to_params_buffers")
+        for key in (prefix + name for name in self._packed + self._floats if prefix + name in state_dict):
+            error_msgs.append(f"{key} holds floats, but the layer is packed in 4 bits")  # even if not `strict`
         for name in self._present():
             start = f"{prefix}{name}."
             plain = {key.removeprefix(start): rest.pop(key) for key in state_dict if key.startswith(start)}

@@ -14,7 +14,7 @@ from fp4tune.checkpoints.layer import Layer
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import BY_ROW
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.modules import Linear, autocast_dtype, product
+from fp4tune.integrations.torch.modules import Linear, autocast_dtype, is_intercepted, product
 from fp4tune.integrations.torch.packed import moved, overwritten
 
 
@@ -98,13 +98,15 @@ class Projections:
         if self._writes_input is None and kept and len(kept[-1]) > 1:
             self._writes_input = False
 
-    def apply(self, index: int, x: Tensor) -> Tensor:
+    def apply(self, index: int, x: Tensor, is_hooked: bool) -> Tensor:
         if len(self.weights) > 1:
             return product(x, self.weights[index], None)
         if is_dynamo_compiling():
             return self._product_in_graph(index, x)[..., self.bounds[index] : self.bounds[index + 1]]
         kept = self._kept.get(get_ident())
-        if kept is None:
+        if kept is not None and is_hooked:  # a hook may write x in ways that the checks below do not see
+            self._kept[get_ident()] = ()
+        if kept is None or is_hooked:
             return self._parts(x)[index]
         version, modes = None if x.is_inference() else x._version, (torch.is_grad_enabled(), autocast_dtype(x))
         if kept and kept[0] is x:
@@ -207,7 +209,7 @@ class Projection(Linear):
         self._store("weight", weight, in_place=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y, bias = self._shared.apply(self._index, x), self.bias
+        y, bias = self._shared.apply(self._index, x, is_intercepted(self)), self.bias
         return (y if bias is None else y + bias.to(y.dtype)).contiguous()
 
     def extra_repr(self) -> str:

@@ -6,16 +6,20 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from types import CodeType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.utils.parametrize import is_parametrized
 
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.modules import Linear, product
+from fp4tune.integrations.torch.modules import Linear, is_intercepted, product
 
 # Methods that build or edit a model and never run in a forward pass, by words in their names.
 _NOT_FORWARD = {"init", "reset", "tie", "resize", "prune", "load"}
 _SHARED_WITH_TENSORS = ("device", "shape")  # attributes that a QuantizedWeight has too
+_WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -29,16 +33,27 @@ def is_linear(module: nn.Module) -> bool:
         return True
     if not isinstance(module, nn.Linear) or not set(module.state_dict()) <= {"weight", "bias"}:
         return False
-    # Small whole numbers, whose products bfloat16 holds exactly, are tried on a copy.
+    # Small whole numbers, whose products bfloat16 holds exactly, are tried on a copy. So are huge ones in training
+    # mode, which show a clamp or a dropout.
     weight = torch.arange(-6, 6, dtype=torch.bfloat16, device="cpu").view(3, 4)
-    x, bias = weight[None, :2].flip(-1), None if module.bias is None else weight[:, 0]
-    probe = copy.copy(module)
-    vars(probe).update(weight=weight, bias=bias)
-    try:
+    bias, probe = None if module.bias is None else weight[:, 0], copy.copy(module)
+
+    def is_plain(x: Tensor, training: bool) -> bool:
+        vars(probe).update(weight=weight, bias=bias, training=training)
         y = type(module).forward(probe, x)
         return y.dtype == x.dtype and torch.equal(y, nn.functional.linear(x, weight, bias))
+
+    try:
+        return is_plain(weight[None, :2].flip(-1), False) and is_plain(weight.repeat(1, 99, 1) * 2**20, True)
     except Exception:  # a plain product would have taken these
         return False
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether something was done to this one module that a module in its place would not have."""
+    saving = module._state_dict_hooks or module._state_dict_pre_hooks
+    loading = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(saving or loading) or is_intercepted(module) or is_parametrized(module)
 
 
 def matrix_of(module: nn.Module) -> Tensor:
@@ -59,8 +74,36 @@ def packed_linear(model: nn.Module, name: str, weight: QuantizedWeight) -> Linea
     return layer
 
 
+class _ReadOnly(Tensor):
+    """The float copy of a packed weight, or a view of it. A write would not reach the packed one, so it is refused."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options, name = options or {}, function.__name__
+        is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+        written = [options.get("out")]
+        sets_data = name == "__set__" and function.__self__.__name__ == "data"
+        if is_in_place or sets_data or name in _WRITING or options.get("inplace"):
+            first = arguments[0] if arguments else options.get("tensor")  # torch.nn.init passes it by name
+            written += first if isinstance(first, list | tuple) else [first]
+        if any(isinstance(each, cls) for each in written):
+            raise ValueError("a 4-bit weight is packed, and cannot be edited: assign a new one from fp4tune.quantize")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*arguments, **options)
+            memory = {each.untyped_storage().data_ptr() for each in arguments if isinstance(each, cls)}
+
+            def guarded(each: Any) -> Any:
+                is_view = type(each) is Tensor and not each.is_sparse and each.untyped_storage().data_ptr() in memory
+                return each.as_subclass(cls) if is_view else each
+
+            return tuple(map(guarded, result)) if type(result) is tuple else guarded(result)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
 class ReadableLinear(Linear):
-    """A `Linear` in a model whose code may read `.weight`. That is a float tensor, made when it is first read."""
+    """A `Linear` in a model whose code may read `.weight`. That is a read-only float copy, made on first use."""
 
     packed_weight: QuantizedWeight
     _dense: Tensor | None
@@ -73,7 +116,7 @@ class ReadableLinear(Linear):
     def weight(self) -> Tensor:
         if self._dense is None:
             self._dense = self.packed_weight.dequantize().to(self._dtype)
-        return self._dense
+        return self._dense if is_compiling() else self._dense.as_subclass(_ReadOnly)
 
     @weight.setter
     def weight(self, weight: QuantizedWeight) -> None:

@@ -1,7 +1,8 @@
 """Replacing transformers' modules of experts, which hold all their matrices in two 3-D parameters."""
 
+import copy
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from fp4tune.formats.layout import Layout
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.experts import Experts
 from fp4tune.integrations.torch.modules import Linear
+from fp4tune.integrations.torch.packed import PackedModule
 
 
 class Part(NamedTuple):
@@ -27,6 +29,12 @@ def is_stacked(module: nn.Module) -> bool:
     """Whether it follows transformers' interface for experts, and still has its float stacks."""
     flagged = all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
     return flagged and all(isinstance(getattr(module, name, None), Tensor) for name in parameters_of(module))
+
+
+def overrides_forward(module: nn.Module) -> bool:
+    """Whether it is a user's subclass of experts that transformers defines, with a `forward` of its own."""
+    owners = [kind.__module__ for kind in type(module).__mro__ if "forward" in vars(kind)]
+    return not owners[0].startswith("transformers.") and any(each.startswith("transformers.") for each in owners)
 
 
 def parameters_of(module: nn.Module) -> tuple[str, str]:
@@ -104,8 +112,10 @@ def fused_experts(module: nn.Module, stacks: Mapping[str, QuantizedWeight]) -> E
     return Experts(stacks.get("gate"), stacks["up"], stacks["down"], activation=found[0], limit=found[1], **biases)
 
 
-class LoopedExperts(nn.Module):
+class LoopedExperts(PackedModule):
     """Experts that `moe` cannot run. They stay packed, and each chosen one takes a `linear` for each matrix."""
+
+    _packed, _floats = (), Experts._floats
 
     def __init__(self, module: nn.Module, matrices: Mapping[str, Sequence[QuantizedWeight]]) -> None:
         super().__init__()
@@ -113,6 +123,8 @@ class LoopedExperts(nn.Module):
         for role, weights in matrices.items():
             layers = (Linear(each, biases[role][i].clone() if biases else None) for i, each in enumerate(weights))
             self.add_module(role, nn.ModuleList(layers))
+        module = copy.copy(module)  # others may hold the original
+        module._parameters = dict(module._parameters)
         for name in parameters_of(module):
             delattr(module, name)
             module._parameters.pop(f"{name}_bias", None)
@@ -140,15 +152,3 @@ class LoopedExperts(nn.Module):
                 y = original._apply_post_expert_norm(y, torch.full_like(tokens, expert))
             total[tokens] += y * (topk_weights * chosen)[tokens].sum(-1, keepdim=True)
         return total.to(x.dtype)
-
-
-def matrices_of(module: Experts | LoopedExperts) -> Iterator[tuple[str, int, QuantizedWeight, Tensor | None]]:
-    """The role, expert, weight and bias of each matrix. One copy of a matrix exists at a time."""
-    for role in ("gate", "up", "down"):
-        held = getattr(module, role, None)
-        if isinstance(held, QuantizedWeight):
-            biases = getattr(module, f"{role}_bias")
-            for expert in range(held.shape[0]):
-                yield role, expert, held._expert(expert), None if biases is None else biases[expert]
-        elif held is not None:
-            yield from ((role, expert, layer.weight, layer.bias) for expert, layer in enumerate(held))

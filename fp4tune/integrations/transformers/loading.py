@@ -4,6 +4,7 @@ import copy
 import glob
 import os
 import re
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -27,14 +28,16 @@ def load_model(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     precompile_tokens: int = FEW_TOKENS,
+    ignore_settings: Iterable[str] | None = None,
     **options: Any,
 ) -> Any:
-    """A language model of transformers whose 4-bit layers stay packed, in eval mode.
+    """A model of transformers whose 4-bit layers stay packed, in eval mode.
 
     `path` is a folder or a Hugging Face id. `device` is the CPU by default. `dtype` is that of the activations and the
     other weights: by default the checkpoint's, except that a GPU gets bfloat16 in the place of float32. On a GPU, the
-    kernels for up to `precompile_tokens` tokens are compiled now; 0 leaves each to its first call. The other options,
-    such as `device_map`, `revision` and `attn_implementation`, go to `from_pretrained`.
+    kernels for up to `precompile_tokens` tokens are compiled now; 0 leaves each to its first call. `ignore_settings`
+    names unknown quantization settings that are known to be harmless. The other options, such as `device_map`,
+    `revision` and `attn_implementation`, go to `from_pretrained`.
     """
     if "quantization_config" in options:
         raise ValueError("load_model reads the checkpoint's own quantization_config: leave that argument out")
@@ -48,7 +51,7 @@ def load_model(
         device = _checked(next(each for each in (device, device_map, "cpu") if each is not None))
     on_gpu = _uses_gpu(device or device_map)
     hub = {name: options[name] for name in _HUB if name in options}
-    checkpoint = _open(path, hub, options)
+    checkpoint = _open(path, hub, options, ignore_settings)
     options.pop("force_download", None)  # it has just been downloaded
     chosen = getattr(torch, activation_dtype(checkpoint, dtype, on_gpu=on_gpu))
     source = os.fspath(path) if isinstance(path, str) and not os.path.exists(os.path.expanduser(path)) else None
@@ -61,10 +64,9 @@ def load_model(
     from fp4tune.integrations.transformers.quantizer import Fp4tuneConfig
 
     options["quantization_config"] = Fp4tuneConfig(checkpoint, device)  # type: ignore[arg-type]
-    loader = auto_class(checkpoint, config)
+    loader = _loader(checkpoint, config)
     if options.get("variant") or not _has_usual_files(checkpoint):
-        with torch.device("meta"):  # an auto class cannot load without a path, so it only picks the class
-            empty = loader.from_config(config, trust_remote_code=options["trust_remote_code"])
+        empty = empty_model(checkpoint, config, options["trust_remote_code"])  # an auto class needs a path to load
         loader, config, source, options = type(empty), empty.config, None, _from_tensors(checkpoint) | options
     with torch.device("cpu"):  # transformers would take a caller's default device for a device_map
         result = loader.from_pretrained(source, config=config, dtype=chosen, **options)
@@ -74,22 +76,22 @@ def load_model(
     return result
 
 
-def _open(path: Location, hub: dict[str, Any], options: dict[str, Any]) -> Checkpoint:
+def _open(path: Location, hub: dict[str, Any], options: dict[str, Any], ignored: Iterable[str] | None) -> Checkpoint:
     """The files that `variant` and `use_safetensors` choose. Pickles are read only for `use_safetensors=False`."""
     variant, is_pickled = options.get("variant"), options.get("use_safetensors") is False
     if not variant and not is_pickled:
-        return Checkpoint(path, **hub)
+        return Checkpoint(path, ignore_settings=ignored, **hub)
     stem, suffix = ("pytorch_model", "bin") if is_pickled else ("model", "safetensors")
     stem, folder = f"{stem}.{variant}" if variant else stem, locate(path, **hub)
     files = [*folder.glob(f"{glob.escape(stem)}.{suffix}"), *sorted(folder.glob(f"{glob.escape(stem)}-*.{suffix}"))]
-    if not files:
+    if not (files := [file for file in files if file.exists()]):  # a killed save may leave links that lead nowhere
         raise ValueError(f"{folder} has no {stem}.{suffix}, whole or in shards")
     if not is_pickled:
-        return Checkpoint(files)
+        return Checkpoint(files, ignore_settings=ignored)
     tensors, config = dict[str, torch.Tensor](), read_json(folder / "config.json")
     for file in files:
         tensors |= torch.load(file, "cpu", weights_only=options.get("weights_only", True), mmap=True)
-    checkpoint = Checkpoint.of(tensors, config.get("quantization_config"), name=str(folder))
+    checkpoint = Checkpoint.of(tensors, config.get("quantization_config"), name=str(folder), ignore_settings=ignored)
     checkpoint.folder, checkpoint.config = folder, config
     return checkpoint
 
@@ -151,14 +153,34 @@ def read_config(checkpoint: Checkpoint, source: str, options: dict[str, Any]) ->
     return config, {name: each for name, each in rest.items() if name != "config"}
 
 
-def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
-    """A model that has both a text class and a multimodal one gets the latter if the checkpoint has its towers."""
+def empty_model(checkpoint: Checkpoint, config: Any, trust_remote_code: bool = False) -> Any:
+    """The checkpoint's model on the meta device."""
+    loader = _loader(checkpoint, config)
+    with torch.device("meta"):
+        if issubclass(loader, torch.nn.Module):
+            return loader._from_config(config)  # type: ignore[attr-defined]
+        return loader.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _loader(checkpoint: Checkpoint, config: Any) -> Any:
+    """The class that the config names, such as a classifier, or for a language model an auto class.
+
+    A language model that has both a text class and a multimodal one gets the latter if the checkpoint has its towers.
+    """
     classes = [getattr(_transformers(), name) for name in _AUTO_CLASSES]
+    named = getattr(_transformers(), (config.architectures or ["_"])[0], None)
+    is_language_model = any(
+        getattr(named, "__name__", None) in each._model_mapping._model_mapping.values() for each in classes
+    )
+    if getattr(named, "config_class", None) is type(config) and not is_language_model:
+        return named
     able = [each for each in classes if type(config) in each._model_mapping]
     able = able or [each for each in classes if each.__name__ in getattr(config, "auto_map", ())]
     if not able:
         kind = config.model_type
-        raise ValueError(f"{checkpoint.name} is a {kind}, not a causal language model. read_weights reads its weights")
+        raise ValueError(
+            f"{checkpoint.name} is a {kind}, and its config names no class of transformers under architectures"
+        )
     has_towers = any(re.search(r"vision|visual|audio|vqmodel", key) for key in checkpoint.headers)
     return able[1] if len(able) > 1 and has_towers else able[0]
 

@@ -6,7 +6,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 _SKIPPED = "fp4tune_skipped"  # the one name under which transformers sees all the tensors that it is not to load
 
@@ -25,8 +32,8 @@ class Target(NamedTuple):
 
 
 class Names:
-    def __init__(self, model: Any, conversions: list[Any]) -> None:
-        self.model, self.wanted = model, model.state_dict(keep_vars=True)
+    def __init__(self, model: Any, conversions: list[Any], wanted: dict[str, Tensor]) -> None:
+        self.model, self.wanted = model, wanted  # the model's tensors
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         # transformers itself passes over old copies of these two buffers.
@@ -61,6 +68,17 @@ class Names:
             converter.add_tensor(first.key, key, self.target(key).pattern, tensors[key])
         results = converter.convert(first.key, model=self.model, config=self.model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def conversions_of(model: Any) -> list[Any]:
+    """The steps between the stored names and the model's: those that loaded it, or else the architecture's own."""
+    # In older pickles of a model that had been saved, its quantizer holds them.
+    used = getattr(getattr(model, "hf_quantizer", None), "conversions", None)
+    if (used := used or getattr(model, "_weight_conversions", None)) is not None:
+        return list(used)
+    return [
+        each for each in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(each, PrefixChange)
+    ]
 
 
 def skipping(model: Any, keys: Collection[str]) -> Any:

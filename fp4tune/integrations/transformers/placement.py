@@ -36,7 +36,9 @@ class Placement:
         self.experts: dict[str, ExpertSources] = {}  # that stay packed, by module name
         self.floats: list[Floats] = []
         self.skipped = set(plan.unused)  # the checkpoint's tensors that transformers must not load
-        self._model, self._checkpoint, self._names = model, checkpoint, Names(model, conversions)
+        self.unloaded: list[str | Layer | Expanded] = []  # what the architecture says that it does not load
+        self._model, self._checkpoint = model, checkpoint
+        self._names = Names(model, conversions, model.state_dict(keep_vars=True))
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._origins: dict[str, str] = {}  # the checkpoint's name for each tensor of the model that has one
         self._gathered: dict[str, ExpertSources] = {}
@@ -175,6 +177,7 @@ class Placement:
         if not is_buffer and not self._names.is_unwanted(key):
             self._refuse(key, f"{kind} has no place for it, and it may change the result")
         self.skipped.add(key)
+        self.unloaded += [] if is_buffer else [layer or key]
 
     def _place(self, keys: list[str], layers: dict[str, Layer | Expanded]) -> None:
         """Place the tensors that have one target. `layers` are those of them that are quantized."""

@@ -7,12 +7,10 @@ from it meanwhile, and reads them afterwards, one at a time, straight from the f
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
 from transformers.integrations.accelerate import accelerate_dispatch, get_device
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
@@ -20,10 +18,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.plan import CheckpointPlan, plan_checkpoint, require_finite_vectors
-from fp4tune.integrations.transformers import saving
 from fp4tune.integrations.transformers.filling import fill
 from fp4tune.integrations.transformers.names import skipping
 from fp4tune.integrations.transformers.placement import Placement
+from fp4tune.integrations.transformers.stored_layout import OWN_LAYOUT
+from fp4tune.integrations.transformers.unloaded import keep_unloaded
 
 NAME = "fp4tune"
 
@@ -52,7 +51,6 @@ class Fp4tuneQuantizer(HfQuantizer):
     def __init__(self, quantization_config: Fp4tuneConfig, **_: Any) -> None:
         # Told that a checkpoint is quantized, transformers 5.17 would not cast the float tensors that it renames.
         super().__init__(quantization_config, pre_quantized=False)
-        self.conversions: list[Any] | None = None  # those to undo when saving
         self._loading: _Loading | None = None
         self._device_map: Any = None
 
@@ -99,17 +97,8 @@ class Fp4tuneQuantizer(HfQuantizer):
             accelerate_dispatch(model, self, self._device_map, None, None, False)
         self._loading, self.quantization_config = None, Fp4tuneConfig()
         model.is_quantized = False  # it would forbid `half` and `float`, which leave packed weights alone
-        prepare_for_saving(model)
+        model.config.quantization_config = dict(OWN_LAYOUT)  # which describes its `state_dict`
         return model.requires_grad_(False)
-
-    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        if self.conversions is None:
-            self.conversions = saving.conversions_of(model)
-        tensors, settings = saving.checkpoint_of(model, self.conversions)
-        _describe(model, None)
-        model.config.quantization_config = settings
-        model._weight_conversions = []  # the tensors have their stored names already
-        return tensors, {}
 
 
 class _Loading:
@@ -179,6 +168,7 @@ class _Loading:
     def finish(self) -> None:
         self.hook.remove()
         fill(self.model, self.placement, self._device)
+        keep_unloaded(self.model, self.checkpoint, self.placement.unloaded)
         if self.was_tied and not self.model.all_tied_weights_keys:
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False
@@ -192,21 +182,3 @@ def unstack_experts(model: Any, plan: CheckpointPlan) -> None:
         if patch := MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__):
             with torch.device("meta"):
                 model.set_submodule(name, patch["module_name"](model.config.get_text_config()))
-
-
-def prepare_for_saving(model: nn.Module) -> None:
-    """Make `save_pretrained` write packed weights properly, for the models of transformers in a module."""
-    # If only a part of a model is given, all that the two share is a config. The whole model then saves its
-    # `state_dict` as it is, and the config must stop other loaders from taking that for missing float weights.
-    _describe(model, saving.OWN_LAYOUT)
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and not isinstance(vars(module).get("hf_quantizer"), Fp4tuneQuantizer):
-            module.hf_quantizer = Fp4tuneQuantizer(Fp4tuneConfig())
-
-
-def _describe(model: nn.Module, settings: dict[str, Any] | None) -> None:
-    """Set, or remove, the `quantization_config` of every config in a model."""
-    configs: Sequence[Any] = [vars(module).get("config") for module in model.modules()]
-    for config in (each for each in configs if isinstance(each, PretrainedConfig)):
-        vars(config).pop("quantization_config", None)
-        vars(config).update({"quantization_config": dict(settings)} if settings else {})

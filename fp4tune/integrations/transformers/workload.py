@@ -1,7 +1,7 @@
 """The problems that a checkpoint's model launches. The model is built and fused as for loading, but without values."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -21,15 +21,23 @@ from fp4tune.integrations.transformers.tensor_parallel import shard
 _META = torch.device("meta")
 
 
-def workload(source: Location, tokens: Sequence[int], tp: int = 1, dtype: str | None = None) -> list[Use]:
+def workload(
+    source: Location,
+    tokens: Sequence[int],
+    tp: int = 1,
+    dtype: str | None = None,
+    ignore_settings: Iterable[str] | None = None,
+) -> list[Use]:
     """The distinct problems of one of `tp` ranks, by token count."""
-    found, dtype = planned_launches(source, tp, dtype)
+    found, dtype = planned_launches(source, tp, dtype, ignore_settings)
     return uses_of(((_label(launch), launch) for launch in found), tokens, dtype)
 
 
-def planned_launches(source: Location, tp: int = 1, dtype: str | None = None) -> tuple[list[Launch], str]:
+def planned_launches(
+    source: Location, tp: int = 1, dtype: str | None = None, ignore_settings: Iterable[str] | None = None
+) -> tuple[list[Launch], str]:
     """The launches of a forward pass on one of `tp` ranks, and the dtype of their activations."""
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, ignore_settings=ignore_settings)
     dtype = dtype or loading.activation_dtype(checkpoint, None, on_gpu=True)
     plan = plan_checkpoint(checkpoint)
     model = _planned_model(checkpoint, plan)
@@ -55,8 +63,7 @@ def _planned_model(checkpoint: Checkpoint, plan: CheckpointPlan) -> nn.Module | 
 
     try:
         config, _ = loading.read_config(checkpoint, str(checkpoint.folder), {"trust_remote_code": False})
-        with _META:
-            model: nn.Module = loading.auto_class(checkpoint, config).from_config(config, trust_remote_code=False)
+        model: nn.Module = loading.empty_model(checkpoint, config)
         unstack_experts(model, plan)
         placement = Placement(model, get_model_conversion_mapping(model), checkpoint, plan)
     except Exception as error:  # a config may fail in any way, and another loader may still serve the checkpoint
