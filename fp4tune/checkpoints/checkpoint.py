@@ -110,6 +110,7 @@ class Checkpoint:
         self.name, self.folder, self.files = name, folder, files
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
+        self.ignored: dict[str, object] = {}  # the settings that `ignore_settings` has let pass, by dotted path
         self._derived: dict[object, Any] = {}
 
     def tensor(self, name: str) -> Tensor:

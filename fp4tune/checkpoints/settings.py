@@ -14,6 +14,7 @@ Keys = Mapping[str, "Rule | Keys"]
 
 class Finding(NamedTuple):
     key: str  # the dotted path
+    value: object
     refusal: str | None  # None for an unknown key, which the caller may choose to ignore
 
     def is_named_by(self, names: frozenset[str]) -> bool:
@@ -64,13 +65,13 @@ def audit(value: object, keys: Keys, path: str = "") -> Iterator[Finding]:
                 continue
             if rule is None:
                 if inner:
-                    yield Finding(f"{path}{key}", None)
+                    yield Finding(f"{path}{key}", inner, None)
             elif isinstance(rule, Mapping):
                 yield from audit(inner, rule, f"{path}{label}.")
             elif reason := rule(inner):
-                yield Finding(f"{path}{key}", reason)
+                yield Finding(f"{path}{key}", inner, reason)
     elif value:
-        yield Finding(path.removesuffix("."), f"is malformed: it is {value!r}, not an object")
+        yield Finding(path.removesuffix("."), value, f"is malformed: it is {value!r}, not an object")
 
 
 ROTATES = "rotates activations at run time (a Hadamard transform), which is not supported"

@@ -46,7 +46,9 @@ class LayerTensors:
         for found in audit(settings, keys):
             if found.refusal:
                 self.refuse(f"{found.key} in its {where} {found.refusal}")
-            if not found.is_named_by(self.checkpoint.ignored_settings) and found.key not in unknown:
+            if found.is_named_by(self.checkpoint.ignored_settings):
+                self.checkpoint.ignored[found.key] = found.value
+            elif found.key not in unknown:
                 unknown.append(found.key)
         if unknown:
             self.refuse(
