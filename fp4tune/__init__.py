@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fp4tune.importing import import_after
-from fp4tune.runtime.registration import register_operators_with_torch
 
 __version__ = "0.1.0"
 
@@ -59,7 +58,8 @@ if TYPE_CHECKING:
     from fp4tune.runtime.ops import swiglu as swiglu
     from fp4tune.tuner.api import search as search
 
-register_operators_with_torch()
+# A saved program needs the operators before it calls anything in fp4tune, and the command line starts without torch.
+import_after("torch", "fp4tune.runtime.operators")
 import_after("transformers.modeling_utils", "fp4tune.integrations.transformers.save_hook")
 
 
