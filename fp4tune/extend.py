@@ -45,13 +45,12 @@ def call(
     """
     import torch
 
-    from fp4tune.runtime import operators as operators  # importing it registers them
     from fp4tune.runtime.dispatch import dispatch
     from fp4tune.runtime.traced import traced
 
     if torch.compiler.is_compiling():
         return traced(family, inputs, out, factors, layout)
-    if not inputs or not all(isinstance(t, torch.Tensor) for t in inputs[:2]):
+    if not inputs or not (isinstance(inputs[0], torch.Tensor) and isinstance(inputs[len(inputs) > 1], torch.Tensor)):
         raise TypeError(f"the first two inputs of {get_family(family).name}, or its only one, must be tensors")
     return dispatch(family, inputs, out, tuple(map(float, factors)), layout)
 

@@ -91,7 +91,7 @@ def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family:
 _define(f"run{_CALL}", _run)
 _define(f"launch{_CALL}", _launch, _fake_launch)
 _define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)
-# This one is `float32.product`.
+# Saved programs know `float32.product` by this name.
 _define("dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor", _float32_product, _fake_float32_product)
 # The compiler traces the backward pass along with the forward one, so this must raise only when it really runs.
 _define(
