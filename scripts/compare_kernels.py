@@ -2,7 +2,7 @@
 
 compare   Compile both versions of each shipped winner, and list those whose machine code differs.
 time      On a GPU, time both versions of the cases that `compare --save` wrote, in turns.
-certify   Compare, and store today's hash for each shipped winner that is the same or as fast.
+certify   Compare, and store today's hash for each shipped winner and recording that is the same or as fast.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.compatibility import decode_config
@@ -31,16 +31,19 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
+from fp4tune.db.records import Trial, Winner
 from fp4tune.errors import CompileError
 from fp4tune.families import get_family
 from fp4tune.files import write_atomically
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.tuner.measure import recording
 from fp4tune.tuner.measure.live import compile_threads
 from fp4tune.tuner.measure.machine_code import fingerprint, instruction_count
 
 RELEASE = "53d6755"
 ROOT = Path(__file__).absolute().parents[1]
 ROUNDS = 9
+Stored = TypeVar("Stored", Winner, Trial)
 
 # Runs in the other checkout, so it uses only what every revision since the release has in the same place.
 _DESCRIBE = """
@@ -48,6 +51,7 @@ import dataclasses, hashlib, json, sys
 from fp4tune.codegen.render import get_family, render
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
+from fp4tune.tuner.measure import recording
 
 def describe(problem, target, config, us=None):
     family = get_family(problem.family)
@@ -64,6 +68,12 @@ for winner in (winner for target in shipped.targets() for winner in shipped.winn
     if hasattr(get_family(winner.key.problem.family).kernel(winner.config), "template"):
         us = winner.us if winner.status == "ok" else 0
         cases.append(describe(winner.key.problem, winner.key.target, winner.config, us))
+for recorded in map(recording.find_recording, recording.shipped_names()):
+    for problem, sweep in recorded.sweeps.items():
+        fresh = sweep.is_fresh(problem, recorded.target)
+        for trial in sweep.trials:
+            if trial.source_hash and not get_family(problem.family).illegal(problem, recorded.target, trial.config):
+                cases.append(describe(problem, recorded.target, trial.config, trial.us if fresh else 0))
 json.dump(cases, sys.stdout)
 """
 
@@ -118,7 +128,7 @@ def _launch(values: list[Any]) -> Launch:
 
 
 def cases_of(other: str) -> list[Case]:
-    """The shipped winners of a checkout or a git revision."""
+    """The shipped winners of a checkout or a git revision, and each kernel's first trial in its recordings."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(other).absolute()
         if not (folder / "fp4tune").is_dir():
@@ -221,12 +231,22 @@ def certify(cases: Sequence[Case], ratios: dict[str, float], tolerance: float) -
 def _update_shipped(equal: Sequence[Case]) -> None:
     """Only lines that the other revision ships too, with the same time, were measured on its code."""
     by_line = {(case.target, case.name, case.data["us"]): case for case in equal}
+
+    def rehashed(each: Stored, problem: Problem, target: Target) -> Stored:
+        case = by_line.get((target, _name(problem, target, each.config), each.us))
+        return replace(each, source_hash=case.hash) if case else each
+
     for target in shipped.targets():
-        winners = []
-        for winner in shipped.winners(target):
-            case = by_line.get((target, _name(winner.key.problem, target, winner.config), winner.us))
-            winners.append(replace(winner, source_hash=case.hash) if case else winner)
+        winners = [rehashed(winner, winner.key.problem, target) for winner in shipped.winners(target)]
         write_atomically(shipped.path_of(target), shipped.file_text(target, winners))
+    for name in recording.shipped_names():
+        recorded = recording.find_recording(name)
+        for problem, sweep in recorded.sweeps.items():
+            trials = tuple(
+                rehashed(each, problem, recorded.target) if each.source_hash else each for each in sweep.trials
+            )
+            recorded = recorded.with_sweep(problem, replace(sweep, trials=trials))
+        recorded.save(recording.SHIPPED / f"{name}.json")
     shipped.forget()
 
 

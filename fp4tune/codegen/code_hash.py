@@ -25,8 +25,10 @@ def source_hash(problem: Problem, target: Target, config: Config) -> str:
     if not isinstance(kernel, TemplateKernel):
         return kernel.name
     source = render(problem, target, config)
-    digest, words = _summary(source.text.removeprefix(source.constants))
-    parts = (*_used_constants(source.constants, words), digest, describe(kernel.schedule(problem, target, config)))
+    digest, words = _summary(source.code.replace(source.constants, "", 1))
+    included = sorted(_summary(text)[0] for text in source.headers.values())
+    schedule = describe(kernel.schedule(problem, target, config))
+    parts = (*included, *_used_constants(source.constants, words), digest, schedule)
     return _PREFIX + _digest(" ".join(parts))
 
 
@@ -42,7 +44,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-@lru_cache(64)  # the configs of one problem mostly differ in their constants alone
+@lru_cache(256)  # room for every header, and for the main parts of many configs
 def _summary(code: str) -> tuple[str, frozenset[str]]:
     found = tokens(code)
     return _digest(" ".join(found)), frozenset(found)

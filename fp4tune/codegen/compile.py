@@ -7,6 +7,7 @@ from fp4tune.codegen.target import TABLE, capability_of
 from fp4tune.errors import CompileError, Fp4tuneError
 
 FLAGS = ("-std=c++17",)
+_QUICK = ("-minimal",)  # templates use no textures and no device runtime, so NVRTC need not declare those
 _ENTRIES = b"\0fp4tune entries\n"  # follows the ELF file in a cubin that has entry names
 
 
@@ -85,7 +86,7 @@ def compile_source(source: str, arch: str, extras: Extras | None = None) -> byte
         return bytes(buffer)
 
     try:
-        options = [option.encode() for option in (f"-arch={compiled_as}", *FLAGS, *more)]
+        options = [option.encode() for option in (f"-arch={compiled_as}", *FLAGS, *(more if extras else _QUICK))]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if int(status):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()

@@ -28,7 +28,8 @@ _INSTRUCTIONS = (
 
 def build_guard(source: Source, schedule: Schedule) -> BuildGuard | None:
     """What the library's PTX wrappers in a source, and its launches, need. None if any architecture will do."""
-    ptx = " ".join(re.findall(r'"(.*)"', re.sub("//.*", "", source.text)))
+    text = source.code if "library.cuh" in source.includes else source.text
+    ptx = " ".join(re.findall(r'"(.*)"', re.sub("//.*", "", text)))
     guard = next((guard for pattern, guard in _INSTRUCTIONS if re.search(pattern, ptx)), None)
     if guard is not None and guard.condition != _SM_80:
         return guard

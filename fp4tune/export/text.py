@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from fp4tune.codegen.headers import heading
 from fp4tune.codegen.jinja import environment
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
@@ -21,10 +22,6 @@ def comment(prefix: str, text: str, wrap: bool = True) -> str:
     # In C++ a backslash at the end of a line, or its trigraph, would draw the next line into the comment.
     lines = [f"{line} {marker}" if line.endswith(("\\", "??/")) else line for line in lines or [""]]
     return (prefix + f"\n{marker:{len(prefix)}}".join(lines)).rstrip()
-
-
-def heading(title: str) -> str:
-    return f"// ===== {title} ".ljust(_WIDTH, "=")
 
 
 def declaration(head: str, parameters: Sequence[str], end: str = ";") -> str:

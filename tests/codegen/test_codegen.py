@@ -7,7 +7,6 @@ from cases import example
 
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.problem import parse_shape
-from fp4tune.codegen.render import link
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
 
@@ -105,9 +104,3 @@ def test_the_bound_rejects_nan_in_one_element():
     result = expected.exact.half()
     result[5] = float("nan")
     assert expected.mismatch(result).startswith("1 of 8 elements are wrong; [5, 0, 0] is nan")
-
-
-def test_a_source_holds_the_definitions_that_it_uses_and_no_others():
-    source = link("", "float f(u32 pair) { return half_of<f16>(pair, 1); }  // not dp4a")
-    assert "half_of(u32" in source.code and "cvt.f32.f16" in source.ptx and "struct f16" in source.types
-    assert "dp4a" not in source.ptx and "bf16 {" not in source.types

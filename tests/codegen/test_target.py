@@ -3,7 +3,7 @@
 import pytest
 
 from fp4tune.codegen import compile as compiler
-from fp4tune.codegen.render import link
+from fp4tune.codegen.render import with_headers
 from fp4tune.codegen.target import ARCHITECTURES, FEATURES, Target
 from fp4tune.errors import CompileError
 
@@ -19,7 +19,7 @@ USES = {
 
 def compiles(statement, arch):
     try:
-        return bool(compiler.compile_source(link("", f"__global__ void f(u32* p) {{ {statement} }}").text, arch))
+        return bool(compiler.compile_source(with_headers(f"__global__ void f(u32* p) {{ {statement} }}").text, arch))
     except CompileError:
         return False
 
@@ -67,6 +67,6 @@ def test_a_compiler_that_is_older_than_the_card(monkeypatch):
     plain = "__global__ void f(int* p) { *p = __CUDA_ARCH__; }"
     assert compiler.compile_source(plain, "sm_121a") == compiler.compile_source(plain, "sm_120")
     with pytest.raises(CompileError, match=r"sm_121a \(it knows only sm_120: .* CUDA 12.9 or later"):
-        compiler.compile_source(link("", f"__global__ void f(u32* p) {{ {USES['cvt_e2m1']} }}").text, "sm_121a")
+        compiler.compile_source(with_headers(f"__global__ void f(u32* p) {{ {USES['cvt_e2m1']} }}").text, "sm_121a")
     with pytest.raises(CompileError, match=r"cannot compile for sm_110a: .* CUDA 13.0 or later"):
         compiler.compile_source(plain, "sm_110a")

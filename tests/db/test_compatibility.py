@@ -9,7 +9,7 @@ import pytest
 import toy
 from fakes import GPU
 
-from fp4tune.codegen import jinja, library
+from fp4tune.codegen import headers, jinja
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Knob, TemplateKernel
 from fp4tune.db import shipped
@@ -26,7 +26,7 @@ OLD_STORE = fakes.TESTS / "data" / "store_v1.db"
 
 
 def forget_templates():
-    for function in (*vars(jinja).values(), *vars(library).values()):
+    for function in (*vars(jinja).values(), *vars(headers).values()):
         getattr(function, "cache_clear", lambda: None)()
 
 
@@ -35,6 +35,7 @@ def edit(tmp_path, monkeypatch):
     """Changes the templates that match a pattern, in a copy of them."""
     folder = shutil.copytree(jinja.TEMPLATES, tmp_path / "templates")
     monkeypatch.setattr(jinja, "TEMPLATES", folder)
+    monkeypatch.setattr(headers, "FOLDER", folder / "include")
 
     def edit(pattern, change):
         texts = {path: path.read_text() for path in folder.glob(pattern) if path.is_file()}
@@ -72,7 +73,10 @@ def new_option(edit, monkeypatch):
 
 
 def comments_and_layout(edit, monkeypatch):
-    edit("**/*", lambda text: re.sub(r"(?m)(^|  )// ", r"\1// That is: ", text).replace(";\n  ", "; /* so */\n      "))
+    def change(text):
+        return re.sub(r"(?m)(^|  )// (?!namespace)", r"\1// That is: ", text).replace(";\n  ", "; /* so */\n      ")
+
+    edit("**/*", change)
 
 
 def shipped_winners():
@@ -119,7 +123,7 @@ def test_a_change_of_code_makes_that_kernels_winners_trials_and_recordings_stale
             trial = Trial(winner.config, "timed", 10.0, 0.0, source_hash=winner.source_hash)
             store.add_trials(fakes.search_of(winner.key.problem, family), [trial])
             store.put_winner(winner)
-    edit(get_family("nvfp4-gemv").kernels[0].template, lambda text: text.replace("threadIdx.x", "threadIdx.y", 1))
+    edit("include/gemv/nvfp4.cuh", lambda text: text.replace("threadIdx.x", "threadIdx.y", 1))
     stored, trials = stored_winners()
     assert stale(shipped_winners()[::3]) == before | {"nvfp4-gemv"} and "nvfp4-gemv" not in before
     assert stale(stored) == {"nvfp4-gemv"} and trials == [1, 0] and "nvfp4-gemv" not in fresh_sweeps()

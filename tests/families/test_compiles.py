@@ -95,6 +95,17 @@ def test_a_template_compiles_wherever_it_is_legal(name, target):
     cubin = machine_code(problem, target, config)
     for launch in kernel.schedule(problem, target, config).launches:
         assert f".text.{launch.function}\0".encode() in cubin
+    # Where a card lacks an instruction, ptxas may call the driver instead, which then reserves gigabytes of stack.
+    assert b"__cuda_syscall" not in cubin
+
+
+@pytest.mark.parametrize("arch", ["sm_120a", "sm_121a"])
+def test_a_bulk_copy_calls_the_driver_only_in_the_form_that_we_avoid(arch):
+    family, kernel = KERNELS["moe-bulk"]
+    problem, target = problem_of(family, kernel), Target.for_arch(arch)
+    source = render(problem, target, legal_configs(family, kernel, problem, target)[0]).text
+    assert b"__cuda_syscall" not in _machine_code(source, arch)
+    assert b"__cuda_syscall" in _machine_code(source.replace("bulk.shared::cta", "bulk.shared::cluster"), arch)
 
 
 def test_no_template_and_no_architecture_is_left_out():

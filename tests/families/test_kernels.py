@@ -1,12 +1,12 @@
 """Every template against the float64 reference, emulated and on a card."""
 
-from dataclasses import replace
+import re
 
 import pytest
 import torch
 from backends import Host, target_for
 from cases import CASES, example
-from emulation import EmulationError
+from emulation import EmulationError, edited
 
 from fp4tune.codegen.render import render
 from fp4tune.families import get_family
@@ -33,10 +33,10 @@ def test_fewer_tokens_than_the_bucket_into_a_strided_out(emulator, case):
     ("sound", "broken", "symptom"),
     [
         ("vector < ROW_VECTORS", "vector <= ROW_VECTORS", "heap-buffer-overflow"),
-        ("load<VECTOR>(b + byte)", "load<VECTOR>(b + byte + 4)", "misaligned"),
+        ("b + byte)", "b + byte + 4)", "misaligned"),
         (
             "partial[row_warp][lane][k_warp]",
-            "(&partial[row_warp][lane][k_warp])[ROWS * USED_K_WARPS]",
+            "(&partial[row_warp][lane][k_warp])[ROWS * SLICES]",
             "global-buffer-overflow",
         ),
         ("__syncthreads();", "", "elements are wrong"),
@@ -47,11 +47,9 @@ def test_emulation_notices_a_broken_kernel(emulator, sound, broken, symptom):
     problem = family.problem("4x2880")
     config = family.default(problem, target) | {"k_warps": 4, "vector": 16, "unroll": 1, "split": 1}
     source, arguments, out = render(problem, target, config), example(problem), torch.zeros(4, 1, 1).half()
-    assert sound in source.code
+    source = edited(source, re.escape(sound), broken)
     try:
-        emulator.run(
-            target, config, problem, arguments, out, source=replace(source, code=source.code.replace(sound, broken))
-        )
+        emulator.run(target, config, problem, arguments, out, source=source)
         complaint = family.expected(arguments).mismatch(out)
     except EmulationError as error:
         complaint = str(error)

@@ -27,14 +27,14 @@ class Checkouts:
 
     def __init__(self, folder, target):
         self.ours, self.theirs = folder / "ours", folder / "theirs"
-        unwanted = shutil.ignore_patterns("*.jsonl")
+        unwanted = shutil.ignore_patterns("*.jsonl", "h100.json")
         package = shutil.copytree(ROOT / "fp4tune", self.theirs / "fp4tune", ignore=unwanted)
         winners = shipped.file_text(target, [fakes.winner(PROBLEM, target=target)])
         (package / "db" / "winners" / shipped.path_of(target).name).write_text(winners)
         shutil.copytree(self.theirs, self.ours)
 
     def edit(self, old, new):
-        path = self.ours / "fp4tune" / "templates" / FAMILY.kernels[0].template
+        path = self.ours / "fp4tune" / "templates" / "include" / "gemv" / "int4_mma.cuh"
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new, 1))
 

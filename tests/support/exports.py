@@ -13,9 +13,9 @@ import torch
 from cases import example
 from cases import problem_of as problem_of
 
+from fp4tune.codegen.jinja import TEMPLATES
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.codegen.operands import Arguments
-from fp4tune.codegen.render import TEMPLATES
 from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import all_families, get_family
 from fp4tune.families.moe.activations import LIMITS

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from backends import target_for
-from emulation import COMPILER, HERE
+from emulation import COMPILER, HERE, host_text
 from exports import run, schedule_of
 
-from fp4tune.codegen.render import TEMPLATES, render
+from fp4tune.codegen.render import render
 from fp4tune.export.interface import Interface
 from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import get_family
@@ -65,8 +65,7 @@ def _on_host(problem, arch, config):
     """An export, with host versions in the place of its PTX wrappers."""
     target = target_for(arch)
     source = render(problem, target, config)
-    kernel = f'{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx_hopper.h"\n{source.code}\n'
-    return export(problem, target, config, provenance="a test").replace(source.text, kernel)
+    return export(problem, target, config, provenance="a test").replace(source.text, host_text(source))
 
 
 def _macros(target):

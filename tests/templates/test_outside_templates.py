@@ -1,4 +1,4 @@
-"""Templates from outside the package: the library's older names, names of their own, and what Jinja shows them."""
+"""Templates from outside the package: the headers' names, names of their own, and what Jinja shows them."""
 
 import re
 from pathlib import Path
@@ -6,22 +6,17 @@ from pathlib import Path
 import pytest
 import toy
 
-from fp4tune.codegen import library, registry
+from fp4tune.codegen import headers, registry
 from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.kernel import Knob
-from fp4tune.codegen.render import environment, link, render
+from fp4tune.codegen.render import render, with_headers
 from fp4tune.codegen.target import Target
 from fp4tune.export.single_file import export
 
 HOPPER = Target.for_arch("sm_90a")
-FIRST_RELEASE = Path(__file__).with_name("first_release_helpers.cu.j2").read_text()
-NAMES = {
-    name
-    for paragraph in library.paragraphs((*library.TYPES, *library.PTX, *library.HELPERS))
-    for name in paragraph.defines
-}
-# A template for 0.1.0 was free to use these for things of its own.
-NEWER = sorted(NAMES - library.identifiers(environment().from_string(FIRST_RELEASE).render()))
+LIBRARY = "".join(headers.gather(["library.cuh"]).values())
+NAMES = set(re.findall(r"^(?:template <.*> )?(?:INLINE|CONSTANT) [^(]*?(\w+)\(", LIBRARY, re.M))
+NAMES |= set(re.findall(r"^(?:template <.*> )?struct (\w+) ", LIBRARY, re.M))
 
 
 @pytest.fixture
@@ -44,63 +39,60 @@ def ptx_of(case, arch="compute_90a"):
     return compile_source(render(*case).text, arch).decode()
 
 
-def test_every_name_of_the_first_release_still_compiles(outside):
-    case = outside(FIRST_RELEASE)
-    assert set(library.aliases()) <= library.identifiers(FIRST_RELEASE)
-    assert b".text.warpgroup" in compile_source(render(*case).text, "sm_90a")
-    assert "e2m1x2" in ptx_of(case, "compute_100a")
+def test_a_template_gets_every_wrapper_unless_it_includes_what_it_needs(outside):
+    kernel = 'extern "C" __global__ void f(Operands op) { *op.out = prmt(u32(*op.x), 0, 0x7777); }'
+    assert {f"ptx/{path.name}" for path in (headers.FOLDER / "ptx").iterdir()} < render(*outside(kernel)).headers.keys()
+    assert all("prmt" in ptx_of(outside(kernel), arch) for arch in ("compute_80", "compute_120a"))
+    own_choice = with_headers(f'#include "ptx/arithmetic.cuh"\n{kernel}', outside=True)
+    assert list(own_choice.headers) == ["types.cuh", "ptx/arithmetic.cuh"]
 
 
 @pytest.mark.parametrize(
-    "declaration",
+    ("declaration", "use"),
     [
-        "struct NAME { int mine; };",
-        "template <class T, int COUNT = 2> INLINE T* NAME(T* a, T) { return a; }",
-        "INLINE void NAME() {}",
-        "constexpr int before_NAME = 1, NAME = 2;",
-        "using NAME = int;",
-        "enum { before_NAME, NAME = 4 };",
-        "namespace { __device__ float NAME[2]; }",
-        "#define NAME(a, b) mine",
+        ("struct NAME { int mine; };", "*p += NAME{1}.mine;"),
+        ("template <class T, int COUNT = 2> INLINE T* NAME(T* a, T) { return a; }", "p = NAME(p, 1);"),
+        ("INLINE int NAME() { return 1; }", "*p += NAME();"),
+        ("constexpr int before_NAME = 1, NAME = 2;", "*p += NAME;"),
+        ("using NAME = int;", "*p += NAME(1);"),
+        ("enum { before_NAME, NAME = 4 };", "*p += NAME;"),
+        ("#define NAME(a, b) 3", "*p += NAME(1, 2);"),
     ],
 )
-def test_a_template_keeps_its_own_meaning_of_every_newer_name(outside, declaration):
-    assert {"minimum", "maximum", "Pipeline", "Mbarrier", "pdl_wait", "load_coherent"} <= set(NEWER)
-    own = "".join(declaration.replace("NAME", name) + "\n" for name in NEWER)
-    case = outside(own + FIRST_RELEASE)
-    assert library.names_to_avoid(own).keys() == set(NEWER)
-    assert "mbarrier.try_wait" in ptx_of(case)
+def test_a_template_keeps_its_own_meaning_of_every_name_in_the_headers(outside, declaration, use):
+    names = sorted(NAMES - {"f16", "bf16"})
+    assert {"minimum", "maximum", "Pipeline", "Mbarrier", "pdl_wait", "load_coherent"} <= set(names)
+    own, uses = ("".join(text.replace("NAME", name) + "\n" for name in names) for text in (declaration, use))
+    assert ".entry f(" in ptx_of(outside(f'{own}extern "C" __global__ void f(int* p) {{ {uses} }}'))
 
 
 @pytest.mark.parametrize(
     ("before", "statement", "stored"),
     [
-        ("CONSTANT int minimum(int, int) { return 70; }", "*p = minimum(1, 2) + lesser(5, 3);", 73),
-        ("", "const int minimum = lesser(5, 3); *p = minimum;", 3),
-        ("struct Own { INLINE int minimum() { return lesser(5, 4); } };", "*p = Own().minimum();", 4),
-        ("struct Own { INLINE int arrive() { return 9; } };", "*p = Own().arrive();", 9),
-        ("CONSTANT int gcd(int a, int b, int c) { return gcd(gcd(a, b), c); }", "*p = gcd(12, 18, 8);", 2),
-        ("CONSTANT int lesser(int a, int b, int c) { return lesser(a, lesser(b, c)); }", "*p = lesser(9, 8, 7);", 7),
-        ("CONSTANT int lesser(int, int) { return 70; }", "*p = minimum(1, 2) + lesser(5, 3);", 71),
-        ("constexpr int BOTH = ceil_div(4, 2) * maximum(2, 3);", "*p = BOTH * minimum(2, 3) + lesser(1, 2);", 13),
+        ("CONSTANT int minimum(int, int) { return 70; }", "*p = minimum(1, 2) + maximum(5, 3);", 75),
+        ("", "const int minimum = maximum(5, 3); *p = minimum;", 5),
+        ("struct Own { INLINE int minimum() { return maximum(5, 4); } };", "*p = Own().minimum();", 5),
+        (
+            "using fp4tune::gcd; CONSTANT int gcd(int a, int b, int c) { return gcd(gcd(a, b), c); }",
+            "*p = gcd(12, 18, 8);",
+            2,
+        ),
         ("INLINE int own(int maximum) { return maximum; }", "*p = own(1) + maximum(2, 3);", 4),
-        ("#ifndef lesser\n#define lesser(a, b) 70\n#endif", "*p = lesser(1, 2);", 70),
         ("/* int minimum(int, int); */", "*p = minimum(6, 7);", 6),
     ],
 )
 def test_each_name_means_what_its_author_meant(before, statement, stored):
-    source = link("", f"{before}\n__global__ void f(int* p) {{ {statement} }}", outside=True)
+    source = with_headers(f"{before}\n__global__ void f(int* p) {{ {statement} }}", outside=True)
     assert re.search(rf", {stored};", compile_source(source.text, "compute_90").decode())
 
 
 def test_a_kernel_and_a_knob_may_be_named_like_helpers(outside):
-    kernel = """extern "C" __global__ void reciprocal(Operands op) {
-      __shared__ Ring<2> ring;
-      if (PIPELINE == Pipeline::deep) ring.init(1, 1);
-      *op.out = reciprocal(*op.x);
+    kernel = """extern "C" __global__ void silu(Operands op) {
+      if (PIPELINE == Pipeline::deep) mbarrier_init(dynamic_shared<Mbarrier>(), 1);
+      *op.out = rcp_approx(*op.x);
     }"""
     ptx = ptx_of(outside(kernel, Knob("pipeline", ("deep", "none"), "its own")))
-    assert ".entry reciprocal(" in ptx and "rcp.approx" in ptx and "mbarrier.init" in ptx
+    assert ".entry silu(" in ptx and "rcp.approx" in ptx and "mbarrier.init" in ptx
 
 
 SEEN = (

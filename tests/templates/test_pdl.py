@@ -1,17 +1,16 @@
 """The emulation notices a kernel that reads or writes too early under programmatic dependent launch (PDL)."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
 from backends import target_for
 from cases import example
-from emulation import EmulationError
+from emulation import EmulationError, edited
 
 from fp4tune.codegen.kernel import Launch, Schedule
 from fp4tune.codegen.operands import Operand, Signature
-from fp4tune.codegen.render import link, render
+from fp4tune.codegen.render import render, with_headers
 from fp4tune.families import get_family
 
 HOPPER = target_for("sm_90a")
@@ -34,9 +33,7 @@ def mismatch_after(emulator, kernel, *edits):
     config = {knob.name: knob.values[0] for knob in family.kernel(knobs).knobs} | knobs
     source, arguments = render(problem, HOPPER, config), example(problem)
     for pattern, replacement in edits:
-        code, count = re.subn(pattern, replacement, source.code)
-        assert count, pattern
-        source = replace(source, code=code)
+        source = edited(source, pattern, replacement)
     binding = family.bind(arguments, None)
     out = torch.empty_strided(binding.out_shape, binding.out_strides, dtype=binding.out_dtype)
     emulator.run(HOPPER, config, problem, arguments, out, source=source)
@@ -99,7 +96,7 @@ def chain(emulator, fault):
     signature = Signature(inputs, Operand("out", "u32", "", 16, 4), {"fault": 0})
     weight, x, out = torch.tensor([20]).int(), torch.tensor([3]).int(), torch.zeros(4).int()
     emulator.execute(
-        emulator.build(link("", CHAIN), schedule, 90), schedule, signature, (weight, x), out, (FAULTS.index(fault),)
+        emulator.build(with_headers(CHAIN), schedule, 90), schedule, signature, (weight, x), out, (FAULTS.index(fault),)
     )
     return out.tolist()
 

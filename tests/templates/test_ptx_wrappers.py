@@ -7,19 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp4tune.codegen import library
+from fp4tune.codegen import cpp, headers
 from fp4tune.codegen.compile import compile_source
+from fp4tune.codegen.jinja import environment
 from fp4tune.codegen.kernel import Launch, Schedule, TmaDescriptor
 from fp4tune.codegen.operands import Operand, Signature
-from fp4tune.codegen.render import environment, link
+from fp4tune.codegen.render import with_headers
 from fp4tune.codegen.target import Target
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.program import Program
 
 WORDS, THREADS, SHARED_BYTES, UNWRITTEN = 24, 256, 34 << 10, 0x5EED5EED
-WRAPPERS = {name for paragraph in library.paragraphs(library.PTX) for name in paragraph.defines}
+PTX = "".join(path.read_text() for path in (headers.FOLDER / "ptx").iterdir())
+WRAPPERS = set(re.findall(r"^(?:template <.*> )?INLINE [^(]*?(\w+)\(", PTX, re.M))
+WIDTHS = [int(width) for width in re.findall(r"FP4TUNE_WGMMA\((\d+)", PTX)]
 # These give no value to compare. The kernels with many accumulators run them, in test_kernels.py.
 UNPROBED = {"setmaxnreg_dec", "setmaxnreg_inc"}
+REACHED_THROUGH_OTHERS = {"mapa"}
 BITS = torch.randint(-(2**31), 2**31, (68 * THREADS,), generator=torch.Generator().manual_seed(0)).int()
 MATRIX, ROWS = TmaDescriptor("bits", "rows", columns=72, box_rows=8), 20
 SIGNATURE = Signature((Operand("bits", "u32", "", BITS.nbytes, 16),), Operand("out", "u32", "", 0, 4), {"rows": ROWS})
@@ -28,10 +32,7 @@ SIGNATURE = Signature((Operand("bits", "u32", "", BITS.nbytes, 16),), Operand("o
 class Probes:
     """The probes that a target can run. Each has WORDS results for each of its threads."""
 
-    def __init__(self, target, widths=None):
-        widths = widths or sorted(
-            int(match[1]) for name in WRAPPERS if (match := re.fullmatch(r"wgmma_f16_n(\d+)", name))
-        )
+    def __init__(self, target, widths=WIDTHS):
         values = {"target": target, "words": WORDS, "shared_bytes": SHARED_BYTES, "wgmma_widths": widths}
         templates = ("operands.cu.j2", str(Path(__file__).with_name("ptx_probes.cu.j2")))
         code = "\n".join(environment().get_template(name).render(values, signature=SIGNATURE) for name in templates)
@@ -49,7 +50,7 @@ class Probes:
             for attributes, name, parameters in found
         )
         self.target, self.names = target, [name for _, name, _ in found]
-        self.source, self.schedule = link("", code), Schedule(tuple(launches))
+        self.source, self.schedule = with_headers(code), Schedule(tuple(launches))
 
     def _out(self, device):
         return torch.full((len(self.names), WORDS, THREADS), UNWRITTEN, dtype=torch.int32, device=device)
@@ -81,9 +82,10 @@ def differences(card, host):
 
 
 def test_every_wrapper_has_a_probe():
-    """Some are reached through others, as mapa is through st_async."""
     sources = [Probes(Target.for_arch(arch)).source for arch in ("sm_90a", "sm_100a")]
-    assert WRAPPERS - library.identifiers("\n".join(source.ptx for source in sources)) == UNPROBED
+    assert len(WRAPPERS) > 50 and list(range(16, 257, 16)) == WIDTHS
+    called = {token for source in sources for token in cpp.tokens(source.code)}
+    assert WRAPPERS - called == UNPROBED | REACHED_THROUGH_OTHERS
 
 
 def test_the_probes_compile_and_show_varied_values_on_the_host(emulator):
@@ -104,5 +106,6 @@ def test_the_card_agrees_with_the_host_versions(emulator):
 def test_a_corrupted_wrapper_is_noticed(emulator):
     probes = Probes(local_target())
     host = probes.on_host(emulator)
-    probes.source = replace(probes.source, ptx=probes.source.ptx.replace("dp4a.s32.s32", "dp4a.u32.s32"))
+    corrupted = {name: text.replace("dp4a.s32.s32", "dp4a.u32.s32") for name, text in probes.source.headers.items()}
+    probes.source = replace(probes.source, headers=corrupted)
     assert "integers" in differences(probes.on_card(), host)

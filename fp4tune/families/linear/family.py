@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
@@ -28,12 +28,20 @@ if TYPE_CHECKING:
     from fp4tune.accuracy import Expected
 
 
+class Epilogue(NamedTuple):
+    """The functor that turns a family's products into its results. include/epilogue/epilogue.cuh says what it has."""
+
+    functor: str  # a class template over the kernel's Product
+    header: str  # under templates/include, or an absolute path
+
+
 class DenseFamily(PackedFamily):
     """What `linear` and `swiglu` share, which is all but how they combine their products."""
 
     dimensions = MappingProxyType({"m": None, "n": None, "k": None})
     matrices: tuple[str, ...]  # the inputs after x
     vectors: tuple[str, ...] = ()  # the inputs after those
+    epilogue: Epilogue
 
     def __init__(self) -> None:
         kinds = (LinearMma, LinearRing, LinearWgmma, LinearEven, LinearGemm, LinearBalanced)
@@ -41,6 +49,9 @@ class DenseFamily(PackedFamily):
 
     @abstractmethod
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected: ...
+
+    def template_values(self, problem: Problem) -> dict[str, object]:
+        return super().template_values(problem) | {"matrices": len(self.matrices), "epilogue": self.epilogue}
 
     def signature(self, problem: Problem) -> Signature:
         m, n, k, (element, _) = problem["m"], problem["n"], problem["k"], ELEMENTS[problem.option("dtype")]
@@ -111,6 +122,7 @@ class Linear(DenseFamily):
     summary = "out = x weight^T + bias, for 16-bit x and a packed 4-bit weight"
     matrices = ("weight",)
     vectors = ("bias",)
+    epilogue = Epilogue("AddBias", "epilogue/bias.cuh")
 
     def signature(self, problem: Problem) -> Signature:
         plain = super().signature(problem)
@@ -142,6 +154,7 @@ class Swiglu(DenseFamily):
     name = "swiglu"
     summary = "out = silu(x gate^T) * (x up^T), for 16-bit x and packed 4-bit weights"
     matrices = ("gate", "up")
+    epilogue = Epilogue("SiluTimesUp", "epilogue/swiglu.cuh")
 
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected:
         from fp4tune.accuracy import gated

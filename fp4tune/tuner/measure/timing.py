@@ -8,9 +8,10 @@ from functools import cache
 
 import torch
 
+from fp4tune.codegen.jinja import environment
 from fp4tune.codegen.kernel import Launch, Schedule
 from fp4tune.codegen.operands import Operand, Signature
-from fp4tune.codegen.render import environment, link
+from fp4tune.codegen.render import with_headers
 from fp4tune.integers import ceil_div, round_up
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
@@ -128,7 +129,7 @@ def time_together(replays: Sequence[Replay], rounds: int = 5) -> list[Time]:
 @cache
 def _floor_programs(arch: str) -> list[tuple[int, int, bytes]]:
     def build(knobs: tuple[int, int]) -> tuple[int, int, bytes]:
-        source = link("", environment().get_template("read_floor.cu.j2").render(threads=knobs[0], unroll=knobs[1]))
+        source = with_headers(environment().get_template("read_floor.cu.j2").render(threads=knobs[0], unroll=knobs[1]))
         return *knobs, cubin_for(source.text, arch)
 
     with ThreadPoolExecutor() as pool:

@@ -1,15 +1,17 @@
 """Runs a rendered kernel on the CPU: g++ builds it against host versions of the PTX wrappers, with sanitizers."""
 
 import os
+import re
 import shutil
 import struct
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from fp4tune.codegen.render import TEMPLATES, render
+from fp4tune.codegen.render import render
 from fp4tune.families import get_family
 
 HERE = Path(__file__).parent
@@ -37,6 +39,24 @@ def memory_of(tensor):
     return tensor.as_strided((span,), (1,)).view(torch.uint8)
 
 
+def host_text(source):
+    """A source's text, with host versions in the place of the PTX wrappers."""
+    types = {"types.cuh": source.headers["types.cuh"], "the emulation": "#include <ptx_hopper.h>"}
+    others = {name: text for name, text in source.headers.items() if not name.startswith("ptx/")}
+    return replace(source, headers=types | others).text
+
+
+def edited(source, pattern, replacement):
+    """A source in which a pattern is replaced, wherever it is not a PTX wrapper."""
+    headers = {
+        name: text if name.startswith("ptx/") else re.sub(pattern, replacement, text)
+        for name, text in source.headers.items()
+    }
+    changed = replace(source, code=re.sub(pattern, replacement, source.code), headers=headers)
+    assert changed != source, pattern
+    return changed
+
+
 def _tensor_map(launch):
     boxes = launch.boxes
     return f", {{(const u16*)op.{boxes.operand}, op.{boxes.rows}, {boxes.columns}, {boxes.box_rows}}}" if boxes else ""
@@ -58,8 +78,8 @@ class Emulator:
         )
         program = self.folder / f"case{len(self.built)}"
         program.with_suffix(".cpp").write_text(
-            f'#include "device.h"\n{source.constants}\n#include "{TEMPLATES}/lib/types.cuh"\n#include "ptx_hopper.h"\n'
-            f"{source.code}\nconst emulation::Launch emulation::LAUNCHES[] = {{{launches}}};\n"
+            f'#include "device.h"\n{host_text(source)}\n'
+            f"const emulation::Launch emulation::LAUNCHES[] = {{{launches}}};\n"
             f"const int emulation::LAUNCH_COUNT = {len(schedule.launches)};\n"
         )
         objects = ["runtime.o", "arithmetic.o"]

@@ -1,4 +1,4 @@
-// Host versions of the wrappers in fp4tune/templates/lib, written from the PTX manual.
+// Host versions of the wrappers in fp4tune/templates/include/ptx, written from the PTX manual.
 
 template <class T> constexpr bool IS_BF16 = Same<T, bf16>::value;
 

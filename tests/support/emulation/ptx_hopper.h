@@ -3,6 +3,7 @@
 
 inline void cluster_arrive() { emulation::cluster_arrive(); }
 inline void cluster_wait() { emulation::cluster_wait(); }
+inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 template <class T> T* in_block(T* p, u32 rank) { return (T*)(emulation::shared_memory(rank) + shared_address(p)); }
 
@@ -89,12 +90,6 @@ inline void wgmma_fence() {}
 inline void wgmma_commit() { emulation::commit_wgmma(); }
 template <int PENDING> void wgmma_wait() { emulation::wait_wgmma(PENDING); }
 
-#define WGMMA(T, COLUMNS)                                                                                  \
-  inline void wgmma_##T##_n##COLUMNS(float (&d)[COLUMNS / 2], const u32 (&a)[4], u64 b, bool accumulate) { \
-    emulation::start_wgmma(d, COLUMNS, a, b, accumulate, IS_BF16<T>);                                      \
-  }
-#define WGMMAS(T)                                                                                          \
-  WGMMA(T, 16) WGMMA(T, 32) WGMMA(T, 48) WGMMA(T, 64) WGMMA(T, 80) WGMMA(T, 96) WGMMA(T, 112) WGMMA(T, 128) \
-  WGMMA(T, 144) WGMMA(T, 160) WGMMA(T, 176) WGMMA(T, 192) WGMMA(T, 208) WGMMA(T, 224) WGMMA(T, 240) WGMMA(T, 256)
-WGMMAS(f16)
-WGMMAS(bf16)
+template <class T, int SUMS> void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b, bool accumulate) {
+  emulation::start_wgmma(d, 2 * SUMS, a, b, accumulate, IS_BF16<T>);
+}
