@@ -17,7 +17,7 @@ from fp4tune.runtime.choice import store_path
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     part: str
     ok: bool
     detail: str
@@ -34,7 +34,7 @@ def doctor(db: o.Db = None, json: o.Json = False) -> None:
     raise Exit(int(not all(finding.ok for finding in findings)))
 
 
-def examine(store: Path) -> Iterator[Finding]:
+def examine(store: Path) -> Iterator[Diagnosis]:
     checks: dict[str, Callable[[], str]] = {
         "gpu": _gpu,
         "driver": _driver,
@@ -45,9 +45,9 @@ def examine(store: Path) -> Iterator[Finding]:
     }
     for part, check in checks.items():
         try:
-            yield Finding(part, True, check())
+            yield Diagnosis(part, True, check())
         except Fp4tuneError as error:
-            yield Finding(part, False, str(error))
+            yield Diagnosis(part, False, str(error))
 
 
 def _gpu() -> str:

@@ -9,7 +9,6 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.user_kernels import headers
 from fp4tune.user_kernels.kernel import UserKernel
-from fp4tune.user_kernels.source import configured
 
 
 class UserCode(NamedTuple):
@@ -20,7 +19,7 @@ class UserCode(NamedTuple):
 
 
 def user_code(kernel: UserKernel, problem: Problem, target: Target, config: Config) -> UserCode:
-    code = _without_includes(configured(kernel, problem, target, config))
+    code = _without_includes(kernel.configured(problem, target, config))
     code = re.sub(r'\bextern\s*"C"', 'extern "C++"', code)  # so that two exports of it can be linked together
     macros = list(dict.fromkeys(name for name, _ in cpp.macros(kernel.code)))
     return UserCode(kernel.name, code, _includes(kernel), macros)

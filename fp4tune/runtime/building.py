@@ -12,14 +12,13 @@ from fp4tune.runtime.cubin_cache import cached_cubin, cubin_for
 from fp4tune.runtime.resources import Resources, resources
 from fp4tune.user_kernels import compiling
 from fp4tune.user_kernels.kernel import user_kernel
-from fp4tune.user_kernels.source import compiled_text
 
 
 def _input(problem: Problem, target: Target, config: Config, shaken: bool = False) -> tuple[str, Extras | None]:
     source = render(problem, target, config).text
     if not (kernel := user_kernel(config)):
         return source, None
-    source = compiled_text(kernel, problem, target, config, shaken) if shaken else source
+    source = kernel.whole_source(problem, target, config, shaken) if shaken else source
     return source, compiling.extras(source, kernel.schedule(problem, target, config), shaken)
 
 

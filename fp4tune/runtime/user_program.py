@@ -15,8 +15,8 @@ from fp4tune.codegen.operands import Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.runtime.devices import checked
 from fp4tune.runtime.program import CONFIG_BYTES, Program, current_stream
-from fp4tune.user_kernels.declarations import MOST_ARGUMENTS
-from fp4tune.user_kernels.kernel import UserLaunch, alignment_of
+from fp4tune.user_kernels.declarations import MOST_ARGUMENTS, UserLaunch
+from fp4tune.user_kernels.kernel import alignment_of
 
 Launcher = Callable[[Sequence[int], tuple[int, ...], tuple[float, ...]], None]
 

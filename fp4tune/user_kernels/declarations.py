@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.kernel import Knob
+from fp4tune.codegen.kernel import Knob, Launch
 from fp4tune.user_kernels.comments import KEYWORDS, Doubt, scan
 from fp4tune.user_kernels.expressions import Expression, Value, literal, parse
 
@@ -51,6 +51,14 @@ class DeclaredLaunch(NamedTuple):
     arguments: tuple[Stated, ...]
     offset: int  # of the declaration in the text
     where: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserLaunch(Launch):
+    """`function` is a C++ expression, such as `gemv<4>`. It takes `arguments`, and not the `Operands` struct."""
+
+    block: tuple[int, int, int]
+    arguments: tuple[int | str, ...]  # each a number, or the name of a pointer or a factor
 
 
 @dataclass

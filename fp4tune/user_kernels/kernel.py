@@ -5,19 +5,18 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.kernel import CarriedName, Config, Launch, Schedule, TemplateKernel
+from fp4tune.codegen.kernel import CarriedName, Config, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
 from fp4tune.paths import user_path
-from fp4tune.user_kernels.declarations import DeclaredLaunch, Stated, read_declarations
+from fp4tune.user_kernels.declarations import DeclaredLaunch, Stated, UserLaunch, read_declarations
 from fp4tune.user_kernels.expressions import Lookup, Value, parse
 from fp4tune.user_kernels.reading import plain_name, read_whole
 from fp4tune.user_kernels.scope import Scope
@@ -25,14 +24,6 @@ from fp4tune.user_kernels.scope import Scope
 T = TypeVar("T")
 MOST_CONFIGS = 100_000
 _WIDEST_LOAD = 32  # bytes, on Blackwell
-
-
-@dataclass(frozen=True, kw_only=True)
-class UserLaunch(Launch):
-    """`function` is a C++ expression, such as `gemv<4>`. It takes `arguments`, and not the `Operands` struct."""
-
-    block: tuple[int, int, int]
-    arguments: tuple[int | str, ...]  # each a number, or the name of a pointer or a factor
 
 
 def alignment_of(operand: Operand) -> int:
@@ -94,10 +85,17 @@ class UserKernel(TemplateKernel):
             raise ValueError(f"{self.declared.launches[0].where}: the grid has no blocks")
         return Schedule(launches, _number(workspace, scope.lookup(config), least=0) if workspace else 0)
 
-    def whole_source(self, problem: Problem, target: Target, config: Config) -> str:
-        from fp4tune.user_kernels.source import compiled_text  # late, as choosing a config needs no Jinja
+    def configured(self, problem: Problem, target: Target, config: Config, shaken: bool = False) -> str:
+        """The file with a config's constants. A `shaken` one has the delays that make races show."""
+        from fp4tune.user_kernels.source import filled_in  # late, as choosing a config needs no Jinja
 
-        return compiled_text(self, problem, target, config)
+        return filled_in(self.text, self.scope(problem, target), config, shaken)
+
+    def whole_source(self, problem: Problem, target: Target, config: Config, shaken: bool = False) -> str:
+        from fp4tune.user_kernels.source import parameter_checks
+
+        checks = parameter_checks(self.text, self.scope(problem, target), self.launches(problem, target, config))
+        return f"{self.configured(problem, target, config, shaken)}\n{checks}"
 
     def launches(self, problem: Problem, target: Target, config: Config) -> list[tuple[DeclaredLaunch, UserLaunch]]:
         scope = self.scope(problem, target)

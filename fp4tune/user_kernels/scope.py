@@ -39,7 +39,7 @@ class Scope:
                 f"{family.name} reads fp4tune's own packed weights, so it takes no kernel of yours: "
                 "choose an operation on plain tensors, such as nvfp4-gemv, int4-gemv or nvfp4-dual-gemm"
             )
-        self._declared, self._problem, self._in_file = declared, problem, file_constants(code)
+        self.declared, self.code, self._problem, self._in_file = declared, code, problem, file_constants(code)
         self.signature = signature = family.signature(problem)
         self.pointers = [*(each.name for each in signature.inputs), signature.output.name, "workspace"]
         self._given: dict[str, Value] = {"sms": target.sms, "arch": target.capability, **signature.integers}
@@ -52,7 +52,7 @@ class Scope:
         for stated in declared.expressions():
             self._require_known(stated)
         for launch in declared.launches:
-            self._check_arguments(launch, code)
+            self._check_arguments(launch)
         self._require_all_operands()
 
     def is_operand(self, argument: Stated) -> bool:
@@ -89,7 +89,7 @@ class Scope:
     def _resolve(self, expression: Expression, within: tuple[str, ...]) -> None:
         """Find the definition of each name in an expression. `within` are the names whose definitions led here."""
         for name in expression.names():
-            if name in self._derived or name in self._declared.as_written:
+            if name in self._derived or name in self.declared.as_written:
                 continue
             if name in within or len(within) > 40:
                 raise ValueError(f"{name} is defined through itself")
@@ -101,8 +101,8 @@ class Scope:
         """None for a name that stands for itself, or for a value of the problem."""
         if name in self._given:
             return None
-        if name in self._declared.formulas:
-            return self._declared.formulas[name].expression
+        if name in self.declared.formulas:
+            return self.declared.formulas[name].expression
         if name in self._words:
             return None
         if texts := self._in_file.get(name):
@@ -113,24 +113,24 @@ class Scope:
             return Expression(name.lower())
         if name in self.call_values:
             raise ValueError(f"{name} is known only at the time of a call, so it can be passed but not computed with")
-        names = [*self._declared.constants, *self._given]
+        names = [*self.declared.constants, *self._given]
         meant = difflib.get_close_matches(name, [*names, *self.call_values, *self._in_file], 1)
         known = f"There are {', '.join(names)}, the file's constexprs, and as arguments {', '.join(self.call_values)}"
         raise ValueError(f"{name} is not known. {f'Did you mean {meant[0]}?' if meant else known}")
 
-    def _check_arguments(self, launch: DeclaredLaunch, code: str) -> None:
+    def _check_arguments(self, launch: DeclaredLaunch) -> None:
         for argument in launch.arguments:
             if not self.is_operand(argument):
                 self._require_known(argument)
-            elif argument.expression.head == "workspace" and not self._declared.workspace:
+            elif argument.expression.head == "workspace" and not self.declared.workspace:
                 raise ValueError(f"{launch.where}: give the size of the workspace: // fp4tune workspace: BYTES")
         # The compiler checks the types. It cannot see that two pointers have changed places.
-        (text, _), *others = cpp.definitions(code, launch.function.rpartition(":")[2])
+        (text, _), *others = cpp.definitions(self.code, launch.function.rpartition(":")[2])
         names = [(re.findall(r"\w+", each.partition("=")[0]) or [""])[-1] for each in cpp.split_list(text, "()<>")]
         passed = [each.text for each in launch.arguments]
         if others or "#" in text or "..." in text:
             return
-        if len(names) != len(passed) and not {*re.findall(r"\w+", text)} & {*dict(cpp.macros(code))}:
+        if len(names) != len(passed) and not {*re.findall(r"\w+", text)} & {*dict(cpp.macros(self.code))}:
             raise ValueError(
                 f"{launch.where}: the launch passes {len(passed)} arguments ({', '.join(passed)}), "
                 f"but {launch.function} has {len(names)} parameters ({', '.join(names)})"
@@ -143,7 +143,7 @@ class Scope:
                 )
 
     def _require_all_operands(self) -> None:
-        launches = self._declared.launches
+        launches = self.declared.launches
         passed = {each.expression.head for launch in launches for each in launch.arguments}
         if missing := [name for name in self.call_values if name not in passed and name != "workspace"]:
             usage = self._usage("A launch with all of them is")

@@ -13,7 +13,6 @@ from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.families import BUILT_IN, get_family
 from fp4tune.user_kernels import headers
 from fp4tune.user_kernels.real_data import real_calls
-from fp4tune.user_kernels.source import configured
 
 GEMV, INT4, DUAL = map(get_family, ("nvfp4-gemv", "int4-gemv", "nvfp4-dual-gemm"))
 DTYPES = ("float32", "float16", "bfloat16")
@@ -97,7 +96,7 @@ const int emulation::LAUNCH_COUNT = 1;
 def test_the_example_passes_unless_it_keeps_a_factor_in_a_half(emulator, tmp_path, changes, sound):
     problem, kernel = PROBLEMS[0], kernel_of(tmp_path, EXAMPLE.read_text(), *changes)
     config, program = config_of(kernel), tmp_path / "gemv"
-    (tmp_path / "gemv.cpp").write_text(HOST + configured(kernel, problem, TARGET, config) + LAUNCH)
+    (tmp_path / "gemv.cpp").write_text(HOST + kernel.configured(problem, TARGET, config) + LAUNCH)
     words = [*(f"-I{folder}" for folder in headers.toolkit_folders()), "-w", "runtime.o", "arithmetic.o", "-o", program]
     subprocess.run(
         [*emulation.COMPILER, *emulation.SANITIZERS, f"{program}.cpp", *words], cwd=emulator.folder, check=True
