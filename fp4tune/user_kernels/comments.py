@@ -9,10 +9,12 @@ from fp4tune.codegen import cpp
 from fp4tune.user_kernels.expressions import literal, parse
 
 KEYWORDS = ("values", "set", "require", "workspace", "launch")
+_MOST_LINES = 200  # that a declaration wraps onto
 _OPENING = re.compile(r"(?<!`)\bfp4tune\b[\s:]*(?!fp4tune)([A-Za-z]+)\s*(:?)", re.I)
 _BARE_KEYWORD = re.compile(rf"({'|'.join(KEYWORDS)})\s*:", re.I)
 _MARKERS = re.compile(r"^\s*(//[/!]*|/\*[*!]*|\*(?!/))|\*+/$|\\$")
-_DISABLED = re.compile(r"(|#.*|.*[;{}),>])\s*(//+|/\*+)\s*")  # what comes before a declaration that is commented out
+# What comes before a declaration whose whole line is commented out: another comment's marker, perhaps after code.
+_DISABLED = re.compile(r"/[/*].*|(?!fp4tune)(#\s*define\b.*|.*[;{}]|.*\w\s*=\s*\w.*)\s*/[/*]+\s*", re.I)
 _OPERATOR = r"(?:[-+*/%&|^<>?:]|[=!]=)"
 
 
@@ -49,7 +51,9 @@ def scan(text: str, code: str) -> Iterator[Found | Doubt]:
         beside_code = code[code.rfind("\n", 0, line.offset) + 1 : line.offset].strip()
         if not line.before or (beside_code and match[2]):
             if match[2] or keyword in KEYWORDS or _resembles_declaration(keyword, body):
-                yield from _completed(Found(line.offset, keyword, body), lines[index + 1 :], code)
+                yield from _completed(
+                    Found(line.offset, keyword, body), lines[index + 1 : index + 1 + _MOST_LINES], code
+                )
         elif _resembles_declaration(keyword, body, colon=bool(match[2])) and not _DISABLED.fullmatch(line.before):
             cure = "start a line of comment with it or, if it is no declaration, put it in `backquotes`"
             yield Doubt(line.offset, f"`fp4tune {keyword}` comes after other words: {cure}")
@@ -62,7 +66,7 @@ def _lines(text: str) -> Iterator[_Line]:
             openings = (each for each in _OPENING.finditer(words) if each[2] or _is_like_a_keyword(each[1].lower()))
             starts = sorted({0, *(each.start() for each in openings)})
             for start, end in zip(starts, [*starts[1:], len(words)], strict=True):
-                yield _Line(comment.start() + line.start(), words[start:end].strip(), words[:start][-200:])
+                yield _Line(comment.start() + line.start(), words[start:end].strip(), words[:start][:1000])
 
 
 def _is_like_a_keyword(word: str) -> bool:
@@ -96,6 +100,9 @@ def _completed(found: Found, later: list[_Line], code: str) -> Iterator[Found | 
             cure = "make it part of that, or a declaration of its own, or put an empty line above it"
             yield Doubt(line.offset, f"`{more[:60]}` may be meant to go on from `fp4tune {keyword}`: {cure}")
         break
+    else:
+        if len(later) == _MOST_LINES and last == later[-1].offset:
+            yield Doubt(offset, f"`fp4tune {keyword}` runs over {_MOST_LINES} lines, the limit")
     yield Found(offset, keyword, body)
 
 
