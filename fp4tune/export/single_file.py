@@ -52,7 +52,7 @@ def export(
         provenance=provenance,
         file=PurePath(filename or f"{name}.cu"),
         tag=hashlib.sha256(f"{name} {source.hash} {schedule}".encode()).hexdigest()[:8],
-        guard=None if own else build_guard(source, schedule),
+        guard=build_guard(source, schedule, target),
     )
 
 

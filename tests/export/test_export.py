@@ -102,9 +102,12 @@ def test_an_export_without_a_gate_has_no_gating(family):
 def test_the_sections_come_in_order_and_the_host_code_calls_every_function_that_it_defines(family):
     packs = ["Packing"] * isinstance(get_family(family), PackedFamily)
     for text in exports_of(family):
-        places = [text.index(heading(title)) for title in ("Interface", "Kernel", *packs, "Launcher", "Self-check")]
+        places = [
+            text.index(heading(title))
+            for title in ("Interface", "Kernel", "This kernel", *packs, "Launcher", "Self-check")
+        ]
         assert places == sorted(places)
-        host = re.sub("//.*", "", text[places[2] :])
+        host = re.sub("//.*", "", text[places[3] :])
         defined = set(re.findall(r"(?m)^(?!extern)\w[^=(\n]* (\w+)\(", host)) - {"main"}
         assert {"launch", "is_right"} <= defined
         assert not [name for name in defined if len(re.findall(rf"\b{name}\b", host)) < 2]

@@ -295,6 +295,26 @@ def test_a_sample_finds_a_hole_an_overrun_or_a_wrong_row_or_column(fault, messag
     assert done.returncode == (fault != "none")
 
 
+def test_a_kernel_and_host_code_may_use_the_names_of_the_headers(outer, tmp_path, monkeypatch):
+    own = "constexpr int minimum = 2;\n" + OUTER_KERNEL.replace("void outer(", "void silu(")
+    (tmp_path / "kernel.cu.j2").write_text(own)
+    (tmp_path / "outer.cu.j2").write_text(
+        OUTER_EXPORT.replace("return 2", "return minimum").replace('"outer"', '"silu"')
+    )
+    monkeypatch.setattr(OuterKernel, "schedule", lambda *_: Schedule((Launch("silu", (40, 1, 1), 64),)))
+    assert self_check((outer, "sm_90a", {"kernel": "outer"}), fault="none").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "needs"),
+    [("// wgmma_fence();", None), ("wgmma_fence();", "wgmma"), ("cp_async_commit();", "sm_80 or later")],
+)
+def test_the_guard_of_a_template_that_has_every_header_goes_by_what_it_calls(code, needs, outer, tmp_path):
+    (tmp_path / "kernel.cu.j2").write_text(f'extern "C" __global__ void outer(Operands) {{\n{code}\n}}\n')
+    text = export(outer, target_for("sm_90a"), {"kernel": "outer"}, provenance="")
+    assert re.findall('#error "This kernel needs (.*):', text) == [needs] * bool(needs)
+
+
 def test_launches_with_different_tma_descriptors_each_get_their_own(outer, monkeypatch):
     launches = tuple(Launch("outer", (1, 1, 1), 32, boxes=TmaDescriptor("x", "rows", 64, rows)) for rows in (8, 8, 16))
     monkeypatch.setattr(OuterKernel, "schedule", lambda *_: Schedule(launches))

@@ -11,6 +11,7 @@ import own_kernels
 import pytest
 import torch
 import toy
+import toy_epilogue
 from exports import run, schedule_of
 from libraries import PlainMatrix, cmake, export_library, needs_cmake
 
@@ -112,6 +113,11 @@ class Caller:
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     return Built(tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture
+def residual_family(tmp_path, monkeypatch):
+    return toy_epilogue.registered(tmp_path, monkeypatch)
 
 
 def test_a_tiny_models_library(built, tmp_path):
@@ -231,13 +237,15 @@ def check_installing(built, sizes, folder):
     assert (prefix / "share/fp4_kernels/manifest.json").exists()
 
 
-def test_a_users_kernel_and_a_family_from_another_package_build_into_a_shared_library(tmp_path):
+def test_a_users_kernel_and_families_from_another_package_build_into_a_shared_library(tmp_path, residual_family):
     problem = get_family("nvfp4-gemv").problem("128x2048")
     with Store(store_path()) as store:
         store.put_winner(fakes.winner(problem, own_kernels.config_of(read_kernel(own_kernels.EXAMPLE))))
     with toy.registered():
-        export_library(tmp_path / "kernels", "--prefix", "mine", shapes=["128x2048", "toy 64"])
+        shapes = ["128x2048", "toy 64", f"{residual_family.name} 4x24x160"]
+        export_library(tmp_path / "kernels", "--prefix", "mine", "--tokens", "4", shapes=shapes)
     build = cmake(tmp_path / "kernels", tmp_path / "build", "-DBUILD_SHARED_LIBS=ON", "-DCMAKE_BUILD_TYPE=None")
     library = ctypes.CDLL(build / "libmine_kernels.so")
     assert library.mine_nvfp4_gemv_128x2048x1(*[None] * 8) == library.mine_toy_64(*[None] * 5) == INVALID_VALUE
+    assert library.mine_residual_24x160(*[None] * 4, ctypes.c_int64(1), None, None) == INVALID_VALUE
     assert "gemv.cu" in (tmp_path / "kernels/src/mine_nvfp4_gemv_128x2048x1.cu").read_text()

@@ -7,15 +7,20 @@ from pathlib import Path
 import fakes
 import pytest
 import toy
+import toy_epilogue
 from exports import run
 from libraries import export_library, snapshot
 from safetensors.torch import load_file, save_file
 
 import fp4tune
 from fp4tune import cli
+from fp4tune.codegen import headers
+from fp4tune.codegen.render import render
+from fp4tune.codegen.target import Target
 from fp4tune.db.store import Store
 from fp4tune.export.text import c_string
 from fp4tune.families import get_family
+from fp4tune.families.linear.family import Epilogue
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
 
@@ -98,6 +103,35 @@ def test_each_bucket_gets_the_config_that_the_dispatcher_would_choose(folder):
         explained = fp4tune.explain("linear", (kernel["tokens"], 256, 1024), gpu=fakes.GPU.name)
         assert (kernel["config"], kernel["source"]) == (explained.config, explained.source)
     assert function["kernels"][1]["config"] == config and manifest["gpu"] == fakes.GPU.name
+
+
+def test_a_bucket_is_the_dispatchers_short_source_and_the_headers_are_the_packages(folder):
+    manifest = export_library(folder, "--gpu", "h100", "--tokens", "1,256", shapes=["linear 1x256x512 weights=int4"])
+    ((name, function),) = manifest["functions"].items()
+    target, needed = Target(manifest["gpu"], manifest["arch"], manifest["sms"]), set()
+    for kernel in function["kernels"]:
+        problem = get_family("linear").problem((kernel["tokens"], 256, 512), weights="int4")
+        source, text = (
+            render(problem, target, kernel["config"]),
+            (folder / f"src/{name}/m{kernel['tokens']}.cu").read_text(),
+        )
+        assert source.main in text and "INLINE" not in text
+        needed |= set(source.headers)
+    common = folder / "src/common"
+    assert {path.relative_to(common).as_posix() for path in common.rglob("*.*")} == needed
+    assert all((common / each).read_text() == (headers.FOLDER / each).read_text() for each in needed)
+
+
+def test_two_different_headers_with_one_name_are_refused(folder, tmp_path, monkeypatch, capsys):
+    family = toy_epilogue.registered(tmp_path, monkeypatch)
+    (other := tmp_path / "other" / "residual.cuh").parent.mkdir()
+    other.write_text(toy_epilogue.FUNCTOR.replace("product.plus(", "product.plus(2 * "))
+    monkeypatch.setattr(get_family("linear"), "epilogue", Epilogue("AddResidual", str(other)))
+    (tmp_path / "shapes.txt").write_text(f"{family.name} 1x24x160\nlinear 1x24x160")
+    assert (
+        cli.run(["export", "shapes.txt", "--format", "library", "--arch", "90", "--tokens", "1", "-o", "kernels"]) == 2
+    )
+    assert "two different headers are called residual.cuh" in capsys.readouterr().err and not folder.exists()
 
 
 def test_a_family_whose_template_has_host_code_is_refused(folder, tmp_path, monkeypatch, capsys):

@@ -34,6 +34,11 @@ class Function:
         return takes_tokens(self.problem)
 
     @property
+    def has_common_type(self) -> bool:
+        """Whether the library's header has a type for it, by which an engine can call it through the manifest."""
+        return self.problem.family in ("linear", "swiglu", "moe")
+
+    @property
     def is_users(self) -> bool:
         """Whether its kernel is a user's own file, which brings its own launcher. Those never take a token count."""
         return user_kernel(self.kernels[0].config) is not None

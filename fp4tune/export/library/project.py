@@ -1,11 +1,13 @@
 """The files of a library: its header, its sources, its self-checks, an example and the CMake project."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import fp4tune
-from fp4tune.codegen.render import render
+from fp4tune.codegen import headers
+from fp4tune.codegen.render import Source, render
 from fp4tune.codegen.target import TABLE, Target
 from fp4tune.export.interface import WORKSPACE_ALIGNMENT, Interface, schedule_of
 from fp4tune.export.library.functions import Function, with_tokens
@@ -33,6 +35,7 @@ class _Project:
         self.functions, self.layers, self.target, self.prefix = functions, layers, target, prefix
         self.package = f"{prefix}_kernels"
         self.interfaces = {each.name: self._interface(each) for each in functions}
+        self.headers: dict[str, str] = {}  # of the kernels so far
 
     def files(self) -> dict[str, str]:
         sources = {name: self._render(name) for name in ("runtime.h", "runtime.cpp", "manifest.cpp")}
@@ -43,7 +46,7 @@ class _Project:
         cuda = max(_LEAST_CUDA, TABLE[self.target.arch].cuda if self.target.arch in TABLE else _LEAST_CUDA)
         build = {
             "cuda": "{}.{}".format(*cuda),
-            "headers": sorted(path for path in sources if path.startswith("common/")),
+            "headers": sorted(self.headers),
             "checks": list(checks),
         }
         plain_layouts = (
@@ -59,6 +62,7 @@ class _Project:
             "manifest.json": manifest(self.functions, self.layers, self.target),
             "example.c": self._example(),
             **{f"src/{path}": text for path, text in sources.items()},
+            **{f"src/common/{name}": text for name, text in self.headers.items()},
             **{f"tests/{name}.cpp": text for name, text in checks.items()},
         }
 
@@ -98,6 +102,7 @@ class _Project:
         files, schedules = {}, {}
         for stem, each in zip(function.stems, function.kernels, strict=True):
             source = render(each.problem, each.target, each.config)
+            self._add_headers(source)
             files[f"{name}/{stem}.cu"] = interface.render(
                 "export/library/kernel.cu.j2",
                 source=source,
@@ -110,6 +115,15 @@ class _Project:
             "export/library/launch.cpp.j2", function=function, schedules=schedules, token_bytes=_token_bytes(function)
         )
         return files | {f"{name}/launch.cpp": launcher}
+
+    def _add_headers(self, source: Source) -> None:
+        """A header from outside the package goes by its file's name, also where another includes it."""
+        for name, text in source.headers.items():
+            text = headers.INCLUDE.sub(lambda line: f'#include "{headers.short_name(line[1])}"\n', text)
+            if self.headers.setdefault(name, text) != text:
+                raise ValueError(f"two different headers are called {name}, and a library has one folder for them")
+            if not re.fullmatch(r"\w[\w./-]*", name):
+                raise ValueError(f"the header {name!r} needs a name of letters, digits, dots, dashes and underscores")
 
     def _checks(self, function: Function) -> dict[str, str]:
         """The self-check programs, by name. A family from another package need not have any."""
