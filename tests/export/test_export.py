@@ -87,15 +87,20 @@ def test_no_line_but_the_nvcc_command_is_over_120_columns(family):
     assert not [line for line in lines if len(line) > 120 and not line.startswith("//   nvcc ")]
 
 
-def test_an_export_holds_only_the_wgmma_instruction_that_it_uses():
+def test_an_export_holds_only_the_main_loop_the_format_and_the_epilogue_that_it_uses():
     text = guarded("linear", "16x64x256", "90", kernel="wgmma", tokens=32)
-    assert re.findall(r"wgmma\.mma_async\S+", text) == ["wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"]
+    held = set(re.findall(r"(?m)^// =+ (\S+)\.cuh", text))
+    assert {"mainloop/wgmma", "formats/nvfp4", "epilogue/bias"} <= held
+    assert not [name for name in held if re.search("int4|mxfp4|few_tokens|experts/|grouped|swiglu|/mma$", name)]
+    assert not re.search(r"\b(zero_points|scales_in_range|expert_bytes)\b", text.partition(heading("Packing"))[2])
 
 
 @pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv", "linear"])
 def test_an_export_without_a_gate_has_no_gating(family):
+    """The headers that `linear` shares with `swiglu` can take a second matrix."""
     for text in exports_of(family):
-        assert not re.findall(r"(?i)\b(?:silu|gated?)\b", text)
+        own = text.partition(heading("Kernel"))[0] + text.partition(heading("This kernel"))[2]
+        assert not re.findall(r"(?i)\bsilu\b", text) and not re.findall(r"(?i)\bgated?\b", own)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

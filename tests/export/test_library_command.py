@@ -173,7 +173,8 @@ def test_a_mistake_is_named_and_changes_nothing(tmp_path, capsys, line, cause):
         (tmp_path / name).write_text("mine")
     (tmp_path / "many.txt").write_text("".join(f"linear 1x{n}x128\n" for n in range(1, 400)))
     before = snapshot(tmp_path)
-    assert cli.run(f"export --format library --gpu h100 {line}".split()) in (1, 2)
+    line += "" if "--format" in line else " --format library"
+    assert cli.run(f"export --gpu h100 {line}".split()) in (1, 2)
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("error: ") and cause in last and snapshot(tmp_path) == before
 
