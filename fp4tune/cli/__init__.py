@@ -3,6 +3,8 @@
 import gc
 import itertools
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -64,6 +66,15 @@ def _app_for(arguments: Sequence[str]) -> typer.Typer:
     return _make_app([*BUILT_IN, *added]) if added else app
 
 
+def _with_flags(message: str) -> str:
+    """The library's advice to pass `ignore_settings=[...]`, as it is followed on the command line."""
+
+    def flags(match: re.Match[str]) -> str:
+        return " ".join(f"--ignore-setting {shlex.quote(name)}" for name in re.findall("'(.*?)'", match[1]))
+
+    return re.sub(r"ignore_settings=\[(.*)\]", flags, message)
+
+
 def run(arguments: Sequence[str]) -> int:
     """The exit status of a command. A user's mistake is one line, with no traceback."""
     try:
@@ -79,7 +90,7 @@ def run(arguments: Sequence[str]) -> int:
         say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         return 1
     except (ValueError, Fp4tuneError) as error:
-        say(f"error: {error}")
+        say(f"error: {_with_flags(str(error))}")
         return 2 if isinstance(error, ValueError) else 1
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer's usage errors, whose class differs between its releases

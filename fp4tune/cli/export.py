@@ -55,6 +55,7 @@ def export(
         str | None,
         Option(metavar="NAME", help=f"For a library: what its C and CMake names start with. Default: {_PREFIX}."),
     ] = None,
+    ignore_settings: o.IgnoredSettings = None,
     gpu: o.Gpu = None,
     arch: o.Arch = None,
     device: o.Device = None,
@@ -70,10 +71,12 @@ def export(
     if format.lower() == "library":
         from fp4tune.cli.export_library import Contents, export_library
 
-        contents = Contents(model, shape, shapes, family, variant, tp, o.token_counts(",".join(tokens or [_TOKENS])))
+        counts = o.token_counts(",".join(tokens or [_TOKENS]))
+        contents = Contents(model, shape, shapes, family, variant, tp, counts, ignore_settings)
         find = partial(find_target, gpu=gpu, arch=arch, device=device)
         return export_library(contents, output, _PREFIX if prefix is None else prefix, db, find)
-    for what, given in {f"a model ({model})": model, "--tokens": tokens, "--tp": tp, "--prefix": prefix}.items():
+    flags = {"--tokens": tokens, "--tp": tp, "--prefix": prefix, "--ignore-setting": ignore_settings}
+    for what, given in {f"a model ({model})": model, **flags}.items():
         if given is not None:
             raise ValueError(f"{what} goes only with --format library, and one file holds the kernel of a --shape")
 

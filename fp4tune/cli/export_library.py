@@ -37,6 +37,7 @@ class Contents(NamedTuple):
     variant: o.Variant
     tp: int | None
     tokens: Sequence[int]
+    ignore_settings: list[str] | None
 
 
 def export_library(contents: Contents, output: Path | None, prefix: str, db: Path | None, find: FindTarget) -> None:
@@ -74,6 +75,8 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
             raise ValueError("there is nothing to export: name a model, or give --shape or --shapes")
         if contents.tp is not None:
             raise ValueError("--tp divides a model's layers: with shapes, give those of one rank")
+        if contents.ignore_settings:
+            raise ValueError("--ignore-setting names a setting of a model: with shapes, leave it out")
         return [], o.named_problems(contents.shape, contents.shapes, contents.family, contents.variant)
     if has_shapes:
         raise ValueError("name either a model or shapes, not both")
@@ -84,7 +87,7 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
 
     from fp4tune.integrations.transformers.workload import planned_launches
 
-    launches, dtype = planned_launches(contents.model, contents.tp or 1, given.get("dtype"))  # type: ignore[arg-type]
+    launches, dtype = planned_launches(contents.model, contents.tp or 1, given.get("dtype"), contents.ignore_settings)  # type: ignore[arg-type]
     if not launches:
         raise ValueError(f"{contents.model} has no 4-bit layer that a kernel would serve")
     calls = []

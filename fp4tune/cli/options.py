@@ -35,6 +35,14 @@ Arch = Annotated[str | None, Option(metavar="SM", help="A GPU by architecture, s
 Device = Annotated[int | None, Option(metavar="N", help="The number of a GPU in this machine. Default: 0.")]
 Trials = Annotated[int | None, Option(metavar="N", help="The most configs to try for a shape, stored ones included.")]
 Budget = Annotated[str | None, Option(metavar="TIME", help="The time limit for each shape, such as 30s or 2m.")]
+IgnoredSettings = Annotated[
+    list[str] | None,
+    Option(
+        "--ignore-setting",
+        metavar="NAME",
+        help="A quantization setting of the model that is unknown to fp4tune, and harmless. It may be repeated.",
+    ),
+]
 OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Include only this family.")]
 OnlyGpu = Annotated[str | None, Option("--gpu", metavar="NAME", help="Include only this GPU, such as h100.")]
 

@@ -36,6 +36,7 @@ def tune(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the shapes, and measure nothing.")] = False,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="The activations' type. Default: the model's.")] = None,
+    ignore_settings: o.IgnoredSettings = None,
     device: o.Device = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -52,9 +53,9 @@ def tune(
     from fp4tune.tuner.budget import shares, spend, stored_winners
 
     if vllm:
-        uses = vllm_workload(model, counts, tp, dtype, expert_parallel=expert_parallel)
+        uses = vllm_workload(model, counts, tp, dtype, expert_parallel=expert_parallel, ignore_settings=ignore_settings)
     else:
-        uses = workload(model, counts, tp, dtype)
+        uses = workload(model, counts, tp, dtype, ignore_settings)
     parts = shares({use.problem: use.calls for use in uses})
     if dry_run:
         return _show(uses, parts, None, json)

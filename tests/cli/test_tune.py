@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import fakes
@@ -53,6 +54,20 @@ def test_a_dry_run_lists_the_fused_shapes_and_reads_no_weights(tune, monkeypatch
 )
 def test_a_range_of_tokens_is_every_bucket_in_it(tune, tokens, buckets):
     assert sorted({row["shape"]["m"] for row in tune(NVFP4, f"--dry-run --tokens {tokens} --json")}) == buckets
+
+
+@pytest.mark.parametrize(
+    "command", ["tune --dry-run", "tune --dry-run --vllm", "export --format library --arch sm_80 --tokens 1 -o out"]
+)
+def test_an_unknown_setting_stops_a_command_unless_it_is_ignored(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    config = json.loads((shutil.copytree(INT4, tmp_path / "model") / "config.json").read_text())
+    config["quantization_config"] |= {"novel": 1, "other": "yes"}
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    words = [*command.split(), "model"]
+    assert cli.run([*words, "--ignore-setting", "novel"]) == cli.run(words) == 2
+    advice = capsys.readouterr().err.rpartition(" pass ")[2].split()
+    assert len(advice) == 4 and cli.run([*words, *advice]) == 0
 
 
 def test_tensor_parallel_shapes(tune):
