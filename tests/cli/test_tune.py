@@ -43,7 +43,7 @@ def test_a_dry_run_lists_the_fused_shapes_and_reads_no_weights(tune, monkeypatch
         "o_proj": ("linear", 16, 128, 128),
     }
     assert [row["calls"] for row in rows] == [1] * 4 and sum(row["share"] for row in rows) == pytest.approx(1)
-    assert {name.rpartition(".")[2] for name in read} == {"weight_scale_2"}
+    assert {name.rpartition(".")[2] for name in read} == {"weight_scale_2", "weight_scale"}  # and no codes
     assert tune(INT4, "--dry-run --dtype fp16").out.count("group 128, bfloat16 scales, float16") == 8
     assert not store_path().exists()
 
