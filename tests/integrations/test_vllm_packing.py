@@ -19,7 +19,7 @@ from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS
 from fp4tune import cli
 from fp4tune.families.moe.activations import activate
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.launches import LayerLaunch
 from fp4tune.integrations.vllm import compiling, slabs
 from fp4tune.integrations.vllm.act_order import share_of
 from fp4tune.integrations.vllm.dense import Handle, pack_dense
@@ -289,7 +289,7 @@ def test_every_bucket_is_compiled_once(monkeypatch):
     monkeypatch.setattr(compiling, "load_plans", batches.append)
     monkeypatch.setattr(compiling, "_compiled", set())
     for device in ("cpu", "cuda:1", "cuda:1"):
-        compiling.compile_for([Launch("linear", {"": layout}, torch.device(device))], 384, "float16")
+        compiling.compile_for([LayerLaunch("linear", {"": layout}, torch.device(device))], 384, "float16")
     assert [[(problem["m"], index) for problem, index in batch] for batch in batches] == [
         [(m, 1) for m in (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384)]
     ]

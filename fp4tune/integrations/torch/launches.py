@@ -21,7 +21,7 @@ _TOP = ("top_k", "num_experts_per_tok", "moe_topk", "top_k_experts")  # names fo
 
 
 @dataclass(frozen=True)
-class Launch:
+class LayerLaunch:
     """One launch, for any number of tokens."""
 
     family: str
@@ -46,7 +46,7 @@ class Use:
     calls: int
 
 
-def uses_of(labelled: Iterable[tuple[str, Launch]], tokens: Sequence[int], dtype: str) -> list[Use]:
+def uses_of(labelled: Iterable[tuple[str, LayerLaunch]], tokens: Sequence[int], dtype: str) -> list[Use]:
     """The distinct problems of one forward pass's launches, by token count."""
     calls, examples = Counter[tuple[str, Problem]](), {}
     for label, launch in labelled:
@@ -59,7 +59,7 @@ def uses_of(labelled: Iterable[tuple[str, Launch]], tokens: Sequence[int], dtype
     return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
 
 
-def launches(model: nn.Module, top: int | None = None) -> Iterator[Launch]:
+def launches(model: nn.Module, top: int | None = None) -> Iterator[LayerLaunch]:
     """`top` is the number of experts that a token chooses, for a model that does not say."""
     fused: set[nn.Module] = set()
     for name, module in model.named_modules():
@@ -69,7 +69,7 @@ def launches(model: nn.Module, top: int | None = None) -> Iterator[Launch]:
             fused |= {module.gate_proj, module.up_proj}
             names = (joined(name, "gate_proj"), joined(name, "up_proj"))
             layers = {key: weight._layout for key, weight in zip(names, weights, strict=True)}
-            yield Launch("swiglu", layers, weights[0].device)
+            yield LayerLaunch("swiglu", layers, weights[0].device)
         elif isinstance(module, Projection):
             parent = name.rpartition(".")[0]
             siblings = model.get_submodule(parent).named_children()
@@ -78,22 +78,22 @@ def launches(model: nn.Module, top: int | None = None) -> Iterator[Launch]:
             }
             layers = {joined(parent, key): each._layout() for key, each in group.items()}
             fused |= set(group.values()) if len(module._shared.weights) == 1 else set()
-            yield Launch(
+            yield LayerLaunch(
                 "linear", layers if module in fused else {name: module._layout()}, module._shared.weights[0].device
             )
         elif isinstance(module, Linear):
             weight = module._weight("weight")
-            yield Launch("linear", {name: weight._layout}, weight.device)
+            yield LayerLaunch("linear", {name: weight._layout}, weight.device)
         elif isinstance(module, Experts):
             yield _experts_launch(name, module, top or _top(model, name))
 
 
-def _experts_launch(name: str, module: Experts, top: int) -> Launch:
+def _experts_launch(name: str, module: Experts, top: int) -> LayerLaunch:
     stacks = [module.up, module.down, *([] if module.gate is None else [module.gate])]
     variant = shared_variant({str(index): stack._layout for index, stack in enumerate(stacks)})
     experts, n, k = module.up.shape
     options = {"activation": module.activation, "gated": "no" if module.gate is None else "yes"}
-    return Launch("moe", {name: Layout.of(n, k, **variant, experts=experts)}, module.up.device, top, options)
+    return LayerLaunch("moe", {name: Layout.of(n, k, **variant, experts=experts)}, module.up.device, top, options)
 
 
 def _top(model: nn.Module, name: str) -> int:

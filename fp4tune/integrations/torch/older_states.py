@@ -15,11 +15,11 @@ from fp4tune.integrations.torch import stacked_experts
 from fp4tune.integrations.torch.replaceable import is_conv1d, is_linear
 
 # A float parameter's key; whether it is transposed; and the name and the rows of each weight that is made from it.
-Source = tuple[str, bool, dict[str, slice]]
+FloatSource = tuple[str, bool, dict[str, slice]]
 _log = logging.getLogger("fp4tune")
 
 
-def sources_of(name: str, module: Any) -> list[Source]:
+def sources_of(name: str, module: Any) -> list[FloatSource]:
     """The parameters that 0.1.0 left as floats, of a module that is about to be quantized."""
     if is_linear(module):
         return [] if type(module) is nn.Linear else [(f"{name}.weight", is_conv1d(module), {"weight": slice(None)})]
@@ -30,14 +30,14 @@ def sources_of(name: str, module: Any) -> list[Source]:
     ]
 
 
-def accept(model: nn.Module, sources: list[Source], kept: list[str], options: dict[str, Any]) -> None:
+def accept(model: nn.Module, sources: list[FloatSource], kept: list[str], options: dict[str, Any]) -> None:
     """Let `model.load_state_dict` take floats for `sources`, and 4-bit weights for the float layers in `kept`."""
     if sources or kept:
         model.register_load_state_dict_pre_hook(partial(convert, sources, kept, options))
 
 
 def convert(
-    sources: list[Source],
+    sources: list[FloatSource],
     kept: list[str],
     options: dict[str, Any],
     model: nn.Module,

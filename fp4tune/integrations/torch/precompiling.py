@@ -10,7 +10,7 @@ from torch import nn
 from fp4tune.checks import dtype_name
 from fp4tune.families.packed import DTYPE, bucket
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import Launch, launches
+from fp4tune.integrations.torch.launches import LayerLaunch, launches
 from fp4tune.runtime.precompile import load_plans
 
 Weights = QuantizedWeight | nn.Module | Iterable["Weights"] | Mapping[str, "Weights"]
@@ -67,15 +67,15 @@ def _flattened(given: Weights) -> Iterator[QuantizedWeight | nn.Module]:
         raise TypeError(f"precompile takes modules and QuantizedWeights, not {type(given).__name__}")
 
 
-def _launches(items: list[QuantizedWeight | nn.Module], top: int | None) -> Iterator[tuple[Launch, str]]:
+def _launches(items: list[QuantizedWeight | nn.Module], top: int | None) -> Iterator[tuple[LayerLaunch, str]]:
     """Each launch, with the dtype of its activations."""
     alike = Counter((each._layout, each.device) for each in items if isinstance(each, QuantizedWeight))
     for (layout, device), count in alike.items():
         if layout.experts:
             raise ValueError("a stack alone does not say how it is called: pass an fp4tune.nn.Experts, and top")
-        yield Launch("linear", {"": layout}, device), DTYPE.values[0]
+        yield LayerLaunch("linear", {"": layout}, device), DTYPE.values[0]
         if count > 1:  # they may be a gate and an up
-            yield Launch("swiglu", {"": layout}, device), DTYPE.values[0]
+            yield LayerLaunch("swiglu", {"": layout}, device), DTYPE.values[0]
     for model in (each for each in items if isinstance(each, nn.Module)):
         dtypes = (dtype_name(parameter.dtype) for parameter in model.parameters())
         dtype = next((each for each in dtypes if each in DTYPE.values), DTYPE.values[0])

@@ -158,7 +158,7 @@ def empty_model(checkpoint: Checkpoint, config: Any, trust_remote_code: bool = F
     loader = _loader(checkpoint, config)
     with torch.device("meta"):
         if issubclass(loader, torch.nn.Module):
-            return loader._from_config(config)  # type: ignore[attr-defined]
+            return loader._from_config(config)
         return loader.from_config(config, trust_remote_code=trust_remote_code)
 
 

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
 _SKIPPED = "fp4tune_skipped"  # the one name under which transformers sees all the tensors that it is not to load
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where a checkpoint's tensor goes."""
 
     key: str  # in the model. Of a converter with several results, the first.
@@ -40,13 +40,13 @@ class Names:
         unwanted = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", *(model._keys_to_ignore_on_load_unexpected or ())]
         self._unwanted = re.compile("|".join(f"(?:{each})" for each in unwanted))
 
-    def target(self, key: str) -> Target:
+    def target(self, key: str) -> Destination:
         prefix = self.model.base_model_prefix
         renamed, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.wanted)
         if renamed not in self.wanted and key in self.wanted:
-            return Target(key)
+            return Destination(key)
         converter = next((each for each in reversed(self._converters) if pattern in each.source_patterns), None)
-        return Target(renamed, converter, pattern)
+        return Destination(renamed, converter, pattern)
 
     def renamed(self, key: str) -> list[str]:
         """The names that a tensor may have in the model if it is not converted, likeliest first."""

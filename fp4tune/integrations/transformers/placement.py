@@ -15,7 +15,7 @@ from fp4tune.checkpoints.plan import CheckpointPlan
 from fp4tune.integrations.torch import stacked_experts
 from fp4tune.integrations.torch.replaceable import is_conv1d, is_linear, is_weight_read, matrix_of
 from fp4tune.integrations.transformers.names import Names
-from fp4tune.integrations.transformers.sources import ALL_EXPERTS, ONE_EXPERT, ROLES, ExpertSources, Plain, Source
+from fp4tune.integrations.transformers.sources import ALL_EXPERTS, ONE_EXPERT, ROLES, ExpertSources, Plain, StoredMatrix
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -24,7 +24,7 @@ class Floats(NamedTuple):
     """Float tensors of the model that fp4tune makes, since transformers could not from what is stored."""
 
     keys: list[str]
-    sources: list[Source]  # those that are expanded
+    sources: list[StoredMatrix]  # those that are expanded
     make: Callable[[torch.dtype, torch.device], dict[str, Tensor]]
 
 
@@ -120,7 +120,7 @@ class Placement:
         self._add(Plain(self._checkpoint, key), *found)
         return True
 
-    def _add(self, source: Source, sources: ExpertSources, match: re.Match[str]) -> None:
+    def _add(self, source: StoredMatrix, sources: ExpertSources, match: re.Match[str]) -> None:
         self._gathered[match["module"]] = sources
         is_stack = isinstance(source, Layer) and source.experts
         matrices = dict(enumerate(cast("Layer", source).matrices())) if is_stack else {int(match["expert"]): source}
@@ -152,7 +152,7 @@ class Placement:
         if is_packed:
             self.experts[name] = sources
 
-    def _check_bias(self, source: Source, wanted: bool) -> None:
+    def _check_bias(self, source: StoredMatrix, wanted: bool) -> None:
         if wanted and source.bias_key is None:
             self._refuse(source.name, "its bias is missing")
         if not wanted and (bias := source.bias()) is not None and bias.any():  # AutoGPTQ gave every layer one, of zeros
@@ -267,5 +267,5 @@ class Placement:
                 self._refuse(key, "it is missing")
 
 
-def _one_float(key: str, sources: list[Source], make: Callable[[torch.dtype, torch.device], Tensor]) -> Floats:
+def _one_float(key: str, sources: list[StoredMatrix], make: Callable[[torch.dtype, torch.device], Tensor]) -> Floats:
     return Floats([key], sources, lambda dtype, device: {key: make(dtype, device)})

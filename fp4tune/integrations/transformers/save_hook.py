@@ -26,4 +26,4 @@ def _save_pretrained(self: Any, *arguments: Any, **options: Any) -> Any:
     return save(_theirs, named.pop("self"), **named.pop("kwargs", {}), **named)
 
 
-PreTrainedModel.save_pretrained = _save_pretrained  # type: ignore[method-assign]
+PreTrainedModel.save_pretrained = _save_pretrained

@@ -24,8 +24,10 @@ def save(
     **options: Any,
 ) -> None:
     """`theirs` is transformers' own `save_pretrained`, and the arguments after `model` are its own."""
-    if options.get("distributed_checkpoint"):
-        raise ValueError("a model with 4-bit weights cannot be saved with distributed_checkpoint=True")
+    if options.get("distributed_checkpoint") or getattr(model.config, "distributed_config", None):
+        raise ValueError(
+            "a model with 4-bit weights cannot be saved with distributed_checkpoint or a distributed_config"
+        )
     twin = copy.copy(model)  # it has the same layers, and takes the changes that saving makes
     twin.hf_quantizer, twin.config = None, copy.deepcopy(model.config)  # a quantizer would replace the state_dict
     if getattr(model, "_hf_peft_config_loaded", False):  # then transformers saves only the adapter

@@ -42,7 +42,7 @@ class Plain:
         return self._checkpoint.tensor(self._key)[self._rows].to(device, dtype, copy=True)
 
 
-Source = Layer | Expanded | Plain
+StoredMatrix = Layer | Expanded | Plain
 
 
 class ExpertSources:
@@ -51,8 +51,8 @@ class ExpertSources:
     def __init__(self, module: Any) -> None:
         self.module, self.parts = module, stacked_experts.parts_of(module)
         self.count = len(module.down_proj)
-        self.matrices: dict[str, dict[int, Source]] = defaultdict(dict)
-        self.stored: list[Source] = []  # as the checkpoint has them, before they are cut
+        self.matrices: dict[str, dict[int, StoredMatrix]] = defaultdict(dict)
+        self.stored: list[StoredMatrix] = []  # as the checkpoint has them, before they are cut
 
     def shape(self, roles: tuple[str, ...]) -> tuple[int, int]:
         """The shape of one expert's matrices for some roles, together."""
@@ -60,7 +60,7 @@ class ExpertSources:
         _, n, k = stacked_experts.stack_of(self.module, parameter).shape
         return len(roles) * len(range(n)[rows]), k
 
-    def add(self, source: Source, roles: tuple[str, ...], matrices: Mapping[int, Source]) -> str | None:
+    def add(self, source: StoredMatrix, roles: tuple[str, ...], matrices: Mapping[int, StoredMatrix]) -> str | None:
         """Take the matrices of one stored layer, by expert. If they do not fit, return the reason."""
         self.stored.append(source)
         for expert, matrix in matrices.items():
@@ -77,7 +77,7 @@ class ExpertSources:
     def roles_in(self, parameter: str) -> list[str]:
         return [role for role, part in self.parts.items() if part.parameter == parameter]
 
-    def in_order(self, role: str) -> list[Source]:
+    def in_order(self, role: str) -> list[StoredMatrix]:
         return [self.matrices[role][expert] for expert in range(self.count)]
 
     def dense(self, parameter: str, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
 from fp4tune.integrations.torch.fusing import QKV
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.launches import LayerLaunch
 
 # How a layer is divided, by the last part of its name: along k, along n, or not at all.
 _ALONG_K = re.compile(r"(o|out|down|c)_proj|down|proj|dense|dense_4h_to_h|(linear_)?fc2|w2|wo|output_linear")
@@ -22,7 +22,7 @@ def is_divided_along_k(leaf: str) -> bool:
     return bool(_ALONG_K.fullmatch(leaf))
 
 
-def shard(launch: Launch, checkpoint: Checkpoint, tp: int) -> Launch:
+def shard(launch: LayerLaunch, checkpoint: Checkpoint, tp: int) -> LayerLaunch:
     if tp == 1:
         return launch
     return replace(launch, layers={name: _shard(checkpoint, name, each, tp) for name, each in launch.layers.items()})

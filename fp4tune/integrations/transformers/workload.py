@@ -12,7 +12,7 @@ from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.locating import Location
 from fp4tune.checkpoints.plan import CheckpointPlan, plan_checkpoint
 from fp4tune.integrations.torch.converting import by_parent, install, joined
-from fp4tune.integrations.torch.launches import Launch, Use, launches, uses_of
+from fp4tune.integrations.torch.launches import LayerLaunch, Use, launches, uses_of
 from fp4tune.integrations.torch.modules import Linear
 from fp4tune.integrations.torch.projections import PlannedWeight
 from fp4tune.integrations.transformers import loading
@@ -35,7 +35,7 @@ def workload(
 
 def planned_launches(
     source: Location, tp: int = 1, dtype: str | None = None, ignore_settings: Iterable[str] | None = None
-) -> tuple[list[Launch], str]:
+) -> tuple[list[LayerLaunch], str]:
     """The launches of a forward pass on one of `tp` ranks, and the dtype of their activations."""
     checkpoint = Checkpoint(source, ignore_settings=ignore_settings)
     dtype = dtype or loading.activation_dtype(checkpoint, None, on_gpu=True)
@@ -47,7 +47,7 @@ def planned_launches(
     return [shard(each, checkpoint, tp) for each in found], dtype
 
 
-def _label(launch: Launch) -> str:
+def _label(launch: LayerLaunch) -> str:
     return "+".join(next(p for p in reversed(f"model.{name}".split(".")) if not p.isdigit()) for name in launch.layers)
 
 

@@ -14,7 +14,7 @@ from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import cut_rows
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integers import round_up
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.launches import LayerLaunch
 from fp4tune.integrations.vllm import schemes
 from fp4tune.integrations.vllm.act_order import take_columns
 from fp4tune.integrations.vllm.schemes import Columns, Scheme
@@ -63,9 +63,9 @@ class Dense:
             byte = round_up(byte + layout.nbytes, _ALIGNMENT)
         return steps
 
-    def launches(self, device: torch.device) -> list[Launch]:
+    def launches(self, device: torch.device) -> list[LayerLaunch]:
         family, runs = ("swiglu", self.runs[:1]) if self.swiglu else ("linear", self.runs)
-        return [Launch(family, {"": run.layout}, device) for run in runs]
+        return [LayerLaunch(family, {"": run.layout}, device) for run in runs]
 
 
 class PackedDense(NamedTuple):

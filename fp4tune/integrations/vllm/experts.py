@@ -13,7 +13,7 @@ from fp4tune.formats.format import BY_ROW, State
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import cut_rows
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.launches import LayerLaunch
 from fp4tune.integrations.vllm import schemes
 from fp4tune.integrations.vllm.schemes import Columns, Scheme
 from fp4tune.runtime.dispatch import dispatch
@@ -92,9 +92,9 @@ def _read_stack(
     return {key: tensor.unflatten(0, (experts, -1)) if key in BY_ROW else tensor for key, tensor in state.items()}
 
 
-def launch_of(up: Layout, arrangement: Arrangement, device: torch.device) -> Launch:
+def launch_of(up: Layout, arrangement: Arrangement, device: torch.device) -> LayerLaunch:
     options = {"activation": arrangement.activation, "gated": "yes" if arrangement.gated else "no"}
-    return Launch("moe", {"": up}, device, arrangement.top, options)
+    return LayerLaunch("moe", {"": up}, device, arrangement.top, options)
 
 
 def local_ids(expert_map: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
 from fp4tune.formats import get_format
 from fp4tune.integers import ceil_div, round_up
-from fp4tune.integrations.torch.launches import Launch
+from fp4tune.integrations.torch.launches import LayerLaunch
 from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.compiling import compile_for
 from fp4tune.integrations.vllm.dense import Handle, pack_dense
@@ -139,7 +139,7 @@ class _Method:
         if weights[0].is_cuda:  # with PDL, a kernel reads its weights before the work ahead of it has ended
             torch.cuda.current_stream(weights[0].device).synchronize()
 
-    def _compile(self, launches: Iterable[Launch], most_tokens: int) -> None:
+    def _compile(self, launches: Iterable[LayerLaunch], most_tokens: int) -> None:
         compile_for(launches, most_tokens, dtype_name(self.dtype))
 
 

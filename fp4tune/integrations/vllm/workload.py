@@ -15,7 +15,7 @@ from fp4tune.checkpoints.stacks import expert_role
 from fp4tune.formats.layout import Layout
 from fp4tune.integers import ceil_div, round_up
 from fp4tune.integrations.torch.fusing import SIDE_BY_SIDE
-from fp4tune.integrations.torch.launches import Launch, Use, uses_of
+from fp4tune.integrations.torch.launches import LayerLaunch, Use, uses_of
 from fp4tune.integrations.transformers import tensor_parallel
 from fp4tune.integrations.transformers.loading import activation_dtype
 from fp4tune.integrations.vllm.act_order import share_of
@@ -44,7 +44,7 @@ def workload(
     return uses_of(_launches(checkpoint, tp, expert_parallel), tokens, dtype)
 
 
-def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterator[tuple[str, Launch]]:
+def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterator[tuple[str, LayerLaunch]]:
     dense: dict[tuple[str, tuple[str, ...]], dict[str, Layer]] = defaultdict(dict)
     experts: dict[str, dict[str, list[Layer]]] = defaultdict(lambda: defaultdict(list))
     for name, layer in plan_checkpoint(checkpoint).layers.items():
@@ -72,14 +72,14 @@ def _can_activate(checkpoint: Checkpoint, parts: dict[str, Layer]) -> bool:
     return is_mlp and not has_bias and len({layer.order for layer in parts.values()}) == 1
 
 
-def _swiglu(parts: dict[str, Layer]) -> Launch:
+def _swiglu(parts: dict[str, Layer]) -> LayerLaunch:
     zero_points, layers = any(layer.layout.zero_points for layer in parts.values()), parts.values()
     rows = sum(layer.layout.n for layer in layers) // 2
     layouts = {each.name: replace(each.layout, n=rows, zero_points=zero_points) for each in layers}
-    return Launch("swiglu", layouts, _META)
+    return LayerLaunch("swiglu", layouts, _META)
 
 
-def _dense(checkpoint: Checkpoint, parts: dict[str, Layer], tp: int) -> Iterator[tuple[str, Launch]]:
+def _dense(checkpoint: Checkpoint, parts: dict[str, Layer], tp: int) -> Iterator[tuple[str, LayerLaunch]]:
     """A launch for each run of parts that agree in their global scale and in the order of their columns."""
     zero_points = any(layer.layout.zero_points for layer in parts.values())
     for _, group in groupby(parts, lambda leaf: (parts[leaf].global_scale, parts[leaf].order)):
@@ -87,9 +87,9 @@ def _dense(checkpoint: Checkpoint, parts: dict[str, Layer], tp: int) -> Iterator
         layouts = {parts[leaf].name: replace(parts[leaf].layout, zero_points=zero_points) for leaf in leaves}
         if tp > 1 and tensor_parallel.is_divided_along_k(leaves[0]):
             for layout in _along_k(parts[leaves[0]], tp):
-                yield leaves[0], Launch("linear", {"": layout}, _META)
+                yield leaves[0], LayerLaunch("linear", {"": layout}, _META)
         else:
-            yield "+".join(leaves), tensor_parallel.shard(Launch("linear", layouts, _META), checkpoint, tp)
+            yield "+".join(leaves), tensor_parallel.shard(LayerLaunch("linear", layouts, _META), checkpoint, tp)
 
 
 def _along_k(layer: Layer, tp: int) -> dict[Layout, None]:
@@ -111,7 +111,9 @@ def _regrouped(layout: Layout, columns: Columns) -> Layout:
     return replace(layout, group_size=unit_of(layout.group_size, columns))
 
 
-def _experts(checkpoint: Checkpoint, roles: dict[str, list[Layer]], tp: int, expert_parallel: bool) -> Iterator[Launch]:
+def _experts(
+    checkpoint: Checkpoint, roles: dict[str, list[Layer]], tp: int, expert_parallel: bool
+) -> Iterator[LayerLaunch]:
     down, setting = roles["down"], checkpoint.setting
     is_gpt_oss, gated = setting("model_type") == "gpt_oss", "gate" in roles or "gate_up" in roles
     stated = setting("mlp_hidden_act") or setting("hidden_activation") or setting("hidden_act") or "silu"
@@ -133,4 +135,4 @@ def _experts(checkpoint: Checkpoint, roles: dict[str, list[Layer]], tp: int, exp
     layout = replace(_regrouped(up, Columns(0, size, ranks * size)), n=size, k=hidden, zero_points=zero_points)
     options = {"activation": activation, "gated": "yes" if gated else "no"}
     for count in {len(down) // tp, ceil_div(len(down), tp)} - {0} if expert_parallel else {len(down)}:
-        yield Launch("moe", {"": replace(layout, experts=count)}, _META, top, options)
+        yield LayerLaunch("moe", {"": replace(layout, experts=count)}, _META, top, options)
