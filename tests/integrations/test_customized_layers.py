@@ -199,6 +199,14 @@ def test_an_adapter_runs_over_packed_layers_and_is_not_merged(kind, target, safe
         assert not torch.allclose(model(IDS).logits, wanted, atol=0.1)
 
 
+def test_a_layer_that_no_loader_would_find_is_not_saved(tmp_path):
+    wrapped, pruned = adapted(tiny("llama"), target_modules=["up_proj"]).get_base_model(), tiny("llama")
+    prune.l1_unstructured(layer_of(pruned, "mlp.up_proj"), "weight", 0.5)
+    for model in (wrapped, pruned):
+        with pytest.raises(ValueError, match=r"cannot save .*up_proj"):
+            fp4tune.quantize_model(model, "nvfp4").save_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("activation", ["silu", "tanh"])
 def test_an_adapter_on_experts_keeps_them_in_floats_or_is_refused(activation):
     targets = {"target_modules": ["lm_head"], "target_parameters": ["mlp.experts.down_proj"]}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from transformers import PretrainedConfig
 
 from fp4tune.integrations.transformers.folder import replacing_model
@@ -32,6 +32,7 @@ def save(
     twin.hf_quantizer, twin.config = None, copy.deepcopy(model.config)  # a quantizer would replace the state_dict
     if getattr(model, "_hf_peft_config_loaded", False):  # then transformers saves only the adapter
         return theirs(twin, save_directory, state_dict=state_dict, **options)
+    _require_usual_names(model)
     if not options.get("is_main_process", True) or (distributed.is_initialized() and distributed.get_rank()):
         return None
     conversions, unloaded = conversions_of(model), unloaded_of(model)
@@ -43,6 +44,16 @@ def save(
     with replacing_model(Path(save_directory), options.get("variant")) as draft:
         theirs(twin, os.fspath(draft), state_dict=tensors, save_original_format=False, **options)
     return _record(model, twin.config.quantization_config)
+
+
+def _require_usual_names(model: nn.Module) -> None:
+    """Refuse a layer whose weights would be saved where no loader looks. transformers would load it as random."""
+    for name, module in model.named_modules():
+        is_wrapped = name.endswith((".base_layer", "._orig_mod"))  # by peft, or by torch.compile
+        if is_wrapped or (isinstance(module, nn.Linear) and "weight" not in module._parameters):
+            raise ValueError(
+                f"cannot save {name}: remove its adapter, pruning, parametrization or compiled wrapper first"
+            )
 
 
 def _describe(config: Any, settings: dict[str, Any] | None) -> None:
