@@ -315,4 +315,7 @@ def test_without_the_flag_nearly_nothing_is_imported():
         print(*sorted(set(sys.modules) - before))"""
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     names = loaded.splitlines()[-1].split()
-    assert len(names) < 10 and all(name.startswith("fp4tune") for name in names)
+    packages = ["", ".integrations", ".integrations.transformers", ".integrations.vllm", ".runtime"]
+    hooks = [".importing", ".integrations.transformers.save_hook", ".runtime.operators"]  # of any `import fp4tune`
+    own = [".integrations.vllm.plugin", ".integrations.vllm.releases"]
+    assert set(names) <= {f"fp4tune{name}" for name in (*packages, *hooks, *own)}

@@ -23,7 +23,7 @@ from fp4tune.runtime.dispatch import dispatch
 _ALIGNMENT = 256  # bytes, of each run in the layer's one buffer
 
 
-class Run(NamedTuple):
+class PartRun(NamedTuple):
     """Neighbouring parts of a layer that share a global scale and an order of columns, and so are one launch."""
 
     layout: Layout
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 class Dense:
     """What a packed layer's tensors do not tell."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[PartRun, ...]
     swiglu: bool  # whether the two runs are gate and up, and the result is silu(gate) * up
     most_tokens: int  # that kernels were compiled for. More are taken in several launches.
 
@@ -123,7 +123,7 @@ def pack_dense(
     layouts = [weight._layout for weight in weights]
     if wide or any(layout.scale_range == "wide" for layout in layouts):
         layouts = [replace(layout, scale_range="wide") for layout in layouts]
-    runs = tuple(Run(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
+    runs = tuple(PartRun(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
     if before:
         schemes.require_same_kernels(name, [run.layout for run in before.runs], layouts, dtype)
         if [run.gathers for run in runs] != [run.gathers for run in before.runs] or (swiglu and differ(g_idx, 1)):

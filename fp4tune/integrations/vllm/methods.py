@@ -41,7 +41,7 @@ from fp4tune.integrations.vllm.compiling import compile_for
 from fp4tune.integrations.vllm.dense import Handle, pack_dense
 from fp4tune.integrations.vllm.experts import Arrangement, experts_product, launch_of, local_ids, pack_experts
 from fp4tune.integrations.vllm.options import CACHE_KEY, read_options
-from fp4tune.integrations.vllm.schemes import Columns, Part, Scheme
+from fp4tune.integrations.vllm.schemes import Columns, Scheme, StoredTensor
 from fp4tune.integrations.vllm.slabs import Slabs
 from fp4tune.integrations.vllm.staging import Staged, Staging, blank, gaps_of
 
@@ -105,7 +105,7 @@ class _Method:
                 self.slabs.expect_layer()
         self.staging.add(layer, name, parameter, staged)
 
-    def _dummy(self, part: Part) -> float | None:
+    def _dummy(self, part: StoredTensor) -> float | None:
         if part.dtype == torch.int32:
             return 0x77777777 if part.name == "qzeros" and self.scheme.symmetric else 0
         if not part.dtype.is_floating_point:
@@ -297,7 +297,7 @@ def _silu_of(mlp: Any) -> tuple[nn.Module, str] | None:
     return (mlp, "act_fn") if is_known else None
 
 
-def _dense_parameter(part: Part, data: Tensor, loader: Callable[..., None]) -> Any:
+def _dense_parameter(part: StoredTensor, data: Tensor, loader: Callable[..., None]) -> Any:
     """vLLM's loaders divide a parameter along k if its class has an `input_dim`."""
     common = {"data": data, "weight_loader": loader, "output_dim": part.row_axis}
     packing = {"packed_dim": part.row_axis, "packed_factor": part.rows}

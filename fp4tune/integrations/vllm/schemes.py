@@ -20,7 +20,7 @@ from fp4tune.formats.layout import Layout
 from fp4tune.integers import ceil_div
 
 
-class Part(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor of a checkpoint that has an axis along the rows of its matrix and one along the columns."""
 
     name: str
@@ -37,9 +37,9 @@ class Part(NamedTuple):
 class Storage(NamedTuple):
     """How one library stores one format."""
 
-    codes: Part
-    scales: Part
-    zero_points: Part | None = None
+    codes: StoredTensor
+    scales: StoredTensor
+    zero_points: StoredTensor | None = None
     g_idx: str = ""
     global_scale: str = ""
     unused: tuple[str, ...] = ()  # the shape, and the scales of activations, which stay in 16 bits
@@ -47,29 +47,32 @@ class Storage(NamedTuple):
 
 # vLLM casts what it loads to the parameter's type. float32 holds the scales of any checkpoint exactly.
 _I32, _U8, _F32 = torch.int32, torch.uint8, torch.float32
-_E4M3_SCALES, _E8M0_SCALES = Part("weight_scale", torch.float8_e4m3fn, columns=16), Part("weight_scale", _U8, 0, 1, 32)
-_SCALES, _QZEROS = Part("scales", _F32, row_axis=1), Part("qzeros", _I32, row_axis=1, rows=8)
+_E4M3_SCALES, _E8M0_SCALES = (
+    StoredTensor("weight_scale", torch.float8_e4m3fn, columns=16),
+    StoredTensor("weight_scale", _U8, 0, 1, 32),
+)
+_SCALES, _QZEROS = StoredTensor("scales", _F32, row_axis=1), StoredTensor("qzeros", _I32, row_axis=1, rows=8)
 _STORAGE = {
     ("compressed-tensors", "int4"): Storage(
-        Part("weight_packed", _I32, columns=8),
-        Part("weight_scale", _F32),
-        Part("weight_zero_point", _I32, rows=8),
+        StoredTensor("weight_packed", _I32, columns=8),
+        StoredTensor("weight_scale", _F32),
+        StoredTensor("weight_zero_point", _I32, rows=8),
         g_idx="weight_g_idx",
         unused=("weight_shape",),
     ),
     ("compressed-tensors", "nvfp4"): Storage(
-        Part("weight_packed", _U8, columns=2),
+        StoredTensor("weight_packed", _U8, columns=2),
         _E4M3_SCALES,
         global_scale="weight_global_scale",
         unused=("input_global_scale",),
     ),
-    ("compressed-tensors", "mxfp4"): Storage(Part("weight_packed", _U8, columns=2), _E8M0_SCALES),
+    ("compressed-tensors", "mxfp4"): Storage(StoredTensor("weight_packed", _U8, columns=2), _E8M0_SCALES),
     ("modelopt", "nvfp4"): Storage(
-        Part("weight", _U8, columns=2), _E4M3_SCALES, global_scale="weight_scale_2", unused=("input_scale",)
+        StoredTensor("weight", _U8, columns=2), _E4M3_SCALES, global_scale="weight_scale_2", unused=("input_scale",)
     ),
-    ("gptq", "int4"): Storage(Part("qweight", _I32, row_axis=1, columns=8), _SCALES, _QZEROS, g_idx="g_idx"),
-    ("awq", "int4"): Storage(Part("qweight", _I32, row_axis=1, rows=8, columns=1), _SCALES, _QZEROS),
-    ("mxfp4", "mxfp4"): Storage(Part("weight", _U8, columns=2), _E8M0_SCALES),  # gpt-oss, as vLLM renames it
+    ("gptq", "int4"): Storage(StoredTensor("qweight", _I32, row_axis=1, columns=8), _SCALES, _QZEROS, g_idx="g_idx"),
+    ("awq", "int4"): Storage(StoredTensor("qweight", _I32, row_axis=1, rows=8, columns=1), _SCALES, _QZEROS),
+    ("mxfp4", "mxfp4"): Storage(StoredTensor("weight", _U8, columns=2), _E8M0_SCALES),  # gpt-oss, as vLLM renames it
 }
 
 
@@ -101,13 +104,13 @@ class Scheme:
         return _STORAGE[self.method, self.format]
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[StoredTensor]:
         """GPTQ and AWQ store zero points even where those are all 8."""
         codes, scales, zeros, *_ = self.storage
         is_absent = zeros is None or (self.symmetric and self.method == "compressed-tensors")
         return [codes, scales] + ([] if zeros is None or is_absent else [zeros])
 
-    def shape(self, part: Part, n: int, columns: Columns) -> tuple[int, int]:
+    def shape(self, part: StoredTensor, n: int, columns: Columns) -> tuple[int, int]:
         """Every rank loads all the groups of INT4, because its columns may begin or end inside one."""
         groups = 1 if self.group_size == -1 else ceil_div(columns.whole, self.group_size)
         sizes = (n // part.rows, columns.size // part.columns if part.columns else groups)

@@ -157,8 +157,8 @@ class _TinyLayers:
             result, share = torch.zeros(x.shape, dtype=torch.float32), slice(first, first + k)
             for e in mine:
                 gate, up, down = (values for _, values in experts[e].values())
-                both = (x.float() @ values[share].T for values in (gate, up))
-                y = activate("gpt_oss" if is_gpt_oss else "silu", *both) @ down[:, share].T
+                gate, up = (x.float() @ values[share].T for values in (gate, up))
+                y = activate("gpt_oss" if is_gpt_oss else "silu", gate, up) @ down[:, share].T
                 result += y * (weights * (ids == e)).sum(1, keepdim=True)
             return result
 
