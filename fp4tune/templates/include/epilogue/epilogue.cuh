@@ -54,18 +54,22 @@ template <class Product, class Functor> struct ElementwiseEpilogue {
     const Tile& tile;
     const int column, columns;  // the first, and how many the matrix has from there on
     bool aligned = true;
+    T* first = nullptr;  // in the tile's first row
 
-    INLINE FourColumns(const Tile& tile, int column, int columns)
-        : tile(tile), column(column), columns(columns) {
-      if constexpr (!Tile::ALIGNED)
-        aligned = tile.column_stride() == 1 && (u64(tile.row(0).at(0)) | (2 * tile.token_stride())) % 8 == 0;
+    INLINE FourColumns(const Tile& tile, int column, int columns) : tile(tile), column(column), columns(columns) {
+      if constexpr (!Tile::ALIGNED) {
+        const u64 addresses = u64(tile.row(0).at(0)) | (2 * tile.token_stride());
+        aligned = tile.column_stride() == 1 && addresses % 8 == 0;
+        first = tile.row(0).at(column);
+      }
     }
 
     INLINE void store(int i, Bytes<8> four) const {
-      T* to = tile.row(i).at(column);
-      if (aligned && columns >= 4) {
+      if constexpr (Tile::ALIGNED) {
+        *reinterpret_cast<Bytes<8>*>(tile.row(i).at(column)) = four;
+      } else if (T* to = first + i * tile.token_stride(); aligned && columns >= 4) {
         *reinterpret_cast<Bytes<8>*>(to) = four;
-      } else if constexpr (!Tile::ALIGNED) {
+      } else {
 #pragma unroll
         for (int e = 0; e < 4; ++e)
           if (e < columns) to[e * tile.column_stride()] = {u16(four.word[e / 2] >> (16 * (e % 2)))};

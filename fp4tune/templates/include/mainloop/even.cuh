@@ -111,7 +111,8 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int RESIDENT_
     Scheduler::before_activations();
     x.copy_iteration(0);
     const int first_column = 8 * Scheduler::first_strip_of(first_span);
-    const Reduction reduction({op, 0, first_column}, epilogue);
+    const typename Product::Tile tile{op, 0, first_column};
+    const Reduction reduction(tile, epilogue);
     SliceSums* sums = reinterpret_cast<SliceSums*>(&dynamic_shared<u8>() + SUMS_AT);
 
     Accumulators acc = {};

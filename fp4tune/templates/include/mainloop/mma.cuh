@@ -43,7 +43,8 @@ struct MmaGemm {
     work.before_activations();
     copy_x(0);
     const Epilogue epilogue(op);
-    const Reduction reduction(work.tile(), epilogue);
+    const auto tile = work.tile();
+    const Reduction reduction(tile, epilogue);
 
     typename Scheduler::Accumulators acc = {};
     loop.run(memory[work.at.slice].x, acc, [&](int k_iter, int buffer) {

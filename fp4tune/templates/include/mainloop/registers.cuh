@@ -24,8 +24,8 @@ template <class T, class Decoder, class Scheduler, int BUFFERS, Refill REFILL, i
 
   INLINE explicit RegisterLoop(const Scheduler& work)
       : work(work),
-        strips(work.strips(16 * code_vector(work.at.lane / 4, work.at.lane % 4),
-                           Decoder::LaneWeights::scales_at(work.at.lane))) {}
+        strips(work.weights(blockIdx.x), work.first_tile(blockIdx.x), work.k_tile(0),
+               16 * code_vector(work.at.lane / 4, work.at.lane % 4), Decoder::LaneWeights::scales_at(work.at.lane)) {}
 
   // Iterations are loaded in their order. Codes and Scales are ways of reading memory.
   template <class Codes, class Scales> INLINE void load_weights(Codes, Scales, int k_iter, int buffer) {
@@ -61,11 +61,12 @@ template <class T, class Decoder, class Scheduler, int BUFFERS, Refill REFILL, i
   // has done that for every buffer if refills are late, and otherwise for the first.
   template <class Fetch> INLINE void run(const XBuffers& x, typename Scheduler::Accumulators& acc, Fetch fetch) {
     constexpr bool LATE = REFILL == Refill::late;
+    constexpr int AHEAD = LATE ? BUFFERS : 1;
     const int lane = work.at.lane;
     for_each_step<ITERS, BUFFERS>([&](int k_iter, int buffer) {
       // blockIdx.z is zero, but ptxas cannot know that, and so keeps a real branch around the loads.
-      const bool more = k_iter + (LATE ? BUFFERS : 1) + (REFILL == Refill::together ? blockIdx.z : 0) < ITERS;
-      if (!LATE && more) fetch(k_iter + 1, BUFFERS - 1 - buffer);
+      const bool more = REFILL == Refill::together ? k_iter + 1 + blockIdx.z < ITERS : k_iter + AHEAD < ITERS;
+      if (!LATE && more) fetch(k_iter + AHEAD, BUFFERS - 1 - buffer);
       if (LATE || more) cp_async_wait<BUFFERS - 1>();
       else cp_async_wait<0>();
       __syncwarp();
@@ -74,7 +75,7 @@ template <class T, class Decoder, class Scheduler, int BUFFERS, Refill REFILL, i
         if (work.inside_k(k_iter, u))
           Decoder::template multiply_k_tile<T, Scheduler::TOKEN_TILES>(weights[buffer][u], x[buffer][u], lane, acc);
       __syncwarp();
-      if (LATE && more) fetch(k_iter + BUFFERS, buffer);
+      if (LATE && more) fetch(k_iter + AHEAD, buffer);
       else if (LATE && BUFFERS > 1) cp_async_commit();
     });
   }

@@ -44,22 +44,26 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
     const int lane = work.at.lane, row_warp = work.at.row_warp;
     SliceMemory* memory = &dynamic_shared<SliceMemory>();
     Tiles& first_stage = memory[work.at.slice].stages[0].tiles;
-    typename Scheduler::Loads loads(work, first_stage.x, 16 * lane, lane % PIECES * PIECE_BYTES);
+    const auto strips_of = [&](int index) -> typename Scheduler::Strips {
+      return {work.weights(index), work.first_tile(index), u32(work.k_tile(0)), u32(16 * lane),
+              u32(lane % PIECES * PIECE_BYTES)};
+    };
+    auto strips = strips_of(blockIdx.x);
     const u32 codes_to = opaque(shared_address(first_stage.codes[row_warp]) + 16 * lane);
     const u32 scales_to = opaque(shared_address(first_stage.scales[row_warp]) + PIECE_BYTES * lane);
+    typename Scheduler::Loads loads(work, first_stage.x);
 
     const auto copy_codes = [&](int k_iter, u32 to, bool skip) {
       if constexpr (Layout::TAIL_QUARTERS > 0) {
         if (work.k_tile(k_iter) == Layout::K_TILES - 1) {
 #pragma unroll
           for (int strip = 0; strip < STRIPS; ++strip)
-            Layout::copy_short_k_tile(to - 16 * lane + 512 * strip, loads.strips.codes(strip) - 16 * lane, lane, skip);
+            Layout::copy_short_k_tile(to - 16 * lane + 512 * strip, strips.codes(strip) - 16 * lane, lane, skip);
           return;
         }
       }
 #pragma unroll
-      for (int strip = 0; strip < STRIPS; ++strip)
-        cp_async<16>(to + 512 * strip, loads.strips.codes(strip), true, skip);
+      for (int strip = 0; strip < STRIPS; ++strip) cp_async<16>(to + 512 * strip, strips.codes(strip), true, skip);
     };
     const auto copy_weights = [&](int k_iter, int stage) {
       const bool skip = loads.ended() || !work.inside_k(k_iter);
@@ -68,9 +72,14 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
 #pragma unroll
       for (int first = 0; first < STRIPS; first += STRIPS_IN_PASS)
         cp_async<PIECE_BYTES>(scales_to + offset + first * sizeof(typename Decoder::ScaleTile),
-                              loads.strips.scales(first + lane / PIECES), true,
+                              strips.scales(first + lane / PIECES), true,
                               skip || lane >= PIECES * minimum(STRIPS_IN_PASS, STRIPS - first));
-      loads.strips.advance(Scheduler::K_STRIDE);
+      strips.advance(Scheduler::K_STRIDE);
+    };
+    const auto copy_x = [&](int stage) {
+      loads.copy_x(stage * sizeof(Stage));
+      if constexpr (Scheduler::PERSISTENT)
+        if (loads.start_next_tile()) strips = strips_of(loads.index);
     };
 
 #pragma unroll
@@ -79,7 +88,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) {
       if (i >= EARLY && loads.has(i)) copy_weights(loads.k_iter(i), i);
-      if (loads.has(i)) loads.copy_x_and_advance(i * sizeof(Stage));
+      if (loads.has(i)) copy_x(i);
       cp_async_commit();
     }
 
@@ -94,7 +103,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
         sync_slice<ROW_WARPS>(work.at.slice);  // this iteration's stage is full, and the last one's is free
         if (loads.has(k_iter + AHEAD)) {
           copy_weights(loads.k_iter(k_iter + AHEAD), spent);
-          loads.copy_x_and_advance(spent * sizeof(Stage));
+          copy_x(spent);
         }
         cp_async_commit();
         if (!work.inside_k(k_iter)) continue;

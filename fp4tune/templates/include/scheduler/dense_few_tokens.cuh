@@ -24,37 +24,34 @@ template <class Slices, int WARP_TILES> struct DenseFewTokens : Slices {
 
   const Operands& op;
   const WarpCoordinate at;
-  const int first_tile, first_token;
+  const int block_tile, first_token;
 
   INLINE explicit DenseFewTokens(const Operands& op, bool uniform = true)
       : op(op),
         at(ROW_WARPS, uniform),
-        first_tile(Slices::Split::tile() / TOKEN_BLOCKS * TILES * ROW_WARPS),
+        block_tile(Slices::Split::tile() / TOKEN_BLOCKS * TILES * ROW_WARPS),
         first_token(Slices::Split::tile() % TOKEN_BLOCKS * TOKENS) {}
 
   // The grid is that of M tokens. In a call with fewer, some blocks have nothing to do.
   INLINE bool idle() const { return TOKEN_BLOCKS > 1 && first_token >= Product::token_count(op); }
   INLINE int k_tile(int k_iter, int u = 0) const { return Division::first_k_tile(at.slice, k_iter) + u; }
   INLINE bool inside_k(int k_iter, int u = 0) const { return Division::inside(k_tile(k_iter, u)); }
-  INLINE Tile tile() const { return {op, first_token, first_tile * TILE_COLUMNS}; }
+  INLINE Tile tile() const { return {op, first_token, block_tile * TILE_COLUMNS}; }
   template <class Work> INLINE void for_each_tile(Work work) const { work(tile()); }
 
-  INLINE Strips strips(u32 code_byte, u32 scale_byte) const {
-    return {Product::weights(op), first_tile + at.row_warp * TILES, u32(k_tile(0)), code_byte, scale_byte};
-  }
+  INLINE auto weights(int) const { return Product::weights(op); }
+  INLINE int first_tile(int) const { return block_tile + at.row_warp * TILES; }
 
   // What the ring loads next.
   struct Loads {
-    Strips strips;
     typename Slices::template XLoader<32 * ROW_WARPS, false> x;
 
-    INLINE Loads(const DenseFewTokens& work, typename Slices::XTile& first_stage, u32 code_byte, u32 scale_byte)
-        : strips(work.strips(code_byte, scale_byte)),
-          x(work.op, first_stage, work.first_token, work.k_tile(0), work.at.in_slice) {}
+    INLINE Loads(const DenseFewTokens& work, typename Slices::XTile& first_stage)
+        : x(work.op, first_stage, work.first_token, work.k_tile(0), work.at.in_slice) {}
     INLINE static bool has(int i) { return i < Slices::K_ITERS; }
     INLINE static bool ended() { return false; }
     INLINE static int k_iter(int i) { return i; }
-    INLINE void copy_x_and_advance(u32 offset) {
+    INLINE void copy_x(u32 offset) {
       x.copy(0, offset);
       x.advance(Slices::K_STRIDE);
     }

@@ -51,6 +51,7 @@ struct GroupedFewTokens {
   INLINE static int column_of(u32 index, int row_warp) {
     return index % COLUMN_TILES * COLUMNS + 8 * LANE_COLUMNS * row_warp;
   }
+  INLINE int first_tile(u32 index) const { return column_of(index, at.row_warp) / (16 / Product::MATRICES); }
 
   // The activations that a pair is multiplied by.
   INLINE const typename Product::Element* input_row(u32 pair) const {

@@ -39,29 +39,32 @@ struct GroupedRing : GroupedFewTokens<Product, Routing, TILES, ROW_WARPS, K_SLIC
     reduction.finish(acc, own_rows, [] { __syncthreads(); });
   }
 
+  // Past the last tile, the segment is empty.
+  INLINE Segment segment_or_empty(int index) const {
+    return index < this->tiles ? this->segment_of(index) : Segment{0, 0, 0};
+  }
+
+  INLINE auto weights(int index) const { return Product::weights(this->op, segment_or_empty(index).expert); }
+
   // The loads go through the block's tiles as the multiplications do, but some iterations ahead of them.
   struct Loads {
     // Sixteen threads copy a token's k-tile.
     static constexpr int X_STEP = 2 * ROW_WARPS, X_PASSES = ceil_div(Base::TOKENS, X_STEP);
     const GroupedRing& work;
-    const u32 x_to, code_byte, scale_byte;
+    const u32 x_to;
     int index = blockIdx.x, iteration, tokens;
     const typename Product::Element* x_from[X_PASSES];
-    typename Base::Strips strips;
 
-    INLINE Loads(const GroupedRing& work, typename Base::XTile& first_stage, u32 code_byte, u32 scale_byte)
-        : work(work),
-          x_to(opaque(shared_address(first_stage) + work.at.in_slice / 16 * 256)),
-          code_byte(code_byte),
-          scale_byte(scale_byte),
-          strips(open_tile()) {}
+    INLINE Loads(const GroupedRing& work, typename Base::XTile& first_stage)
+        : work(work), x_to(opaque(shared_address(first_stage) + work.at.in_slice / 16 * 256)) {
+      find_tokens();
+    }
     INLINE static bool has(int) { return true; }
     INLINE bool ended() const { return tokens == 0; }
     INLINE int k_iter(int) const { return iteration; }
 
-    // Finds the tokens of the current tile, and returns its strips.
-    INLINE typename Base::Strips open_tile() {
-      const Segment segment = index < work.tiles ? work.segment_of(index) : Segment{0, 0, 0};
+    INLINE void find_tokens() {
+      const Segment segment = work.segment_or_empty(index);
       iteration = 0;
       tokens = segment.count;
 #pragma unroll
@@ -70,12 +73,10 @@ struct GroupedRing : GroupedFewTokens<Product, Routing, TILES, ROW_WARPS, K_SLIC
         const u32 pair = row < tokens ? work.routing.pair(segment.first + row) : 0;
         x_from[pass] = opaque(work.input_row(pair) + u32(128 * work.k_tile(0) + 8 * (work.at.in_slice % 16)));
       }
-      const int first_tile = work.column_of(index, work.at.row_warp) / (16 / Product::MATRICES);
-      return {Product::weights(work.op, segment.expert), first_tile, u32(work.k_tile(0)), code_byte, scale_byte};
     }
 
     // Rows past the segment's last are left as they are: they reach only accumulators that are never stored.
-    INLINE void copy_x_and_advance(u32 offset) {
+    INLINE void copy_x(u32 offset) {
       const int thread = work.at.in_slice, column = 128 * work.k_tile(iteration) + 8 * (thread % 16);
       const bool inside = Product::K % (128 * K_SLICES) == 0 || column < Product::K;
 #pragma unroll
@@ -85,10 +86,14 @@ struct GroupedRing : GroupedFewTokens<Product, Routing, TILES, ROW_WARPS, K_SLIC
         cp_async<16, Base::TOKENS == 1>(to, x_from[pass], inside, row >= tokens);
         x_from[pass] = opaque(x_from[pass] + 128 * K_SLICES);
       }
-      if (++iteration == Base::K_ITERS) {
-        index += gridDim.x;
-        strips = open_tile();
-      }
+    }
+
+    // Counts an iteration, and says whether that ended a tile.
+    INLINE bool start_next_tile() {
+      if (++iteration < Base::K_ITERS) return false;
+      index += gridDim.x;
+      find_tokens();
+      return true;
     }
   };
 };

@@ -30,11 +30,8 @@ struct OneToken
     return {exists ? expert : 0, choice, exists};
   }
 
-  // These are the first expert's, so that they can be worked out before the routing is known.
-  INLINE typename Base::Strips strips(u32 code_byte, u32 scale_byte) const {
-    const int first_tile = this->column_of(blockIdx.x, 0) / (16 / Product::MATRICES);
-    return {Product::weights(this->op, 0), first_tile, u32(this->k_tile(0)), code_byte, scale_byte};
-  }
+  // These are the first expert's, so that their addresses can be worked out before the routing is known.
+  INLINE auto weights(int) const { return Product::weights(this->op, 0); }
 };
 
 }  // namespace fp4tune
