@@ -1,10 +1,11 @@
 """What counts as right: each element within eps_out * |exact| + C * 2^-24 * sum(|a * b|) + the smallest step."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from fp4tune.lazy_torch import Tensor, torch
 
 C = 32  # covers float32 sums in any order, and tensor cores, which truncate as they accumulate
 ACCUMULATION = C * 2.0**-24
@@ -18,10 +19,10 @@ class Expected:
     exact: Tensor  # float64
     slack: Tensor  # the error allowed before the result is rounded to its type
 
-    def scaled(self, factor: float | Tensor) -> "Expected":
+    def scaled(self, factor: float | Tensor) -> Expected:
         return Expected(self.exact * factor, (self.slack * factor).abs())
 
-    def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Expected":
+    def map(self, rearrange: Callable[[Tensor], Tensor]) -> Expected:
         return Expected(rearrange(self.exact), rearrange(self.slack))
 
     def tolerance(self, dtype: torch.dtype) -> Tensor:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from fp4tune.lazy_torch import Tensor, torch
 
 
 def dtype_name(dtype: torch.dtype) -> str:

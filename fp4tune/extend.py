@@ -1,18 +1,11 @@
 """The classes for writing a family outside the package, and `call` to run it. Provisional. This imports no torch."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
+from fp4tune.accuracy import Expected
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.kernel import Knob, Launch, LibraryKernel, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.families import get_family, register_family
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor
 
 __all__ = [
     "Arguments",
@@ -53,11 +46,3 @@ def call(
     if not inputs or not (isinstance(inputs[0], torch.Tensor) and isinstance(inputs[len(inputs) > 1], torch.Tensor)):
         raise TypeError(f"the first two inputs of {get_family(family).name}, or its only one, must be tensors")
     return dispatch(family, inputs, out, tuple(map(float, factors)), layout)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Expected":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fp4tune.accuracy import Expected
-
-    return Expected

@@ -6,19 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import Expected
 from fp4tune.codegen.cost import ModelledKernel
 from fp4tune.codegen.kernel import CarriedName, Config, Kernel, TemplateKernel, check_declaration
 from fp4tune.codegen.operands import Arguments, Binding, Signature
 from fp4tune.codegen.problem import Problem, Shape, parse_shape
 from fp4tune.codegen.target import Target
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor, torch
 
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _SPELLINGS |= {"true": "yes", "false": "no", "-1": "row"}  # as `quantize` takes them
@@ -43,7 +38,7 @@ class Option:
 class Family(ABC):
     """One operation. This interface is provisional.
 
-    Methods that handle tensors import torch themselves, so that listing families stays quick.
+    Only the methods that handle tensors may import torch, so that listing families stays quick.
     """
 
     name: str

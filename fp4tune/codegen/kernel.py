@@ -6,14 +6,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fp4tune.lazy_torch import Tensor
 
 # "kernel" names the algorithm. The other keys are exactly that algorithm's knobs, with int or str values.
 Config = Mapping[str, Any]

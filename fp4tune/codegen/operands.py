@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fp4tune.codegen.problem import Problem
-
-if TYPE_CHECKING:
-    import torch
+from fp4tune.lazy_torch import torch
 
 # The kernels' name for each floating-point type, and its size.
 ELEMENTS = {"float32": ("float", 4), "float16": ("f16", 2), "bfloat16": ("bf16", 2)}

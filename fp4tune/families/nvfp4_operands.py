@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fp4tune.checks import require_dtype, require_shape
 from fp4tune.codegen.operands import Operand
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from fp4tune.formats.nibbles import nvfp4_values, random_bytes, random_uniform
+from fp4tune.lazy_torch import Tensor, torch
 
 _SIGNS_OF_A_BLOCK = 0x8888_8888_8888_8888 - (1 << 64)  # the sign bits of 16 E2M1 codes, as an int64
 
@@ -96,10 +93,6 @@ def alpha_value(factor: float, on_device: Tensor | None) -> float | Tensor:
 
 def values(codes: Tensor, scales: Tensor, rows: slice = slice(None)) -> Tensor:
     """Some rows in float64, as [l, rows, k] or [rows, k]."""
-    import torch
-
-    from fp4tune.formats.nibbles import nvfp4_values
-
     codes, scales = codes.view(torch.uint8)[rows], scales[rows]
     return nvfp4_values(codes.movedim(2, 0), scales.movedim(2, 0)) if codes.dim() == 3 else nvfp4_values(codes, scales)
 
@@ -110,8 +103,6 @@ def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]
     Blackwell's block-scaled mma, and so cuBLAS, takes unsigned scales. This copies the codes, but it does not wait
     for the GPU, so a CUDA graph can capture it.
     """
-    import torch
-
     bits = scales.view(torch.int8)
     blocks = codes.view(torch.uint8).contiguous().view(-1).view(torch.int64).view(bits.shape)  # 16 codes in each
     flipped = ((bits < 0) * _SIGNS_OF_A_BLOCK).bitwise_xor_(blocks)
@@ -120,9 +111,5 @@ def with_unsigned_scales(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]
 
 def random(generator: torch.Generator, rows: int, k: int, l: int) -> tuple[Tensor, Tensor]:
     """All codes, with scales of both signs from the subnormals up to 1. A dot product is about 3 * sqrt(k)."""
-    import torch
-
-    from fp4tune.formats.nibbles import random_bytes, random_uniform
-
     scales = random_uniform(generator, l, rows, k // 16).to(torch.float8_e4m3fn)
     return random_bytes(generator, l, rows, k // 2).permute(1, 2, 0), scales.permute(1, 2, 0)

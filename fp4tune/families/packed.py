@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import ACCUMULATION
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.problem import Problem
 from fp4tune.formats import FORMATS, WeightFormat, get_format
 from fp4tune.formats.layout import FEW_TOKENS, Layout
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from fp4tune.lazy_torch import Tensor, torch
 
 DTYPE = Option("dtype", ("bfloat16", "float16"), "the type of the activations and the result")
 _LAYOUT_OPTIONS = ("weights", "group_size", "zero_points", "scale_dtype", "scale_range")
@@ -98,10 +95,6 @@ def token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 def product_error(layout: Layout, tokens: int, dtype: torch.dtype) -> float:
     """The error that a kernel may add to a dot product, over the sum of its terms' magnitudes."""
-    import torch
-
-    from fp4tune.accuracy import ACCUMULATION
-
     rounded = get_format(layout.format).rounds_scaled_weights and tokens > FEW_TOKENS
     return ACCUMULATION + rounded * torch.finfo(dtype).eps  # half for the scale, and half for the scaled weight
 

@@ -1,19 +1,16 @@
-"""What a weight format declares. Its methods import torch themselves, so that listing the formats stays quick."""
+"""What a weight format declares. Only its methods use torch, so that listing the formats stays quick."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.formats.layout import Layout
+from fp4tune.formats.layout import Layout
+from fp4tune.lazy_torch import Tensor, torch
 
 # One matrix's plain tensors, as `QuantizedWeight.state_dict` gives them. `codes` is uint8 [n, k / 2], with the low
 # nibble first. `scales` and `zero_points` are [n, groups]. A format may add numbers, such as `global_scale`.
-State = dict[str, "Tensor"]
+State = dict[str, Tensor]
 BY_ROW = ("codes", "scales", "zero_points")
 SHARED_BY_EXPERTS = ("group_size", "permutation")
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fp4tune.formats.format import PackedScales, State, WeightFormat
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.formats.layout import Layout
+from fp4tune.formats.layout import Layout
+from fp4tune.formats.nibbles import pack_nibbles, random_bytes, random_uniform, unpack_nibbles
+from fp4tune.formats.rounding import by_chunks, largest_magnitude
+from fp4tune.lazy_torch import Tensor, torch
 
 
 class Int4(WeightFormat):
@@ -30,21 +26,12 @@ class Int4(WeightFormat):
 
     def scale_dtype_for(self, tensor: Tensor) -> str:
         """float16 scales are the more precise, so they serve wherever they have the range for every matrix."""
-        import torch
-
-        from fp4tune.formats.rounding import largest_magnitude
-
         if tensor.dtype == torch.bfloat16:
             return "bfloat16"
         sizes = [size for size in map(largest_magnitude, tensor if tensor.dim() == 3 else [tensor]) if size]
         return "float16" if sizes and min(sizes) > 2**-6 and max(sizes) < 2**16 else "bfloat16"
 
     def quantize(self, matrix: Tensor, layout: Layout) -> State:
-        import torch
-
-        from fp4tune.formats.nibbles import pack_nibbles
-        from fp4tune.formats.rounding import by_chunks
-
         k, group = layout.k, layout.group_size or layout.k
 
         def round_rows(rows: Tensor) -> State:
@@ -61,8 +48,6 @@ class Int4(WeightFormat):
         return by_chunks(round_rows, matrix) | _group_size(layout, matrix)
 
     def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
-        from fp4tune.formats.nibbles import unpack_nibbles
-
         def spread(per_group: Tensor) -> Tensor:
             return per_group.repeat_interleave(layout.group_size, 1)[:, : layout.k] if layout.group_size else per_group
 
@@ -72,8 +57,6 @@ class Int4(WeightFormat):
 
     def pack_scales(self, state: State) -> PackedScales:
         """The factor is the power of two that brings the largest scale near the top of float16's range."""
-        import torch
-
         _, exponents = torch.frexp(state["scales"].abs().nan_to_num(0, 0).amax((1, 2)).float())
         return PackedScales(state["scales"], ((127 + (15 - exponents).clamp(-100, 100)) << 23).view(torch.float32))
 
@@ -81,10 +64,6 @@ class Int4(WeightFormat):
         return {"scales": scales} | _group_size(layout, scales)
 
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
-        import torch
-
-        from fp4tune.formats.nibbles import random_bytes, random_uniform
-
         scales = (random_uniform(generator, layout.n, layout.groups) / layout.k**0.5).to(
             getattr(torch, layout.scale_dtype)
         )
@@ -95,6 +74,4 @@ class Int4(WeightFormat):
 
 
 def _group_size(layout: Layout, beside: Tensor) -> State:
-    import torch
-
     return {"group_size": torch.full((), layout.group_size or -1, dtype=torch.int64, device=beside.device)}

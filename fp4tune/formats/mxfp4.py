@@ -6,16 +6,12 @@ e - emax + 254, and the factor is 2^(emax - 127).
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fp4tune.formats.format import PackedScales, State, WeightFormat
+from fp4tune.formats.layout import Layout
+from fp4tune.formats.nibbles import e2m1_values, random_bytes
 from fp4tune.formats.nvfp4 import E2M1_BIT_PLACES
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.formats.layout import Layout
+from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+from fp4tune.lazy_torch import Tensor, torch
 
 BLOCK = 32
 _PACKED_EMAX = 254
@@ -38,15 +34,9 @@ class Mxfp4(WeightFormat):
     kernel_span = 80  # for any kernel
 
     def recognizes(self, state: State) -> bool:
-        import torch
-
         return state["scales"].dtype in (torch.uint8, torch.float8_e8m0fnu)
 
     def quantize(self, matrix: Tensor, layout: Layout) -> State:
-        import torch
-
-        from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
-
         emax = int(_scale_bytes(torch.tensor(largest_magnitude(matrix), dtype=torch.float32, device="cpu")))
 
         def round_rows(rows: Tensor) -> State:
@@ -58,13 +48,9 @@ class Mxfp4(WeightFormat):
         return by_chunks(round_rows, matrix)
 
     def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
-        from fp4tune.formats.nibbles import e2m1_values
-
         return e2m1_values(state["codes"], _powers_of_two(state["scales"]), BLOCK, dtype)
 
     def pack_scales(self, state: State) -> PackedScales:
-        import torch
-
         scales = state["scales"].view(torch.uint8)
         largest = scales.amax((1, 2), keepdim=True)
         if (emax := int(largest.max())) > self.largest_byte:
@@ -84,16 +70,10 @@ class Mxfp4(WeightFormat):
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         """The plain scales are uint8, as in checkpoints, which any version of safetensors can save."""
-        import torch
-
         emax = (factor.view(torch.int32) >> 23).to(torch.uint8)
         return {"scales": scales.view(torch.uint8) - (_PACKED_EMAX - emax)}
 
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
-        import torch
-
-        from fp4tune.formats.nibbles import random_bytes
-
         def below(limit: int) -> Tensor:
             return random_bytes(generator, layout.n, layout.groups) % limit
 
@@ -106,14 +86,10 @@ class Mxfp4(WeightFormat):
 
 def _scale_bytes(largest: Tensor) -> Tensor:
     """The scales that bring blocks' largest magnitudes, in float32, into [3.5, 7), where they round to 4 or 6."""
-    import torch
-
     exponents = (largest.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries
     return (exponents - 2).clamp(0, Mxfp4.largest_byte).to(torch.uint8)
 
 
 def _powers_of_two(scales: Tensor) -> Tensor:
     """E8M0 bytes as float32. A byte is the float's exponent field, except for 0, whose value is subnormal."""
-    import torch
-
     return (scales.view(torch.uint8).int() << 23).clamp(min=1 << 22).view(torch.float32)

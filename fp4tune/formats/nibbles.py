@@ -1,7 +1,8 @@
 """The 4-bit number formats, as tensors. The lowest nibble always comes first."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from fp4tune.lazy_torch import Tensor, torch
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -29,9 +30,9 @@ def e2m1_values(codes: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -
     return blocks.mul_(scales.to(dtype).unsqueeze(-1)).flatten(-2)
 
 
-def nvfp4_values(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """[..., k] from codes [..., k / 2] and E4M3 scales [..., k / 16]."""
-    return e2m1_values(codes, scales, 16, dtype)
+def nvfp4_values(codes: Tensor, scales: Tensor) -> Tensor:
+    """float64 [..., k] from codes [..., k / 2] and E4M3 scales [..., k / 16]."""
+    return e2m1_values(codes, scales, 16, torch.float64)
 
 
 def random_bytes(generator: torch.Generator, *shape: int) -> Tensor:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fp4tune.formats.format import PackedScales, State, WeightFormat
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.formats.layout import Layout
+from fp4tune.formats.layout import Layout
+from fp4tune.formats.nibbles import e2m1_values, random_bytes, random_uniform
+from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+from fp4tune.lazy_torch import Tensor, torch
 
 BLOCK = 16
 # With its bits in these places, an E2M1 code reaches its place in a 16-bit float in the fewest instructions.
@@ -30,31 +26,21 @@ class Nvfp4(WeightFormat):
     bit_places = E2M1_BIT_PLACES
 
     def recognizes(self, state: State) -> bool:
-        import torch
-
         return state["scales"].dtype == torch.float8_e4m3fn
 
     def quantize(self, matrix: Tensor, layout: Layout) -> State:
         return round_to_nvfp4(matrix, None)
 
     def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
-        from fp4tune.formats.nibbles import e2m1_values
-
         return e2m1_values(state["codes"], state["scales"].to(dtype) * state["global_scale"].to(dtype), BLOCK, dtype)
 
     def pack_scales(self, state: State) -> PackedScales:
-        import torch
-
         return PackedScales(state["scales"], state.get("global_scale", torch.ones((), device="cpu")).float())
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         return {"scales": scales, "global_scale": factor}
 
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
-        import torch
-
-        from fp4tune.formats.nibbles import random_bytes, random_uniform
-
         scales = (_LARGEST_SCALE * random_uniform(generator, layout.n, layout.groups) ** 3).to(torch.float8_e4m3fn)
         codes = random_bytes(generator, layout.n, layout.k // 2)
         global_scale = (1.5 + random_uniform(generator, 1)[0]) / (_LARGEST_SCALE * layout.k**0.5)
@@ -63,10 +49,6 @@ class Nvfp4(WeightFormat):
 
 def round_to_nvfp4(tensor: Tensor, global_scale: float | Tensor | None) -> State:
     """The state of a `[..., k]` tensor. Unless a global scale is given, it makes the largest block scale 448."""
-    import torch
-
-    from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
-
     if global_scale is None:
         largest = largest_magnitude(tensor)
         # From 2^-117 up, its product with any block scale is a normal float32.

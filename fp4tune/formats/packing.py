@@ -1,8 +1,6 @@
 """Between matrices' plain tensors and their packed bytes. The decoder templates describe the order of the bits."""
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from __future__ import annotations
 
 from fp4tune.checks import require_contiguous, require_dtype
 from fp4tune.formats import get_format
@@ -10,6 +8,7 @@ from fp4tune.formats.format import State
 from fp4tune.formats.layout import CODE_BYTES, K_TILE, STRIP, Layout
 from fp4tune.formats.nibbles import pack_nibbles, unpack_nibbles
 from fp4tune.integers import ceil_div
+from fp4tune.lazy_torch import Tensor, torch
 
 # Column 32 * quarter + 8 * slot + 2 * pair + half of a k-tile lies in that slot of that half of a word. These take
 # [strip, row, k-tile, quarter, slot, pair, half] to [slot, strip, k-tile, row, lane, word, half].
@@ -45,7 +44,7 @@ def pack(state: State, data: Tensor, layout: Layout, first: int = 0) -> bool:
     missing = layout.scale_tiles * layout.tile_groups - layout.groups
     for part, tensor in zip(_scale_parts(scale_tiles, layout), tensors, strict=True):
         plain = tensor.reshape(-1).contiguous().view(torch.uint8).view(count, layout.n, layout.groups, -1)
-        part.copy_(pad(plain, (0, 0, 0, missing, 0, -layout.n % STRIP)).view(part.shape))
+        part.copy_(torch.nn.functional.pad(plain, (0, 0, 0, missing, 0, -layout.n % STRIP)).view(part.shape))
     factors.copy_(packed.factor.reshape(-1))
     padding.zero_()
     return packed.wide
@@ -68,7 +67,7 @@ def unpack(data: Tensor, layout: Layout, rows: slice, expert: int = 0) -> State:
     return state
 
 
-def values(data: Tensor, layout: Layout, rows: slice, dtype: torch.dtype = torch.float64, expert: int = 0) -> Tensor:
+def values(data: Tensor, layout: Layout, rows: slice, dtype: torch.dtype, expert: int = 0) -> Tensor:
     """What some rows stand for, with the columns in their stored order."""
     return get_format(layout.format).values(unpack(data, layout, rows, expert), layout, dtype)
 
@@ -110,7 +109,7 @@ def _by_quarter(words: Tensor, layout: Layout) -> Tensor:
 
 def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
     format = get_format(layout.format)
-    codes = pad(codes, (0, -codes.shape[2] % (K_TILE // 2), 0, -codes.shape[1] % STRIP))
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[2] % (K_TILE // 2), 0, -codes.shape[1] % STRIP))
     slots = unpack_nibbles(codes).reshape(-1, STRIP, layout.k_tiles, 4, 4, 4, 2).permute(_ORDERS[format.code_order])
     halves = torch.zeros(slots.shape[1:], dtype=torch.int16, device=codes.device)
     for slot, (low, top) in zip(slots, format.bit_places, strict=True):
@@ -125,7 +124,7 @@ def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
 def _unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
     format = get_format(layout.format)
     if layout.tail_quarters:
-        packed = pad(packed, (0, -layout.strip_bytes % CODE_BYTES))
+        packed = torch.nn.functional.pad(packed, (0, -layout.strip_bytes % CODE_BYTES))
     stored = packed.view(torch.int32).view(-1, layout.k_tiles, STRIP, 4, 4)
     words = _swizzled(stored)
     if layout.tail_quarters:

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
 from fp4tune.formats.format import State
 from fp4tune.formats.nibbles import E2M1, pack_nibbles
+from fp4tune.lazy_torch import Tensor, torch
 
 _CHUNK_ELEMENTS = 1 << 23  # rounded at a time, which bounds the memory that it takes
 

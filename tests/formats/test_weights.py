@@ -11,7 +11,7 @@ from tensors import int4_state, normal
 
 import fp4tune
 from fp4tune import QuantizedWeight
-from fp4tune.formats.nibbles import nvfp4_values
+from fp4tune.formats.nibbles import e2m1_values
 
 
 @pytest.mark.parametrize(("n", "k", "group"), [(1, 8, 32), (13, 200, 64), (24, 576, 128), (9, 136, -1)])
@@ -38,7 +38,7 @@ def test_nvfp4_rounding_matches_modelopt(device):
     golden = load_file(Path(__file__).parents[1] / "data" / "act_nvfp4_a.safetensors", device)
     codes, scales, global_scale = fp4tune.quantize_nvfp4(golden["x"], golden["input_scale"])
     assert torch.equal(codes, golden["packed"])
-    assert torch.equal(nvfp4_values(codes, scales.float() * global_scale, torch.float32), golden["expected.x"])
+    assert torch.equal(e2m1_values(codes, scales.float() * global_scale, 16, torch.float32), golden["expected.x"])
 
 
 def test_quantized_operands_go_straight_into_the_gemv():

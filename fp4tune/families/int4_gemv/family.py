@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import Expected
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
@@ -14,12 +14,7 @@ from fp4tune.families.int4_gemv.even import Int4GemvEven
 from fp4tune.families.int4_gemv.mma import Int4GemvMma
 from fp4tune.families.int4_gemv.reference import GROUP
 from fp4tune.integers import ceil_div
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor, torch
 
 DTYPE = Option("dtype", ("float32", "float16", "bfloat16"), "the type of the vector and of the result")
 

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from fp4tune.accuracy import Expected, product
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
+from fp4tune.formats.nibbles import random_bytes, random_normal, random_uniform, unpack_nibbles
 from fp4tune.integers import ceil_div
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor, torch
 
 GROUP = 128  # consecutive weights of the flattened matrix that share a scale
 
 
 def example(problem: Problem, generator: torch.Generator) -> Arguments:
-    import torch
-
-    from fp4tune.formats.nibbles import random_bytes, random_normal, random_uniform
-
     m, k = problem["m"], problem["k"]
     weights = random_bytes(generator, m, k // 2).view(torch.int32)
     scales = random_uniform(generator, ceil_div(m * k, GROUP)) / k**0.25
@@ -29,11 +20,6 @@ def example(problem: Problem, generator: torch.Generator) -> Arguments:
 
 
 def expected(arguments: Arguments) -> Expected:
-    import torch
-
-    from fp4tune.accuracy import product
-    from fp4tune.formats.nibbles import unpack_nibbles
-
     weights, scales, x = arguments.inputs
     m, words = weights.shape
 

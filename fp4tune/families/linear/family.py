@@ -7,8 +7,9 @@ from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from fp4tune.accuracy import Expected, gated, product
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
@@ -20,12 +21,9 @@ from fp4tune.families.linear.ring import LinearRing
 from fp4tune.families.linear.wgmma import LinearWgmma
 from fp4tune.families.packed import DTYPE, PackedFamily, layout_of, product_error, random_weight, token_stride
 from fp4tune.formats.layout import Layout
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.formats.nibbles import random_normal
+from fp4tune.formats.packing import require_fit, values
+from fp4tune.lazy_torch import Tensor, torch
 
 
 class Epilogue(NamedTuple):
@@ -67,10 +65,6 @@ class DenseFamily(PackedFamily):
         return 2 * len(self.matrices) * problem["m"] * problem["n"] * problem["k"]
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
-        import torch
-
-        from fp4tune.formats.packing import require_fit
-
         require_count(self.name, "inputs", arguments.inputs, ("x", *self.matrices, *self.vectors))
         x, layout = arguments.inputs[0], Layout.parse(str(arguments.layout))
         if layout.experts:
@@ -94,23 +88,18 @@ class DenseFamily(PackedFamily):
         return Binding(problem, (tokens, token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        import torch
-
-        from fp4tune.formats.nibbles import random_normal
-
         layout, dtype = layout_of(problem), getattr(torch, problem.option("dtype"))
         x = random_normal(generator, problem["m"], problem["k"]).to(dtype)
         return Arguments((x, *(random_weight(layout, generator) for _ in self.matrices)), (), str(layout))
 
     def expected(self, arguments: Arguments, *, with_slack: bool = True) -> Expected:
-        from fp4tune.accuracy import product
-        from fp4tune.formats.packing import values
-
         x, layout = arguments.inputs[0], Layout.parse(str(arguments.layout))
         rows = x.reshape(-1, layout.k).double()
         error = product_error(layout, len(rows), x.dtype) if with_slack else 0
         weights = arguments.inputs[1 : 1 + len(self.matrices)]
-        products = [product(rows, layout.n, partial(values, data, layout), error) for data in weights]
+        products = [
+            product(rows, layout.n, partial(values, data, layout, dtype=torch.float64), error) for data in weights
+        ]
         return self._combine(products, arguments).map(lambda tensor: tensor.view(*x.shape[:-1], layout.n))
 
     def reference(self, arguments: Arguments) -> Tensor:
@@ -140,8 +129,6 @@ class Linear(DenseFamily):
         return replace(binding, integers=(*binding.integers, 0 if bias is None else bias.element_size()))
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        from fp4tune.formats.nibbles import random_normal
-
         plain = super().example(problem, generator)
         return plain._replace(inputs=(*plain.inputs, random_normal(generator, problem["n"]).to(plain.inputs[0].dtype)))
 
@@ -157,6 +144,4 @@ class Swiglu(DenseFamily):
     epilogue = Epilogue("SiluTimesUp", "epilogue/swiglu.cuh")
 
     def _combine(self, products: list[Expected], arguments: Arguments) -> Expected:
-        from fp4tune.accuracy import gated
-
         return gated(*products)

@@ -1,12 +1,8 @@
-"""What an expert computes between its products. This uses only methods of tensors, so it does not import torch."""
-
-from __future__ import annotations
+"""What an expert computes between its products."""
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from fp4tune.lazy_torch import Tensor
 
 ACTIVATIONS = ("silu", "gelu_tanh", "relu2", "clamped_silu", "gpt_oss")
 # The activations that clamp, with the limit that their models use. They need a gate.

@@ -1,9 +1,8 @@
 """Random expert layers, to check and time kernels with."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import replace
 
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
@@ -13,6 +12,7 @@ from fp4tune.families.moe.shapes import Description
 from fp4tune.families.packed import random_weight
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.nibbles import random_normal
+from fp4tune.lazy_torch import Tensor, torch
 
 _LIMIT = 2.5  # low enough that many of the examples' values are clamped
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import Expected
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Config
@@ -15,6 +15,9 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.moe import kernels
 from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
+from fp4tune.families.moe.examples import random_layer, with_routing
+from fp4tune.families.moe.reference import expected, result
+from fp4tune.families.moe.routing import Routing, chosen_experts, cold_cycle
 from fp4tune.families.moe.shapes import (
     IN_FLOAT32,
     MOST_CHOICES,
@@ -25,12 +28,8 @@ from fp4tune.families.moe.shapes import (
     layouts_of,
 )
 from fp4tune.families.packed import DTYPE, PackedFamily, format_of, token_stride
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.formats.packing import require_fit
+from fp4tune.lazy_torch import Tensor, torch
 
 STACKS = ("up", "gate", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
@@ -107,16 +106,10 @@ class Moe(PackedFamily):
 
     def bytes_read(self, problem: Problem, calls: Sequence[Arguments]) -> int:
         """The bytes of the experts that these calls choose."""
-        import torch
-
-        from fp4tune.families.moe.routing import chosen_experts
-
         ids = torch.cat([call.inputs[4].flatten() for call in calls])
         return len(chosen_experts(ids, problem["experts"])) * _expert_bytes(problem)
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
-        import torch
-
         require_count(self.name, "inputs", arguments.inputs, ("x", *STACKS, "topk_ids", "topk_weights", *BIASES))
         x, up, gate, down, ids, weights, *biases = arguments.inputs
         layer = Description.parse(str(arguments.layout))
@@ -143,27 +136,16 @@ class Moe(PackedFamily):
         return Binding(problem, (tokens, token_stride(shape, strides), strides[-1], *sizes), shape, strides, x.dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        from fp4tune.families.moe.examples import random_layer
-
         return random_layer(problem, generator)
 
     def timed_calls(self, problem: Problem, example: Arguments, generator: torch.Generator) -> Sequence[Arguments]:
-        from fp4tune.families.moe.examples import with_routing
-        from fp4tune.families.moe.routing import Routing, cold_cycle
-
         others = cold_cycle(Routing(*example.inputs[4:6]), problem["experts"], generator)[1:]
         return [example, *(with_routing(example, routing) for routing in others)]
 
     def expected(self, arguments: Arguments) -> Expected:
-        from fp4tune.families.moe.reference import expected
-
         return expected(arguments).map(lambda tensor: tensor.view(arguments.inputs[0].shape))
 
     def reference(self, arguments: Arguments) -> Tensor:
-        import torch
-
-        from fp4tune.families.moe.reference import result
-
         return result(arguments, torch.float32 if arguments.inputs[0].dtype == torch.float32 else torch.float64)
 
 
@@ -173,8 +155,6 @@ def _expert_bytes(problem: Problem) -> int:
 
 
 def _check_stacks(layer: Description, stacks: Sequence[Tensor]) -> None:
-    from fp4tune.formats.packing import require_fit
-
     for name, data, layout in zip(STACKS, stacks, (layer.up, layer.gate, layer.down), strict=True):
         if layout:
             require_fit(name, data, layout)

@@ -6,11 +6,10 @@ missing k-tile changes. They are independent, so their sum is bounded by a multi
 squared worst cases instead.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.codegen.operands import Arguments
@@ -19,6 +18,7 @@ from fp4tune.families.moe.routing import chosen_experts
 from fp4tune.families.moe.shapes import Description
 from fp4tune.formats import get_format, packing
 from fp4tune.formats.layout import FEW_TOKENS, Layout
+from fp4tune.lazy_torch import Tensor, torch
 
 # The multiple of that root. It is 8.7 standard deviations if each error is uniform up to its worst case. It is 7 for
 # the products of a small integer and a scale, half of which can be rounding ties.
@@ -75,7 +75,7 @@ def _by_expert(arguments: Arguments, dtype: torch.dtype) -> Iterator[_Expert]:
         )
 
 
-def result(arguments: Arguments, dtype: torch.dtype = torch.float64) -> Tensor:
+def result(arguments: Arguments, dtype: torch.dtype) -> Tensor:
     """The layer's result, computed in `dtype` throughout. Only the chosen experts are decoded."""
     x, (limit,) = arguments.inputs[0], arguments.factors
     activation, rows = Description.parse(str(arguments.layout)).activation, x.reshape(-1, x.shape[-1]).to(dtype)

@@ -1,12 +1,12 @@
 """Routings like those of a trained router, for examples and for timing."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from fp4tune.formats.nibbles import random_normal
 from fp4tune.integers import ceil_div
+from fp4tune.lazy_torch import Tensor, torch
 
 # The deviation of the experts' popularity, as a fraction of that of a token's own preferences.
 # With 8 of 128 experts, the most popular one gets about three times the mean number of tokens.

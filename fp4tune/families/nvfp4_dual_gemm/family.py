@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import Expected
 from fp4tune.checks import output_strides, require_count
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
@@ -15,12 +15,7 @@ from fp4tune.families.nvfp4_dual_gemm.mma import DualGemmMma
 from fp4tune.families.nvfp4_dual_gemm.scaled_mm import DualGemmScaledMm
 from fp4tune.families.nvfp4_dual_gemm.wgmma import DualGemmWgmma
 from fp4tune.formats.layout import require_whole_blocks
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor, torch
 
 
 class Nvfp4DualGemm(Family):
@@ -50,8 +45,6 @@ class Nvfp4DualGemm(Family):
         return 4 * problem["m"] * problem["n"] * problem["k"] * problem["l"]
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
-        import torch
-
         inputs = arguments.inputs
         require_count(self.name, "inputs", inputs, ("a", "b1", "b2", "sfa", "sfb1", "sfb2", "alpha1", "alpha2"))
         a, b1, b2 = (nvfp4.check(name, inputs[i], inputs[3 + i]) for i, name in enumerate(("a", "b1", "b2")))

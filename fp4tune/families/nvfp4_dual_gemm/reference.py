@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from fp4tune.accuracy import Expected, gated, product
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
-
-if TYPE_CHECKING:
-    import torch
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import torch
 
 
 def example(problem: Problem, generator: torch.Generator) -> Arguments:
@@ -21,8 +16,6 @@ def example(problem: Problem, generator: torch.Generator) -> Arguments:
 
 
 def expected(arguments: Arguments) -> Expected:
-    from fp4tune.accuracy import gated, product
-
     inputs, a = arguments.inputs, nvfp4.values(arguments.inputs[0], arguments.inputs[3])
 
     def times(i: int) -> Expected:

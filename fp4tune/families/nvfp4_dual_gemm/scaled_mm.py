@@ -1,17 +1,11 @@
 """The NVFP4 dual GEMM on Blackwell's own FP4 tensor cores, through torch."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from fp4tune.codegen.kernel import Config, LibraryKernel
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import nvfp4_operands as nvfp4
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fp4tune.lazy_torch import Tensor, torch
 
 
 class DualGemmScaledMm(LibraryKernel):
@@ -25,8 +19,6 @@ class DualGemmScaledMm(LibraryKernel):
         return None
 
     def run(self, problem: Problem, arguments: Arguments, out: Tensor) -> None:
-        import torch
-
         from fp4tune.formats.swizzle import swizzle_scales
 
         def operand(codes: Tensor, scales: Tensor, batch: int) -> tuple[Tensor, Tensor]:

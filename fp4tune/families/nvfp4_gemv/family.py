@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from fp4tune.accuracy import Expected
 from fp4tune.checks import output_strides
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
@@ -13,12 +13,7 @@ from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_gemv import reference
 from fp4tune.families.nvfp4_gemv.dot import Nvfp4GemvDot
 from fp4tune.formats.layout import require_whole_blocks
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import Tensor, torch
 
 
 class Nvfp4Gemv(Family):
@@ -47,8 +42,6 @@ class Nvfp4Gemv(Family):
         return 2 * problem["m"] * problem["k"] * problem["l"]
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
-        import torch
-
         a_codes, b_codes, sfa, sfb, alpha = arguments.inputs
         a, b = nvfp4.check("a", a_codes, sfa), nvfp4.check("b", b_codes, sfb, first_row_only=True)
         b.require_like(a, "k", "l")

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from fp4tune.accuracy import Expected, product
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
-
-if TYPE_CHECKING:
-    import torch
-
-    from fp4tune.accuracy import Expected
+from fp4tune.lazy_torch import torch
 
 
 def example(problem: Problem, generator: torch.Generator) -> Arguments:
@@ -21,8 +16,6 @@ def example(problem: Problem, generator: torch.Generator) -> Arguments:
 
 
 def expected(arguments: Arguments) -> Expected:
-    from fp4tune.accuracy import product
-
     a, b, sfa, sfb, alpha = arguments.inputs
     result = product(nvfp4.values(b, sfb, slice(1)), len(a), lambda rows: nvfp4.values(a, sfa, rows))
     result = result.scaled(nvfp4.alpha_value(arguments.factors[0], alpha))
