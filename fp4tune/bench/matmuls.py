@@ -9,7 +9,7 @@ from torch import Tensor
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands
-from fp4tune.families.int4_gemv.reference import GROUP
+from fp4tune.families.int4_gemv.tiling import GROUP
 from fp4tune.families.packed import layout_of
 from fp4tune.formats.int4 import Int4
 from fp4tune.formats.layout import Layout

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
-from fp4tune.families.int4_gemv.reference import GROUP
+from fp4tune.families.int4_gemv.tiling import GROUP
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.quantize import quantize_nvfp4

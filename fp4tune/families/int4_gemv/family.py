@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from types import MappingProxyType
 
-from fp4tune.accuracy import Expected
+from fp4tune.accuracy import Expected, product
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
 from fp4tune.codegen.family import Family, Option
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.families.int4_gemv import reference
 from fp4tune.families.int4_gemv.even import Int4GemvEven
 from fp4tune.families.int4_gemv.mma import Int4GemvMma
-from fp4tune.families.int4_gemv.reference import GROUP
+from fp4tune.families.int4_gemv.tiling import GROUP
+from fp4tune.formats.nibbles import random_bytes, random_normal, random_uniform, unpack_nibbles
 from fp4tune.integers import ceil_div
 from fp4tune.lazy_torch import Tensor, torch
 
@@ -66,7 +66,18 @@ class Int4Gemv(Family):
         return Binding(self.problem((m, k), dtype=dtype) if m else None, strides, (m,), strides, x.dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        return reference.example(problem, generator)
+        m, k = problem["m"], problem["k"]
+        weights = random_bytes(generator, m, k // 2).view(torch.int32)
+        scales = random_uniform(generator, ceil_div(m * k, GROUP)) / k**0.25
+        return Arguments((weights, scales, random_normal(generator, k).to(getattr(torch, problem.option("dtype")))))
 
     def expected(self, arguments: Arguments) -> Expected:
-        return reference.expected(arguments)
+        weights, scales, x = arguments.inputs
+        m, words = weights.shape
+
+        def decode(rows: slice) -> Tensor:
+            codes = (unpack_nibbles(weights[rows]) ^ 8).double() - 8
+            groups = torch.arange(rows.start * words, rows.stop * words, device=x.device) // (GROUP // 8)
+            return (codes.view(-1, 8) * scales.flatten()[groups, None].double()).view(-1, 8 * words)
+
+        return product(x.double()[None], m, decode).map(lambda tensor: tensor[0])

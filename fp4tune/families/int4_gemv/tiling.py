@@ -4,8 +4,9 @@ import math
 
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
-from fp4tune.families.int4_gemv.reference import GROUP
 from fp4tune.integers import ceil_div
+
+GROUP = 128  # consecutive weights of the flattened matrix that share a scale
 
 
 def row_k_tiles(problem: Problem) -> int:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from types import MappingProxyType
 
-from fp4tune.accuracy import Expected
+from fp4tune.accuracy import Expected, gated, product
 from fp4tune.checks import output_strides, require_count
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
-from fp4tune.families.nvfp4_dual_gemm import reference
 from fp4tune.families.nvfp4_dual_gemm.mma import DualGemmMma
 from fp4tune.families.nvfp4_dual_gemm.scaled_mm import DualGemmScaledMm
 from fp4tune.families.nvfp4_dual_gemm.wgmma import DualGemmWgmma
@@ -59,7 +58,15 @@ class Nvfp4DualGemm(Family):
         return Binding(self.problem((m, n, a.k, a.l)) if m and n else None, integers, shape, strides, torch.float16)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        return reference.example(problem, generator)
+        k, l = problem["k"], problem["l"]
+        codes, scales = zip(*(nvfp4.random(generator, problem[rows], k, l) for rows in "mnn"), strict=True)
+        return Arguments((*codes, *scales, None, None), (0.75 / k**0.5, -1.25 / k**0.5))
 
     def expected(self, arguments: Arguments) -> Expected:
-        return reference.expected(arguments)
+        inputs, a = arguments.inputs, nvfp4.values(arguments.inputs[0], arguments.inputs[3])
+
+        def times(i: int) -> Expected:
+            result = product(a, len(inputs[i]), lambda rows: nvfp4.values(inputs[i], inputs[3 + i], rows))
+            return result.scaled(nvfp4.alpha_value(arguments.factors[i - 1], inputs[5 + i]))
+
+        return gated(times(1), times(2)).map(lambda tensor: tensor.movedim(0, 2) if tensor.dim() == 3 else tensor)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from types import MappingProxyType
 
-from fp4tune.accuracy import Expected
+from fp4tune.accuracy import Expected, product
 from fp4tune.checks import output_strides
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
-from fp4tune.families.nvfp4_gemv import reference
 from fp4tune.families.nvfp4_gemv.dot import Nvfp4GemvDot
 from fp4tune.formats.layout import require_whole_blocks
 from fp4tune.lazy_torch import Tensor, torch
@@ -52,7 +51,12 @@ class Nvfp4Gemv(Family):
         return Binding(self.problem((a.rows, a.k, a.l)) if a.rows else None, integers, shape, strides, torch.float16)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
-        return reference.example(problem, generator)
+        m, k, l = problem["m"], problem["k"], problem["l"]
+        (a, sfa), (b, sfb) = nvfp4.random(generator, m, k, l), nvfp4.random(generator, 1, k, l)
+        return Arguments((a, b, sfa, sfb, None), (0.75 / k**0.25,))
 
     def expected(self, arguments: Arguments) -> Expected:
-        return reference.expected(arguments)
+        a, b, sfa, sfb, alpha = arguments.inputs
+        result = product(nvfp4.values(b, sfb, slice(1)), len(a), lambda rows: nvfp4.values(a, sfa, rows))
+        result = result.scaled(nvfp4.alpha_value(arguments.factors[0], alpha))
+        return result.map(lambda tensor: tensor.transpose(0, -1))
