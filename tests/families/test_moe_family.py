@@ -7,7 +7,7 @@ from moe_layers import MOE, Layer, odd_routings
 import fp4tune
 from fp4tune.families.moe import reference
 from fp4tune.families.moe.activations import ACTIVATIONS
-from fp4tune.families.moe.routing import random_routing
+from fp4tune.families.moe.examples import random_routing
 from fp4tune.families.moe.shapes import layouts_of
 from fp4tune.formats import FORMATS
 from fp4tune.formats.nibbles import unpack_nibbles

@@ -5,7 +5,7 @@ import torch
 from moe_layers import MOE, Layer, odd_routings
 
 import fp4tune
-from fp4tune.families.moe.routing import random_routing
+from fp4tune.families.moe.examples import random_routing
 from fp4tune.formats import FORMATS
 
 N, K, EXPERTS, TOP = 96, 160, 6, 3

@@ -3,17 +3,7 @@
 from fp4tune.codegen.kernel import Config, Knob
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.moe.few_tokens import (
-    K_WARPS,
-    ROW_WARPS,
-    STAGES,
-    TILES,
-    TOKENS,
-    PersistentKernel,
-    consumer_warps,
-    fragments,
-    segment_rows,
-)
+from fp4tune.families.moe.few_tokens import K_WARPS, ROW_WARPS, STAGES, TILES, TOKENS, PersistentKernel
 from fp4tune.families.moe.launches import Product, for_both
 from fp4tune.formats.layout import CODE_BYTES
 from fp4tune.integers import ceil_div, round_up
@@ -33,8 +23,9 @@ class MoeBulk(PersistentKernel):
     def shared_bytes(self, problem: Problem, product: Product, knobs: Config) -> int:
         layout, k_tiles = product.layout, self._stage_k_tiles(product, knobs)
         strip = CODE_BYTES * k_tiles + layout.scale_tile_bytes * min(k_tiles, layout.scale_tiles)
-        stage = 2 * knobs["tiles"] * knobs["row_warps"] * strip + segment_rows(problem, knobs) * (256 * k_tiles + 16)
-        sums = 512 * fragments(problem, knobs) * max(1, consumer_warps(knobs) - knobs["row_warps"])
+        activations = self.segment_rows(problem, knobs) * (256 * k_tiles + 16)
+        stage = 2 * knobs["tiles"] * knobs["row_warps"] * strip + activations
+        sums = 512 * self.fragments(problem, knobs) * max(1, self.consumer_warps(knobs) - knobs["row_warps"])
         return int(knobs["stages"] * round_up(stage, 128) + sums + 128)
 
     def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
@@ -48,7 +39,7 @@ class MoeBulk(PersistentKernel):
             return "a smaller unroll gives the same kernel"
         if k_tiles < min(6, product.layout.k_tiles):
             return "the bulk copies would be too small to pay for starting them"
-        if not 8 <= consumer_warps(knobs) <= 16 or knobs["tiles"] * knobs["row_warps"] * k_tiles > 48:
+        if not 8 <= self.consumer_warps(knobs) <= 16 or knobs["tiles"] * knobs["row_warps"] * k_tiles > 48:
             return "the block or its stages would be too small or too large"
         return super().launch_wasteful(problem, target, product, knobs)
 

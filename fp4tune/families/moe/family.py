@@ -13,11 +13,15 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.moe import kernels
+from fp4tune.families import wgmma
 from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
-from fp4tune.families.moe.examples import random_layer, with_routing
+from fp4tune.families.moe.bulk import MoeBulk
+from fp4tune.families.moe.direct import MoeDirect
+from fp4tune.families.moe.examples import Routing, chosen_experts, cold_cycle, random_layer, with_routing
+from fp4tune.families.moe.gemm import MoeGemm
+from fp4tune.families.moe.launches import mean_tokens
 from fp4tune.families.moe.reference import expected, result
-from fp4tune.families.moe.routing import Routing, chosen_experts, cold_cycle
+from fp4tune.families.moe.ring import MoeRing
 from fp4tune.families.moe.shapes import (
     IN_FLOAT32,
     MOST_CHOICES,
@@ -27,6 +31,7 @@ from fp4tune.families.moe.shapes import (
     is_gated,
     layouts_of,
 )
+from fp4tune.families.moe.wgmma import MoeWgmma
 from fp4tune.families.packed import DTYPE, PackedFamily, format_of, token_stride
 from fp4tune.formats.packing import require_fit
 from fp4tune.lazy_torch import Tensor, torch
@@ -43,7 +48,7 @@ class Moe(PackedFamily):
         Option("activation", ACTIVATIONS, "the experts' activation, where clamped_silu is DeepSeek's"),
         Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
     )
-    kernels = kernels.KERNELS
+    kernels = (MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm())
     serves_neighbours = False  # with no cost model, nothing shows that another shape's winner beats the default
 
     def validate(self, problem: Problem) -> Problem:
@@ -90,7 +95,17 @@ class Moe(PackedFamily):
         return Signature(inputs, Operand("out", element, "[tokens][K]", 2 * m * k, 2), integers, ("limit",))
 
     def default(self, problem: Problem, target: Target) -> Config:
-        return kernels.default(problem, target)
+        """There is no cost model: on measured layers one chose no better than these rules, and shortened no search."""
+        direct, bulk, ring, on_wgmma, gemm = self.kernels
+        if problem["m"] == 1 and problem["top"] <= 32:  # a down block has a warp for each choice
+            return direct.default(problem, target)
+        if mean_tokens(problem) >= 8 and problem["m"] > 16 and not wgmma.unavailable(problem, target):
+            return on_wgmma.default(problem, target)
+        if mean_tokens(problem) >= 16 and problem["m"] > 16 and not target.has("wgmma"):
+            config = gemm.default(problem, target)
+            if all(launch.grid[0] < 1 << 31 for launch in gemm.schedule(problem, target, config).launches):
+                return config
+        return (bulk if target.has("tma") else ring).default(problem, target)
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         up, down = layouts_of(problem)

@@ -18,20 +18,6 @@ K_WARPS = Knob("k_warps", (1, 2, 3, 4, 8), "k-slices, each with row_warps warps"
 STAGES = Knob("stages", (2, 3, 4), "pipeline stages")
 
 
-def segment_rows(problem: Problem, knobs: Config) -> int:
-    """The most pairs in a segment. A segment is those pairs of one expert that are multiplied together."""
-    return min(problem["m"], int(knobs["tokens"]))
-
-
-def fragments(problem: Problem, knobs: Config) -> int:
-    """The accumulator fragments of a warp."""
-    return int(knobs["tiles"]) * ceil_div(segment_rows(problem, knobs), 8)
-
-
-def consumer_warps(knobs: Config) -> int:
-    return int(knobs["row_warps"] * knobs["k_warps"])
-
-
 def _fitting_tokens(problem: Problem) -> int:
     """The size of a segment that holds all the tokens of nearly every expert, whose weights are then read once."""
     return TOKENS.at_least(min(problem["m"], 3 + 2.5 * mean_tokens(problem)))
@@ -40,17 +26,28 @@ def _fitting_tokens(problem: Problem) -> int:
 class PersistentKernel(ExpertKernel):
     producer_warps: int
 
+    def segment_rows(self, problem: Problem, knobs: Config) -> int:
+        """The most pairs in a segment. A segment is those pairs of one expert that are multiplied together."""
+        return min(problem["m"], int(knobs["tokens"]))
+
+    def fragments(self, problem: Problem, knobs: Config) -> int:
+        """The accumulator fragments of a warp."""
+        return int(knobs["tiles"]) * ceil_div(self.segment_rows(problem, knobs), 8)
+
+    def consumer_warps(self, knobs: Config) -> int:
+        return int(knobs["row_warps"] * knobs["k_warps"])
+
     @abstractmethod
     def shared_bytes(self, problem: Problem, product: Product, knobs: Config) -> int:
         """The size of the template's `Shared`, which asserts that this is enough."""
 
     def most_warps(self, problem: Problem, knobs: Config) -> int:
         """The warps that an SM has registers for. The templates' launch bounds say the same."""
-        return {1: 32, 2: 24}.get(fragments(problem, knobs), 16) + 2 * self.producer_warps
+        return {1: 32, 2: 24}.get(self.fragments(problem, knobs), 16) + 2 * self.producer_warps
 
     def resident(self, problem: Problem, target: Target, product: Product, knobs: Config) -> int:
         """The blocks that fit on an SM."""
-        warps = consumer_warps(knobs) + self.producer_warps
+        warps = self.consumer_warps(knobs) + self.producer_warps
         shared = self.shared_bytes(problem, product, knobs) + _LIST_BYTES
         return min(16, target.resident_blocks(warps, self.most_warps(problem, knobs), shared))
 
@@ -69,21 +66,19 @@ class PersistentKernel(ExpertKernel):
             return "too many warps would lie past the end of k"
         if knobs["tiles"] * knobs["row_warps"] < min(2 + mean_tokens(problem) / 4, product.tiles, 8) - 1:
             return "the activations would outweigh the weights too far"
-        if knobs["tiles"] * consumer_warps(knobs) * self.resident(problem, target, product, knobs) < 16:
+        if knobs["tiles"] * self.consumer_warps(knobs) * self.resident(problem, target, product, knobs) < 16:
             return "too few warps would be at work"
         return None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        rows = segment_rows(problem, config)
+        rows = self.segment_rows(problem, config)
 
         def launch(product: Product) -> Launch:
             knobs = product.knobs(config)
             units = launches.most_segments(problem, rows) * ceil_div(product.tiles, knobs["tiles"] * knobs["row_warps"])
             blocks = min(units, self.resident(problem, target, product, knobs) * target.sms)
-            threads, shared = (
-                32 * (consumer_warps(knobs) + self.producer_warps),
-                self.shared_bytes(problem, product, knobs),
-            )
+            threads = 32 * (self.consumer_warps(knobs) + self.producer_warps)
+            shared = self.shared_bytes(problem, product, knobs)
             return Launch(product.function, (blocks, 1, 1), threads, shared, overlap=target.has("pdl"))
 
         sort = [launches.sort_launch(problem, target)] if launches.pairs(problem) > _MOST_UNSORTED_PAIRS else []

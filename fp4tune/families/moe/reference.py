@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.codegen.operands import Arguments
 from fp4tune.families.moe import activations
-from fp4tune.families.moe.routing import chosen_experts
+from fp4tune.families.moe.examples import chosen_experts
 from fp4tune.families.moe.shapes import Description
 from fp4tune.formats import get_format, packing
 from fp4tune.formats.layout import FEW_TOKENS, Layout

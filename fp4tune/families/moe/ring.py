@@ -3,16 +3,7 @@
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.moe.few_tokens import (
-    K_WARPS,
-    ROW_WARPS,
-    STAGES,
-    TILES,
-    TOKENS,
-    PersistentKernel,
-    consumer_warps,
-    segment_rows,
-)
+from fp4tune.families.moe.few_tokens import K_WARPS, ROW_WARPS, STAGES, TILES, TOKENS, PersistentKernel
 from fp4tune.families.moe.launches import Product, for_both
 from fp4tune.formats.layout import CODE_BYTES
 from fp4tune.integers import ceil_div, round_up
@@ -25,7 +16,7 @@ class MoeRing(PersistentKernel):
     producer_warps = 0
 
     def shared_bytes(self, problem: Problem, product: Product, knobs: Config) -> int:
-        rows = segment_rows(problem, knobs)
+        rows = self.segment_rows(problem, knobs)
         tile = 2 * product.layout.scale_tile_bytes + max(2 * CODE_BYTES, 512 * ceil_div(rows, 8))
         stage = round_up(256 * rows + knobs["row_warps"] * knobs["tiles"] * tile, 128)
         return int(knobs["k_warps"] * knobs["stages"]) * stage
@@ -33,7 +24,7 @@ class MoeRing(PersistentKernel):
     def launch_wasteful(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
         if target.has("tma"):
             return "the bulk kernel does the same work in fewer instructions"
-        if knobs["stages"] < 3 or consumer_warps(knobs) < 4:
+        if knobs["stages"] < 3 or self.consumer_warps(knobs) < 4:
             return "too few loads would be in flight"
         return super().launch_wasteful(problem, target, product, knobs)
 
