@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp4tune.codegen.family import Option
-from fp4tune.codegen.kernel import Config, Knob
+from fp4tune.codegen.kernel import Config, Knob, Setting
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 
@@ -76,7 +76,7 @@ def _knobs(family: str, config: Config) -> Sequence[Knob]:
     return next((kernel.knobs for kernel in kernels if kernel.name == config.get("kernel")), ())
 
 
-def _completed(stored: Mapping[str, Any], declarations: Sequence[Knob | Option]) -> dict[str, Any]:
+def _completed(stored: Mapping[str, Any], declarations: Sequence[Setting]) -> dict[str, Any]:
     known = {each.name: each for each in declarations if each.name in stored or each.older is not None}
     values = {name: value for name, value in stored.items() if name not in known}
     for name, each in known.items():
@@ -85,6 +85,6 @@ def _completed(stored: Mapping[str, Any], declarations: Sequence[Knob | Option])
     return values
 
 
-def _shortened(values: Mapping[str, Any], declarations: Sequence[Knob | Option]) -> dict[str, Any]:
+def _shortened(values: Mapping[str, Any], declarations: Sequence[Setting]) -> dict[str, Any]:
     older = [(each.name, each.older) for each in declarations if each.older is not None]
     return {name: value for name, value in values.items() if (name, value) not in older}

@@ -1,7 +1,6 @@
 """The cost model: a config's time, estimated from waves, bytes, instructions and fixed costs."""
 
 import inspect
-import itertools
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fp4tune.codegen.kernel import Config, TemplateKernel
+from fp4tune.codegen.kernel import Config, TemplateKernel, product_of
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target, warps_with
 
@@ -63,9 +62,8 @@ class ModelledKernel(TemplateKernel):
 
     def combinations(self, **values: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """The configs with these values of the knobs. A knob that is left out has its older value."""
-        names = ("kernel", *(knob.name for knob in self.knobs))
-        choices = (values.get(knob.name, (knob.older,)) for knob in self.knobs)
-        return (dict(zip(names, each, strict=True)) for each in itertools.product([self.name], *choices))
+        choices = {knob.name: values.get(knob.name, (knob.older,)) for knob in self.knobs}
+        return product_of({"kernel": [self.name], **choices})
 
 
 def resident_blocks(target: Target, warps: int, registers: float, shared_bytes: int) -> int:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from fp4tune.accuracy import Expected
 from fp4tune.codegen.cost import ModelledKernel
-from fp4tune.codegen.kernel import CarriedName, Config, Kernel, TemplateKernel, check_declaration
+from fp4tune.codegen.kernel import CarriedName, Config, Kernel, Setting, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Binding, Signature
 from fp4tune.codegen.problem import Problem, Shape, parse_shape
 from fp4tune.codegen.target import Target
@@ -21,18 +20,8 @@ _MOST_BYTES = 1 << 40
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
-@dataclass(frozen=True)
-class Option:
-    """One axis of a family's variants, such as a dtype. The first value is the default."""
-
-    name: str
-    values: tuple[str, ...]
-    doc: str
-    older: str | None = None  # the value of problems that were stored before this option existed
-    retired: Mapping[str, str] = field(default_factory=dict, hash=False)  # values that are gone, and their successors
-
-    def __post_init__(self) -> None:
-        check_declaration(self.name, self.values, self.older, self.retired)
+class Option(Setting):
+    """One axis of a family's variants, such as a dtype. Its values are strings, and the first is the default."""
 
 
 class Family(ABC):

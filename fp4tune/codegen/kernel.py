@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,29 +21,29 @@ def config_text(config: Config) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())
 
 
-def check_declaration(name: str, values: tuple[Any, ...], older: object, retired: Mapping[Any, Any]) -> None:
-    """Refuse a knob or an option whose `older` or `retired` would turn what is stored into something illegal."""
-    for old, successor in retired.items():
-        if old in values:
-            raise ValueError(f"{name} retires {old!r}, which is still one of its values")
-        if successor not in values:
-            raise ValueError(f"{name} replaces {old!r} with {successor!r}, which is not one of its values")
-    if older is not None and older not in values and older not in retired:
-        raise ValueError(f"the older value of {name}, {older!r}, is neither one of its values nor retired")
-
-
 @dataclass(frozen=True)
-class Knob:
-    """A setting that a search varies. Integers are listed in ascending order. Strings become a C++ enum."""
+class Setting:
+    """What a knob and an option both declare: their values, and what those that were stored earlier mean now."""
 
     name: str
-    values: tuple[int, ...] | tuple[str, ...]
+    values: tuple[Any, ...]
     doc: str
-    older: int | str | None = None  # the value of configs that were stored before this knob existed
+    older: Any = None  # the value of configs or problems that were stored before this setting existed
     retired: Mapping[Any, Any] = field(default_factory=dict, hash=False)  # values that are gone, and their successors
 
     def __post_init__(self) -> None:
-        check_declaration(self.name, self.values, self.older, self.retired)
+        """Refuse an `older` or a `retired` that would turn what is stored into something illegal."""
+        for old, successor in self.retired.items():
+            if old in self.values:
+                raise ValueError(f"{self.name} retires {old!r}, which is still one of its values")
+            if successor not in self.values:
+                raise ValueError(f"{self.name} replaces {old!r} with {successor!r}, which is not one of its values")
+        if (older := self.older) not in (None, *self.values, *self.retired):
+            raise ValueError(f"the older value of {self.name}, {older!r}, is neither one of its values nor retired")
+
+
+class Knob(Setting):
+    """A setting that a search varies. Integers are listed in ascending order. Strings become a C++ enum."""
 
     @property
     def ordered(self) -> bool:
@@ -51,11 +51,16 @@ class Knob:
 
     def at_most(self, limit: float) -> int:
         """The largest value that is within the limit, or else the smallest."""
-        return max((int(value) for value in self.values if int(value) <= limit), default=int(self.values[0]))
+        return max((value for value in self.values if value <= limit), default=self.values[0])
 
     def at_least(self, wanted: float) -> int:
         """The smallest value that is enough, or else the largest."""
-        return min((int(value) for value in self.values if int(value) >= wanted), default=int(self.values[-1]))
+        return min((value for value in self.values if value >= wanted), default=self.values[-1])
+
+
+def product_of(values: Mapping[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
+    """Every way to give each name one of its values. The last name changes fastest."""
+    return (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values()))
 
 
 @dataclass(frozen=True)
@@ -101,9 +106,7 @@ class Kernel:
 
     def configs(self, problem: Problem, target: Target) -> Iterator[Config]:
         """Every combination of the knobs' values. A kernel may leave out illegal and wasteful ones, to save time."""
-        names = ("kernel", *(knob.name for knob in self.knobs))
-        for values in itertools.product([self.name], *(knob.values for knob in self.knobs)):
-            yield dict(zip(names, values, strict=True))
+        return product_of({"kernel": [self.name], **{knob.name: knob.values for knob in self.knobs}})
 
 
 class CarriedName(str):

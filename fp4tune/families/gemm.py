@@ -75,7 +75,7 @@ def _most_stages(config: Config) -> int:
 
 def useful_stages(problem: Problem, target: Target, config: Config) -> list[int]:
     """For each number of blocks on an SM, the deepest pipeline that fits."""
-    allowed = (int(stages) for stages in STAGES.values if int(stages) <= _most_stages(config))
+    allowed = (stages for stages in STAGES.values if stages <= _most_stages(config))
     depths = {resident(problem, target, {**config, "stages": stages}): stages for stages in allowed}
     return [stages for blocks, stages in depths.items() if blocks][-2:]
 

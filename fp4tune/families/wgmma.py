@@ -121,7 +121,7 @@ class WgmmaKernel(ModelledKernel):
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         tokens, m, index = config["tokens"], problem["m"], TOKENS.values.index(config["tokens"])
-        if index and ceil_div(m, int(TOKENS.values[index - 1])) == ceil_div(m, tokens):
+        if index and ceil_div(m, TOKENS.values[index - 1]) == ceil_div(m, tokens):
             return "fewer tokens need no more tiles"
         tiles = self.tiles(problem, config)
         if tokens < min(m, 64) or (tokens < min(m, 128) and tiles > 2 * target.sms):
@@ -204,7 +204,7 @@ class WgmmaKernel(ModelledKernel):
         if unavailable(problem, target):
             return
         m = problem["m"]
-        for tokens in map(int, TOKENS.values):
+        for tokens in TOKENS.values:
             few_rows = problem["n"] * ceil_div(m, tokens) <= 16 * target.sms  # then narrow tiles make more blocks
             if tokens >= max(2 * m, 17) or (tokens < min(m, 32 if m < 128 else 64) and not few_rows):
                 continue

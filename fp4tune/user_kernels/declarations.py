@@ -146,7 +146,7 @@ def _add_constant(found: Declarations, code: str, offset: int, place: str, keywo
         raise ValueError(f"the values of {name}, with the {written} that it has here, mix numbers and words")
     number = literal(written)
     found.as_written[name] = written if number is None else number
-    found.knobs.append(Knob(name, tuple(values if number is None else sorted(values)), ""))  # type: ignore[arg-type]
+    found.knobs.append(Knob(name, tuple(values if number is None else sorted(values)), ""))
 
 
 def _values(text: str, subject: str = "") -> list[Value]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fp4tune.codegen.cost import LATENCY, SERIAL, SM_INTAKE, ModelledKernel, Work
-from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, product_of
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target, register_limit
 from fp4tune.families import gemv
@@ -110,7 +110,7 @@ class LinearEven(ModelledKernel):
         values, k_tiles = {knob.name: knob.values for knob in self.knobs}, layout_of(problem).k_tiles
 
         def combinations(*names: str) -> Iterator[dict[str, Any]]:
-            return (dict(zip(names, each, strict=True)) for each in itertools.product(*map(values.__getitem__, names)))
+            return product_of({name: values[name] for name in names})
 
         for along_k in combinations("k_warps", "unroll", "split"):
             k_slices = gemv.divide(k_tiles, along_k).warps
@@ -220,7 +220,7 @@ class LinearEven(ModelledKernel):
             configs = self.combinations(
                 strips=(3, 4, 5, 6) if warp_strips > 4 else (2, 3, 4),
                 row_warps=(row_warps,),
-                k_warps=[each for each in map(int, _K_WARPS.values) if most / 2 <= each <= most],
+                k_warps=[each for each in _K_WARPS.values if most / 2 <= each <= most],
                 unroll=(1, 2) if warp_strips <= 3 else (1,),
                 blocks=(blocks,),
                 equal=(0,),

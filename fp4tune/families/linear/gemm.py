@@ -96,7 +96,7 @@ class LinearGemm(ModelledKernel):
     def shortlist(self, problem: Problem, target: Target) -> Iterator[Config]:
         if not gemm_is_fastest(problem, target):
             return
-        widths = (int(tokens) for tokens in gemm.TOKENS.values if _suits(problem["m"], int(tokens)))
+        widths = (tokens for tokens in gemm.TOKENS.values if _suits(problem["m"], tokens))
         for tokens, (tiles, row_warps, k_warps) in itertools.product(widths, gemm.WARP_SHAPES):
             shape = {"tokens": tokens, "tiles": tiles, "row_warps": row_warps, "k_warps": k_warps}
             if gemm.illegal(problem, shape) or gemm.rows(shape) < min(tokens, 128):  # x would outweigh the weights
@@ -111,5 +111,5 @@ class LinearGemm(ModelledKernel):
         k_tiles, (wave, _, rest) = layout_of(problem).k_tiles, self.waves(problem, target, config)
         waves = _MOST_WORKSPACE * target.sms // (4 * config["tokens"] * gemm.rows(config) * wave)
         most = min(k_tiles / 3, waves * wave / max(1, rest))
-        splits = (split for split in map(int, SPLIT.values) if split <= max(1, most))
+        splits = (split for split in SPLIT.values if split <= max(1, most))
         return sorted({1, min(splits, key=lambda split: ceil_div(rest * split, target.sms) * (k_tiles / split + 4))})

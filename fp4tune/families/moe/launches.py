@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel
+from fp4tune.codegen.kernel import Config, Knob, Launch, TemplateKernel, product_of
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.moe.shapes import is_gated, layouts_of
@@ -106,24 +106,19 @@ class ExpertKernel(TemplateKernel):
 
     def configs(self, problem: Problem, target: Target) -> Iterator[Config]:
         """Each launch's knobs are filtered before the two are combined, because the full product is too long."""
-        names = [knob.name for knob in self.knobs]
-        own = [knob for knob in self.knobs if _DOWN + knob.name in names]
-        common = [knob for knob in self.knobs if knob not in own and not knob.name.startswith(_DOWN)]
+        values = {knob.name: knob.values for knob in self.knobs}
+        own = {name: values[name] for name in values if _DOWN + name in values}
+        common = {name: values[name] for name in values if name.removeprefix(_DOWN) not in own}
 
-        def settings(knobs: list[Knob]) -> list[dict[str, int]]:
-            products = itertools.product(*([(knob.name, int(value)) for value in knob.values] for knob in knobs))
-            return [dict(each) for each in products]
+        def worthwhile(product: Product, shared: Config) -> Iterator[Config]:
+            for each in product_of(own):
+                trial = (problem, target, product, {**shared, **each})
+                if not self.launch_illegal(*trial) and not self.launch_wasteful(*trial):
+                    yield product.named(**each)
 
-        def worthwhile(product: Product, shared: dict[str, int]) -> list[dict[str, int]]:
-            tests = self.launch_illegal, self.launch_wasteful
-            kept = (
-                each for each in settings(own) if not any(t(problem, target, product, shared | each) for t in tests)
-            )
-            return [product.named(**each) for each in kept]
-
-        for shared in settings(common):
+        for shared in product_of(common):
             for up, down in itertools.product(*(worthwhile(product, shared) for product in products(problem))):
-                yield self.config(shared | up | down)
+                yield self.config({**shared, **up, **down})
 
     def config(self, knobs: dict[str, int]) -> Config:
         """A config of this kernel, with its knobs in their declared order."""

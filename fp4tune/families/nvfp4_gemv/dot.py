@@ -109,9 +109,9 @@ class Nvfp4GemvDot(ModelledKernel):
         """The blocks on the shortlist, before k is split."""
         m, k = problem["m"], problem["k"]
         widest = min(8 if k % 32 else 16, gemv.VECTOR.at_least(k / 64))
-        for k_warps in map(int, gemv.K_WARPS.values):
+        for k_warps in gemv.K_WARPS.values:
             yield from self.combinations(
-                rows=[rows for rows in map(int, ROWS.values) if rows <= m],
+                rows=[rows for rows in ROWS.values if rows <= m],
                 row_warps={1: (2, 4), 2: (1, 2)}.get(k_warps, (1,)),
                 k_warps=(k_warps,),
                 unroll=(1, 2),
