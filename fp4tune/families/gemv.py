@@ -94,18 +94,18 @@ class Stream(NamedTuple):
     nbytes: float  # of weights, in the whole launch
     block_bytes: float  # of weights, in a block with a whole tile
     x_bytes: float  # of activations, that a block loads
-    division: KDivision
+    k_tiles: int  # of a row
     depth: int  # iterations whose loads are in flight together
     instructions: Mapping[str, float]  # of one warp in one iteration
     sums: int  # results of a block
     registers: float  # of a thread
-    run_bytes: float  # consecutive bytes that a block loads in one iteration
+    run_bytes: float  # consecutive bytes that one k-slice loads in one iteration
     streams: int  # separate runs that one warp loads from
-    padding: float  # k-tiles past the end of k, as a fraction of those inside it
 
 
-def padding(k_tiles: int, config: Config, division: KDivision) -> float:
-    return division.k_iters * division.warps * config.get("unroll", 1) * config.get("split", 1) / k_tiles - 1
+def padding(k_tiles: int, config: Config) -> float:
+    """The k-tiles past the end of k, as a fraction of those inside it."""
+    return math.prod(divide(k_tiles, config)) * config.get("unroll", 1) * config.get("split", 1) / k_tiles - 1
 
 
 def splits(k_tiles: int, row_blocks: int, target: Target, shape: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -121,7 +121,7 @@ def splits(k_tiles: int, row_blocks: int, target: Target, shape: dict[str, Any])
 
 
 def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> Work:
-    launch, k_iters = schedule.launches[0], stream.division.k_iters
+    launch, (k_iters, k_slices) = schedule.launches[0], divide(stream.k_tiles, config)
     cycle, warps = target.cycle_us, launch.threads // 32
     blocks, clustered = launch.grid[0] * launch.grid[1], launch.cluster > 1
     resident = resident_blocks(target, warps, min(stream.registers, 2048 / warps), launch.shared_bytes)
@@ -163,7 +163,7 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "few_blocks": 0.1 * memory / resident * (waves > 1),
             "reduction": stream.sums * cycle,
             "cluster_sums": 4 * stream.sums / warps * clustered * cycle,
-            "k_warps": 0.01 * stream.division.warps,
+            "k_warps": 0.01 * k_slices,
             "loop": 0.1 * (k_iters > 1),
             "pipeline": 0.05 * (k_iters > 1) * (stream.depth - 1),
         },
@@ -171,8 +171,8 @@ def work(target: Target, config: Config, schedule: Schedule, stream: Stream) -> 
             "bytes": memory,
             "narrow_loads": 0.05 * memory * (16 / config.get("vector", 16) - 1),
             "no_hints": 0.1 * memory * (config.get("cache") == "plain"),
-            "short_runs": 0.05 * memory * min(1, 1024 / stream.run_bytes),
-            "padding": 0.1 * memory * stream.padding,
+            "short_runs": 0.05 * memory * min(1, 1024 / (stream.run_bytes * k_slices)),
+            "padding": 0.1 * memory * padding(stream.k_tiles, config),
             "early_prefetch": 0.05 * memory * (config.get("prefetch") == 2),
             "depth": 0.01 * memory * (stream.depth - 1),
             "split": 0.01 * memory * (config.get("split", 1) > 1),

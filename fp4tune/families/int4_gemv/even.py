@@ -60,17 +60,15 @@ class Int4GemvEven(ModelledKernel):
 
     def work(self, problem: Problem, target: Target, config: Config) -> Work:
         m, k, rows = problem["m"], problem["k"], config["rows"]
-        division = gemv.divide(k_tiles := row_k_tiles(problem), config)
         stream = gemv.Stream(
             nbytes=m * k * 17 / 32,
             block_bytes=rows * k * 17 / 32,
             x_bytes=k * (4 if problem.option("dtype") == "float32" else 2),
-            division=division,
+            k_tiles=row_k_tiles(problem),
             depth=1,
             instructions={"decode": 12 * round_up(rows, 8), "activations": 60},
-            run_bytes=128 * division.warps,
+            run_bytes=128,
             streams=1,
-            padding=gemv.padding(k_tiles, config, division),
             sums=rows,
             registers=register_limit(self.warps_per_sm(config)),
         )

@@ -45,18 +45,17 @@ class Int4GemvMma(ModelledKernel):
     def work(self, problem: Problem, target: Target, config: Config) -> Work:
         m, k, rows, unroll = problem["m"], problem["k"], config["rows"], config["unroll"]
         block_k, depth = k / config["split"], 1 + config["prefetch"]
-        division = gemv.divide(k_tiles := row_k_tiles(problem), config)
-        k_iters, registers = division.k_iters, 10 + 24 * unroll + 2.75 * rows
+        k_tiles, registers = row_k_tiles(problem), 10 + 24 * unroll + 2.75 * rows
+        k_iters = gemv.divide(k_tiles, config).k_iters
         stream = gemv.Stream(
             nbytes=m * k * 17 / 32,
             block_bytes=rows * block_k * 17 / 32,
             x_bytes=block_k * (4 if problem.option("dtype") == "float32" else 2),
-            division=division,
+            k_tiles=k_tiles,
             depth=depth,
             instructions={"decode": 12 * rows * unroll, "activations": 60 * unroll},
-            run_bytes=128 * unroll * division.warps,
+            run_bytes=128 * unroll,
             streams=rows // 8,
-            padding=gemv.padding(k_tiles, config, division),
             sums=rows,
             registers=registers * (0.72 if k_iters == 1 else 1.48 if depth > 1 else 1),
         )

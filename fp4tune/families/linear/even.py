@@ -162,7 +162,7 @@ class LinearEven(ModelledKernel):
         # The main loop has branches if warps differ in their rows, or if k-tiles lie past the end of k. Without
         # branches ptxas merges two steps, which takes more registers and moves the loads in between the mma.
         ragged = layout.strips % (partition.blocks * partition.passes * config["row_warps"]) > 0
-        padded = gemv.padding(layout.k_tiles, config, division) > 0
+        padded = gemv.padding(layout.k_tiles, config) > 0
         merged = not (ragged or padded) and steps > 2
         return {
             SERIAL: {

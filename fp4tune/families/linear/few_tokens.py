@@ -74,7 +74,6 @@ class FewTokensKernel(ModelledKernel):
         layout, tiles, unroll = layout_of(problem), config["tiles"], config.get("unroll", 1)
         tokens, row_warps = min(problem["m"], config["tokens"]), config.get("row_warps", 1)
         tile_bytes, k_tiles = 2 * (CODE_BYTES + layout.scale_tile_bytes), layout.k_tiles / config["split"]
-        division = gemv.divide(layout.k_tiles, config)
         instructions = {
             decoder_of(problem): 100 * tiles * unroll,
             "mma": 32 * tiles * unroll * ceil_div(tokens, 8),
@@ -85,12 +84,11 @@ class FewTokensKernel(ModelledKernel):
             nbytes=self.tiles(problem) * layout.k_tiles * tile_bytes,
             block_bytes=tiles * row_warps * k_tiles * tile_bytes,
             x_bytes=256 * tokens * k_tiles,
-            division=division,
+            k_tiles=layout.k_tiles,
             depth=depth,
             instructions=instructions,
-            run_bytes=CODE_BYTES * unroll * division.warps,
+            run_bytes=CODE_BYTES * unroll,
             streams=tiles,
-            padding=gemv.padding(layout.k_tiles, config, division),
             sums=16 * tiles * row_warps * tokens,
             registers=registers,
         )

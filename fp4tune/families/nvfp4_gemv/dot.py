@@ -68,8 +68,8 @@ class Nvfp4GemvDot(ModelledKernel):
     def work(self, problem: Problem, target: Target, config: Config) -> Work:
         k, rows, words = problem["k"], config["rows"], config["unroll"] * config["vector"] / 4
         block_k, depth = k / config["split"], 1 + config["prefetch"]
-        division = gemv.divide(k_tiles := _k_tiles(problem, config), config)
-        k_iters, loads = division.k_iters, (rows + 1) * words / 4
+        k_tiles, loads = _k_tiles(problem, config), (rows + 1) * words / 4
+        k_iters = gemv.divide(k_tiles, config).k_iters
         registers = 23 + 4.6 * loads if k_iters == 1 else 29 + 6.7 * loads
         if depth > 1 and k_iters > 1:
             registers = 29 + 13 * loads if k_iters == 2 else 55 + 18 * loads
@@ -77,12 +77,11 @@ class Nvfp4GemvDot(ModelledKernel):
             nbytes=problem["l"] * problem["m"] * k * 9 / 16,
             block_bytes=rows * config["row_warps"] * block_k * 9 / 16,
             x_bytes=block_k * 9 / 16,
-            division=division,
+            k_tiles=k_tiles,
             depth=depth,
             instructions={"decode": 12 * rows * words, "activations": 14 * words},
-            run_bytes=128 * words * division.warps,
+            run_bytes=128 * words,
             streams=rows,
-            padding=gemv.padding(k_tiles, config, division),
             sums=rows * config["row_warps"],
             registers=registers,
         )
