@@ -5,11 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fp4tune.checks import require_dtype, require_shape
+from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Operand
+from fp4tune.codegen.problem import Problem
 from fp4tune.formats.nibbles import nvfp4_values, random_bytes, random_uniform
 from fp4tune.lazy_torch import Tensor, torch
 
 _SIGNS_OF_A_BLOCK = 0x8888_8888_8888_8888 - (1 << 64)  # the sign bits of 16 E2M1 codes, as an int64
+
+
+class Nvfp4Family(Family):
+    """An operation on plain NVFP4 operands, which share the dimension k."""
+
+    def validate(self, problem: Problem) -> Problem:
+        if problem["k"] % 16:
+            raise ValueError(f"k must be a multiple of 16, the size of an NVFP4 block, not {problem['k']}")
+        return problem
 
 
 def _blocks_per_load(k: int) -> int:

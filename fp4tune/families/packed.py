@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -113,15 +113,11 @@ def random_weight(layout: Layout, generator: torch.Generator) -> Tensor:
 def _allowed(format: WeightFormat, dtype: str) -> dict[str, tuple[str, ...]]:
     """The values that a format allows for each option, with its default first."""
     return {
-        "group_size": _group_names(format.group_sizes),
+        "group_size": tuple(str(size or "row") for size in format.group_sizes),
         "zero_points": ("no", "yes") if format.has_zero_points else ("no",),
         "scale_dtype": tuple(sorted(format.scale_dtypes, key=lambda each: each != dtype)),
         "scale_range": ("narrow", "wide") if format.has_wide_scales else ("narrow",),
     }
-
-
-def _group_names(sizes: Iterable[int]) -> tuple[str, ...]:
-    return tuple(str(size or "row") for size in sizes)
 
 
 @lru_cache(1)
@@ -132,15 +128,12 @@ def _options(formats: tuple[WeightFormat, ...]) -> tuple[Option, ...]:
         words = (values.pop() if len(values) == 1 else "dtype" for values in defaults)
         return "auto is " + ", ".join(f"{word} for {each.label}" for word, each in zip(words, formats, strict=True))
 
-    group_sizes = sorted({size for each in formats for size in each.group_sizes}, key=lambda size: (not size, size))
+    sizes = sorted({size for each in formats for size in each.group_sizes}, key=lambda size: (not size, size))
+    groups = [str(size or "row") for size in sizes]
     scale_dtypes = sorted({dtype for each in formats for dtype in each.scale_dtypes})
     return (
         Option("weights", tuple(each.name for each in formats), "the format of the weights"),
-        Option(
-            "group_size",
-            ("auto", *_group_names(group_sizes)),
-            "the weights that share a scale; " + automatic("group_size"),
-        ),
+        Option("group_size", ("auto", *groups), "the weights that share a scale; " + automatic("group_size")),
         Option("zero_points", ("no", "yes"), "whether each group has a zero point"),
         Option("scale_dtype", ("auto", *scale_dtypes), "the type of the scales; " + automatic("scale_dtype")),
         DTYPE,

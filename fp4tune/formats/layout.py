@@ -151,8 +151,3 @@ class Layout:
 def dtype_bytes(name: str) -> int:
     """The first number in the name of a torch dtype is its width in bits."""
     return int(re.findall(r"\d+", name)[0]) // 8
-
-
-def require_whole_blocks(k: int) -> None:
-    if k % 16:
-        raise ValueError(f"k must be a multiple of 16, the size of an NVFP4 block, not {k}")

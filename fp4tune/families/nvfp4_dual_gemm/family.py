@@ -6,26 +6,20 @@ from types import MappingProxyType
 
 from fp4tune.accuracy import Expected, gated, product
 from fp4tune.checks import output_strides, require_count
-from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_dual_gemm.mma import DualGemmMma
 from fp4tune.families.nvfp4_dual_gemm.scaled_mm import DualGemmScaledMm
 from fp4tune.families.nvfp4_dual_gemm.wgmma import DualGemmWgmma
-from fp4tune.formats.layout import require_whole_blocks
 from fp4tune.lazy_torch import Tensor, torch
 
 
-class Nvfp4DualGemm(Family):
+class Nvfp4DualGemm(nvfp4.Nvfp4Family):
     name = "nvfp4-dual-gemm"
     summary = "out = silu(alpha1 * a b1^T) * (alpha2 * a b2^T), for NVFP4 a, b1 and b2, in fp16"
     dimensions = MappingProxyType({"m": None, "n": None, "k": None, "l": 1})
     kernels = (DualGemmWgmma(), DualGemmMma(), DualGemmScaledMm())
-
-    def validate(self, problem: Problem) -> Problem:
-        require_whole_blocks(problem["k"])
-        return problem
 
     def signature(self, problem: Problem) -> Signature:
         m, n, k, l = (problem[name] for name in "mnkl")

@@ -29,9 +29,7 @@ class DualGemmScaledMm(LibraryKernel):
         inputs = arguments.inputs
         alphas = [nvfp4.alpha_value(*pair) for pair in zip(arguments.factors, inputs[6:], strict=True)]
         for i in range(problem["l"]):
-            (a, sfa), *weights = (
-                operand(codes, scales, i) for codes, scales in zip(inputs[:3], inputs[3:6], strict=True)
-            )
+            (a, sfa), *weights = (operand(*pair, i) for pair in zip(inputs[:3], inputs[3:6], strict=True))
             gate, up = (
                 torch._scaled_mm(a, b.T, sfa, sfb, out_dtype=torch.float32).mul_(alpha)
                 for (b, sfb), alpha in zip(weights, alphas, strict=True)

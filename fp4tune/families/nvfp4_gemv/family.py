@@ -6,24 +6,18 @@ from types import MappingProxyType
 
 from fp4tune.accuracy import Expected, product
 from fp4tune.checks import output_strides
-from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import nvfp4_operands as nvfp4
 from fp4tune.families.nvfp4_gemv.dot import Nvfp4GemvDot
-from fp4tune.formats.layout import require_whole_blocks
 from fp4tune.lazy_torch import Tensor, torch
 
 
-class Nvfp4Gemv(Family):
+class Nvfp4Gemv(nvfp4.Nvfp4Family):
     name = "nvfp4-gemv"
     summary = "out = alpha * a b, for an NVFP4 matrix a and an NVFP4 vector b, in fp16"
     dimensions = MappingProxyType({"m": None, "k": None, "l": 1})
     kernels = (Nvfp4GemvDot(),)
-
-    def validate(self, problem: Problem) -> Problem:
-        require_whole_blocks(problem["k"])
-        return problem
 
     def signature(self, problem: Problem) -> Signature:
         m, k, l = problem["m"], problem["k"], problem["l"]
