@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp4tune.bench import peers
-from fp4tune.bench.baselines import Humming
+from fp4tune.bench.baselines import Humming, cublas_call
 from fp4tune.bench.matmuls import matmuls
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
@@ -99,7 +98,7 @@ def bare_matmul(bench: ProblemData) -> Replay:
 def cublas(x: torch.Tensor, weight: torch.Tensor, *, gated: bool = False) -> Replay:
     """A matmul on weights that were dequantized beforehand. If gated, torch's SiLU and product follow it."""
     copies = copies_needed(weight.nbytes)
-    matmul = peers.cublas_call(x, weight, copies)
+    matmul = cublas_call(x, weight, copies)
 
     def with_gate(i: int) -> torch.Tensor:
         gate, up = matmul(i).chunk(2, 1)

@@ -1,21 +1,45 @@
 """Other libraries' matrix products, which `fp4tune bench` compares with. Each says which ones it takes."""
 
 import importlib.util
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fp4tune.bench import peers
+from fp4tune.accuracy import product
 from fp4tune.bench.matmuls import Matmul
-from fp4tune.bench.peers import HUMMING_FORMATS, Call, require_close
 from fp4tune.checks import dtype_name
 from fp4tune.codegen.target import Target
 from fp4tune.families.nvfp4_operands import with_unsigned_scales
 from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import unpack_nibbles
 from fp4tune.formats.swizzle import swizzle_scales
+
+Call = Callable[[int], Tensor]  # runs on one of the copies of the weights, and returns the result
+TOLERANCE = 1e-2  # of the result's norm: other libraries round weights, and some of them sums, to 16 bits
+HUMMING_FORMATS: dict[str, dict[str, str]] = {  # what Humming calls our weight formats
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "int4": {"dtype": "uint4"},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+}
+
+
+def require_close(name: str, result: Tensor, exact: Tensor) -> None:
+    if not (error := float((result - exact).norm() / exact.norm())) < TOLERANCE:
+        raise RuntimeError(f"{name}'s result is off by {error:.2g} of its norm")
+
+
+def exact_product(x: Tensor, values: Tensor) -> Tensor:
+    return product(x.double(), len(values), lambda rows: values[rows].double(), 0).exact
+
+
+def cublas_call(x: Tensor, weight: Tensor, copies: int) -> Call:
+    """x times the transpose of a matrix, or a batch of those."""
+    weights, multiply = [weight.clone() for _ in range(copies)], torch.mm if x.dim() == 2 else torch.bmm
+    out = x.new_empty(*x.shape[:-1], weight.shape[-2])
+    return lambda i: multiply(x, weights[i].mT, out=out)
 
 
 class Baseline(ABC):
@@ -54,7 +78,7 @@ class Baseline(ABC):
 
     def checked_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
         """A function that runs a batch on one of some copies of its weights. Raises if a result is wrong."""
-        call, exact = self._batch_call(batch, copies), [peers.exact_product(each.x, each.values) for each in batch]
+        call, exact = self._batch_call(batch, copies), [exact_product(each.x, each.values) for each in batch]
         for copy in (0, copies - 1):
             for result, wanted in zip(call(copy), exact, strict=True):
                 require_close(self.name, result, wanted)
@@ -84,11 +108,11 @@ class Cublas(Baseline):
         if len(batch) == 1:
             return super()._batch_call(batch, copies)
         x, weights = (torch.stack([getattr(each, name).to(each.dtype) for each in batch]) for name in ("x", "values"))
-        call = peers.cublas_call(x, weights, copies)
+        call = cublas_call(x, weights, copies)
         return lambda i: call(i).unbind()
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        return peers.cublas_call(x, matmul.values.to(x.dtype), copies)
+        return cublas_call(x, matmul.values.to(x.dtype), copies)
 
 
 class TorchInt4(Baseline):
@@ -119,6 +143,8 @@ class TorchInt4(Baseline):
 
 
 class Humming(Baseline):
+    """Written for humming-kernels 0.1.21.post1."""
+
     name, formats, module, package = "Humming", tuple(HUMMING_FORMATS), "humming", "humming-kernels"
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
@@ -128,32 +154,39 @@ class Humming(Baseline):
         return None
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        return peers.humming_call(matmul, copies)
+        """The kernel that Humming's own heuristics pick, on copies of the weight in its layout."""
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
 
+        (n, k), layers = matmul.values.shape, []
+        for _ in range(copies):
+            config = {**HUMMING_FORMATS[matmul.format], "group_size": matmul.group_size}
+            layer = HummingLayer(shape_n=n, shape_k=k, torch_dtype=x.dtype, weight_config=config).cuda()
+            scales, dtype = state["scales"], layer.weight_scale.dtype
+            tensors = {
+                "weight": state["codes"].view(torch.int32),
+                "weight_scale": scales.view(dtype) if scales.element_size() == 1 else scales.to(dtype),
+            }
+            if "global_scale" in state:
+                tensors["weight_scale_2"] = state["global_scale"].reshape(1)
+            layer.load_from_tensors({name: tensor.clone() for name, tensor in tensors.items()})
+            layer.transform()
+            layers.append(layer)
+        ranges = get_heuristics_config(layers[0].humming_config)
+        tuning = json.dumps(next(each for low, high, each in ranges if low < len(x) <= high))
+        out = x.new_empty(len(x), n)
 
-def _gemlite_nvfp4(matmul: Matmul, x: Tensor, state: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
-    from gemlite.helper import A16W4_NVFP
+        def call(i: int) -> Tensor:
+            layers[i](x, outputs=out, tuning_config=tuning)
+            return out
 
-    maker, codes, scales = A16W4_NVFP(device=x.device, dtype=x.dtype), state["codes"].clone(), state["scales"].clone()
-    return maker.from_packed_weights(codes, scales=scales, meta_scale=1 / state["global_scale"])
-
-
-def _gemlite_int4(matmul: Matmul, x: Tensor, state: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
-    from gemlite import DType, GemLiteLinear
-
-    (n, k), dtype = matmul.values.shape, DType.BF16 if x.dtype == torch.bfloat16 else DType.FP16
-    layer = GemLiteLinear(4, matmul.group_size or k, k, n, dtype, dtype)
-    zeros = state["zero_points"].to(x.dtype) if "zero_points" in state else 8
-    return layer.pack(unpack_nibbles(state["codes"]), state["scales"].to(x.dtype, copy=True), zeros)
-
-
-_GEMLITE_LAYERS = {"nvfp4": _gemlite_nvfp4, "int4": _gemlite_int4}
+        return call
 
 
 class GemLite(Baseline):
     """Written for gemlite 0.6.0."""
 
-    name, formats, module, package = "GemLite", tuple(_GEMLITE_LAYERS), "gemlite", "gemlite"
+    name, formats, module, package = "GemLite", ("nvfp4", "int4"), "gemlite", "gemlite"
 
     def _unsuited(self, matmul: Matmul, state: dict[str, Tensor], target: Target) -> str | None:
         if (k := matmul.x.shape[1]) % 32 or k % (matmul.group_size or k):
@@ -161,7 +194,20 @@ class GemLite(Baseline):
         return None
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
-        layers = [_GEMLITE_LAYERS[matmul.format](matmul, x, state) for _ in range(copies)]
+        from gemlite import DType, GemLiteLinear
+        from gemlite.helper import A16W4_NVFP
+
+        def new_layer() -> Callable[[Tensor], Tensor]:
+            if matmul.format == "nvfp4":
+                codes, scales, factor = state["codes"].clone(), state["scales"].clone(), 1 / state["global_scale"]
+                maker = A16W4_NVFP(device=x.device, dtype=x.dtype)
+                return maker.from_packed_weights(codes, scales=scales, meta_scale=factor)
+            (n, k), dtype = matmul.values.shape, DType.BF16 if x.dtype == torch.bfloat16 else DType.FP16
+            layer = GemLiteLinear(4, matmul.group_size or k, k, n, dtype, dtype)
+            zeros = state["zero_points"].to(x.dtype) if "zero_points" in state else 8
+            return layer.pack(unpack_nibbles(state["codes"]), state["scales"].to(x.dtype, copy=True), zeros)
+
+        layers = [new_layer() for _ in range(copies)]
         return lambda i: layers[i](x)
 
 

@@ -50,23 +50,17 @@ def compare(chosen: Explanation, device: int) -> Comparison:
     torch.cuda.empty_cache()  # what earlier graphs reserved, which torch cannot release during a capture
     try:
         with torch.no_grad():
-            return _compare(chosen, device)
+            data = ProblemData(chosen.problem)
+            return Comparison(time_in_turns(contestants(data, chosen, device)), data.cold_l2)
     except torch.OutOfMemoryError:
         raise Fp4tuneError(f"{chosen.target.name} has too little free memory to time {chosen.problem}") from None
-
-
-def _compare(chosen: Explanation, device: int) -> Comparison:
-    data = ProblemData(chosen.problem)
-    return Comparison(time_in_turns(contestants(data, chosen, device)), data.cold_l2)
 
 
 def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator[Contestant]:
     """Our kernel, the floor, and other libraries' kernels."""
     problem, family = chosen.problem, data.family
-    yield (
-        Entry("fp4tune", "fp4tune", note=f"{chosen.source} config"),
-        partial(checked_replay, data, chosen.config, device),
-    )
+    ours = Entry("fp4tune", "fp4tune", note=f"{chosen.source} config")
+    yield ours, partial(checked_replay, data, chosen.config, device)
     plain = {**chosen.config, "overlap": 0}
     if chosen.config.get("overlap") and not family.illegal(problem, chosen.target, plain):
         note = "without PDL: each launch waits for the last, as the others' do"
@@ -80,13 +74,9 @@ def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator
         return
     batch = matmuls(problem, data.arguments)
     for baseline in BASELINES:
-        if reason := baseline.refusal(batch[0], chosen.target) if batch else "it does not know this family":
-            yield Entry(baseline.name, "baseline", note=reason), None
-        else:
-            yield (
-                Entry(baseline.name, "baseline", note=baseline.note(batch)),
-                partial(_baseline_replay, baseline, batch),
-            )
+        reason = baseline.refusal(batch[0], chosen.target) if batch else "it does not know this family"
+        entry = Entry(baseline.name, "baseline", note=reason or baseline.note(batch))
+        yield entry, None if reason else partial(_baseline_replay, baseline, batch)
 
 
 def time_in_turns(field: Iterable[Contestant], rounds: int = ROUNDS) -> list[Entry]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4tune.bench.peers import HUMMING_FORMATS, require_close
+from fp4tune.bench.baselines import HUMMING_FORMATS, require_close
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families.moe import reference

@@ -19,7 +19,6 @@ from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Search, Trial, Winner, config_id
 from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime.building import resources_of
-from fp4tune.runtime.resources import Resources
 from fp4tune.tuner.search.ranking import fastest_first
 from fp4tune.user_kernels.kernel import user_kernel
 
@@ -150,10 +149,6 @@ def _section(store: Reader, key: Key, searches: list[Search]) -> dict[str, Any]:
     }
 
 
-def _resources(winner: Winner | None) -> list[Resources] | None:
-    return resources_of(winner.key.problem, winner.key.target, winner.config) if winner else None
-
-
 def report(store: Reader, wanted: Callable[[Key], bool]) -> str:
     searches: dict[Key, list[Search]] = defaultdict(list)
     for search in store.searches():
@@ -165,6 +160,7 @@ def report(store: Reader, wanted: Callable[[Key], bool]) -> str:
     template = environment.from_string(Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8"))
     sections = [_section(store, *each) for each in searches.items()]
     with ThreadPoolExecutor() as pool:  # a winner that was tuned on another machine must be compiled
-        for section, used in zip(sections, pool.map(_resources, (each["winner"] for each in sections)), strict=True):
-            section["resources"] = used
+        winners = [each["winner"] for each in sections]
+        used = pool.map(lambda each: each and resources_of(each.key.problem, each.key.target, each.config), winners)
+        sections = [section | {"resources": each} for section, each in zip(sections, used, strict=True)]
     return template.render(sections=sections, config_text=config_text)

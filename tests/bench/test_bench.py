@@ -11,11 +11,10 @@ from fakes import GPU
 from scaled_mm import scaled_mm
 
 from fp4tune import cli
-from fp4tune.bench import comparison, peers
-from fp4tune.bench.baselines import BASELINES, Cublas, ScaledMm, TorchInt4
+from fp4tune.bench import comparison
+from fp4tune.bench.baselines import BASELINES, Cublas, ScaledMm, TorchInt4, exact_product, require_close
 from fp4tune.bench.comparison import Comparison, Entry
 from fp4tune.bench.matmuls import matmuls
-from fp4tune.bench.peers import require_close
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
 from fp4tune.formats import FORMATS
@@ -114,7 +113,7 @@ def test_torchs_int4_kernel_for_the_cpu_agrees_with_the_scales_and_offsets(zero_
     (matmul,) = batch_of(f"linear 4x32x256 weights=int4 group_size=64 zero_points={zero_points}")
     packed = torch._convert_weight_to_int4pack_for_cpu(unpack_nibbles(matmul.state["codes"]).int(), 1)
     result = torch._weight_int4pack_mm_for_cpu(matmul.x, packed, 64, TorchInt4.scales_and_offsets(matmul.state))
-    require_close("torch", result, peers.exact_product(matmul.x, matmul.values))
+    require_close("torch", result, exact_product(matmul.x, matmul.values))
 
 
 def test_scaled_mm_gets_the_same_values_without_negative_scales(monkeypatch):
