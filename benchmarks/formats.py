@@ -22,7 +22,7 @@ from fp4tune.families import get_family
 from fp4tune.formats import FORMATS
 from fp4tune.runtime.choice import Choice
 from fp4tune.runtime.devices import local_target
-from fp4tune.runtime.serving import compile_ahead
+from fp4tune.runtime.serving import Serving, plan_for
 from fp4tune.tuner.measure.problem_data import ProblemData
 
 # Llama 3 8B's o_proj, fused gate and up, and down_proj, and gpt-oss's fused q, k and v.
@@ -55,15 +55,15 @@ def main() -> None:
     columns = [*(f"{name}, us" for name in options.formats), *(f"{name} x {first}" for name in others)]
     ratios, failed = defaultdict[str, list[float]](list), False
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        builds: dict[str, dict[Problem, Future[Choice]]] = {}
+        builds: dict[str, dict[Problem, Future[Serving]]] = {}
         for shape in shapes:
             problems = (linear.problem(shape, weights=name, dtype=options.dtype) for name in options.formats)
-            builds[shape] = {problem: pool.submit(compile_ahead, problem, target) for problem in problems}
+            builds[shape] = {problem: pool.submit(plan_for, problem, 0) for problem in problems}
         torch.zeros(1, device="cuda")  # start CUDA meanwhile
     print(f"Compiled in {time.monotonic() - start:.0f} s.", file=sys.stderr)
     heading(f"linear, {options.dtype}, on {target.name}", "Shape", *columns, "Configs")
     for shape in shapes:
-        base, *rest = entries = measure({problem: build.result() for problem, build in builds[shape].items()})
+        base, *rest = entries = measure({problem: build.result().choice for problem, build in builds[shape].items()})
         multiples = {each.name: each.us / base.us for each in rest if each.us and base.us}
         for name, ratio in multiples.items():
             ratios[name].append(ratio)

@@ -31,7 +31,7 @@ from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integers import ceil_div
 from fp4tune.runtime.choice import choose
 from fp4tune.runtime.devices import local_target
-from fp4tune.runtime.serving import compile_ahead
+from fp4tune.runtime.serving import plan_for
 from fp4tune.tuner.measure import timing
 
 FAMILY = get_family("moe")
@@ -90,7 +90,7 @@ def prepare(subjects: list[Subject], humming: str) -> None:
     """Build every layer while all cores compile. A kernel that does not compile fails again in its own cell."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for problem in {problem for subject in subjects for problem in subject.problems.values()}:
-            pool.submit(compile_ahead, problem, local_target())
+            pool.submit(plan_for, problem, 0)
         for subject in subjects:
             problem = next(iter(subject.problems.values()))
             subject.example = FAMILY.example(problem, torch.Generator("cuda").manual_seed(0))

@@ -20,7 +20,7 @@ from fp4tune.checks import require_count
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.families import get_family
-from fp4tune.runtime import serving
+from fp4tune.runtime import choice, serving
 from fp4tune.runtime.aliasing import Footprint
 from fp4tune.runtime.gradients import differentiable
 from fp4tune.runtime.plan import KernelPlan, Plan, require_aligned
@@ -239,4 +239,4 @@ def _forget() -> None:
     _checked_addresses.cache_clear()
 
 
-serving.on_change(_forget)
+choice.on_change(_forget)  # after that of `serving`, so that no call is prepared again from an old plan

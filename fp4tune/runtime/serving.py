@@ -6,7 +6,7 @@ All of this may be called from many threads. A thread waits only for another tha
 import threading
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,14 +16,12 @@ from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError, CudaError, Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
-from fp4tune.runtime.building import build
 from fp4tune.runtime.choice import Choice
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.plan import KernelPlan, Plan, load_plan
 from fp4tune.runtime.user_program import Launcher, only_as_checked
 from fp4tune.user_kernels.kernel import user_kernel
 
-Result = TypeVar("Result")
 # The driver's statuses for a cubin or a launch that it will not accept. They leave the context usable.
 _REJECTIONS = (
     "INVALID_VALUE",
@@ -48,16 +46,14 @@ _serving: dict[tuple[Problem, int], Serving] = {}
 _loaded: dict[tuple[Problem, int, str], Plan] = {}  # kept when choices change, because a cubin is never unloaded
 _failed: set[tuple[Problem, Target, str]] = set()
 _locks: dict[Hashable, Any] = {}
-_listeners: list[Callable[[], None]] = []
 
 
 def plan_for(problem: Problem, device: int) -> Serving:
     """Choose, compile and load a problem's config on a GPU, unless that has been done."""
     known, target = _serving, local_target(device)  # if choices change meanwhile, the result goes to the old table
-    load = partial(_load, problem, device)
     with _locks.setdefault((problem, target), threading.RLock()):
         if (problem, device) not in known:
-            known[problem, device] = Serving(problem, device, *_first_that_works(problem, target, load))
+            known[problem, device] = _first_that_works(problem, device)
         return known[problem, device]
 
 
@@ -81,43 +77,26 @@ def _built_in_launcher(problem: Problem, device: int) -> Launcher:
         return isinstance(family.kernel(config), TemplateKernel) and not user_kernel(config)
 
     with _locks.setdefault((problem, target), threading.RLock()):
-        _, plan = _first_that_works(problem, target, partial(_load, problem, device), is_built_in)
+        plan = _first_that_works(problem, device, is_built_in).plan
     assert isinstance(plan, KernelPlan)
     return plan.launch
-
-
-def compile_ahead(problem: Problem, target: Target) -> Choice:
-    """Put the cubin that would serve a problem into the cache on disk. This needs no GPU."""
-
-    def compile_it(config: Config) -> None:
-        if isinstance(get_family(problem.family).kernel(config), TemplateKernel):
-            build(problem, target, config)
-
-    with _locks.setdefault((problem, target), threading.RLock()):
-        return _first_that_works(problem, target, compile_it)[0]
 
 
 def retire(serving: Serving, error: Exception) -> bool:
     """Stop using a plan whose launch raised `error`. False if no other config could do better."""
     retired = _give_up(serving.problem, local_target(serving.device), serving.choice, error)
     if retired:
-        _forget()
+        choice.look_again()
     return retired
 
 
-def on_change(listener: Callable[[], None]) -> None:
-    """Have `listener` called whenever `plan_for` may give another plan than before."""
-    _listeners.append(listener)
-
-
-def _first_that_works(
-    problem: Problem, target: Target, attempt: Callable[[Config], Result], fits: Callable[[Config], bool] = bool
-) -> tuple[Choice, Result]:
+def _first_that_works(problem: Problem, device: int, fits: Callable[[Config], bool] = bool) -> Serving:
+    target = local_target(device)
     for candidate in choice.candidates(problem, target):
         if (problem, target, config_text(candidate.config)) in _failed or not fits(candidate.config):
             continue
         try:
-            return candidate, attempt(candidate.config)
+            return Serving(problem, device, candidate, _load(problem, device, candidate.config))
         except Exception as error:
             if not _give_up(problem, target, candidate, error):
                 raise
@@ -145,8 +124,6 @@ def _is_fault_of_config(error: Exception) -> bool:
 def _forget() -> None:
     global _serving
     _serving = {}
-    for listener in _listeners:
-        listener()
 
 
 choice.on_change(_forget)

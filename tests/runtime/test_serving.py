@@ -155,8 +155,9 @@ def test_a_compile_stalls_only_the_calls_that_need_it(card, monkeypatch, tmp_pat
 def test_what_was_compiled_ahead_is_what_serves(card, monkeypatch, tmp_path):
     monkeypatch.setenv("FP4TUNE_CACHE", str(tmp_path / "cubins"))
     card.put(256, BROKEN), card.put(512, GOOD)
-    chosen = serving.compile_ahead(card.family.problem([256]), card.target)
+    chosen = serving.plan_for(card.family.problem([256]), 0).choice
     assert (chosen.source, chosen.config) == ("nearest", GOOD)
+    serving._loaded.clear(), choice.look_again()
     monkeypatch.setattr(compiler, "compile_source", lambda *_: pytest.fail("it was compiled again"))
     assert card.threads_that_serve(256) == 64
 
