@@ -1,5 +1,8 @@
 """Failures that are not bad arguments. Those raise ValueError or TypeError."""
 
+import logging
+from functools import cache
+
 
 class Fp4tuneError(RuntimeError):
     """Something that the user can mend. The message names the cause."""
@@ -15,3 +18,8 @@ class CompileError(Fp4tuneError):
 
 class CudaError(Fp4tuneError):
     """The CUDA driver reported a failure."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("fp4tune").warning("fp4tune: %s", message)

@@ -1,10 +1,10 @@
 """The registry of families. Importing `fp4tune.families` adds the built-in ones."""
 
-import logging
 from functools import cache
 from typing import Any
 
 from fp4tune.codegen.family import Family
+from fp4tune.errors import warn_once
 
 _FAMILIES: dict[str, Family] = {}
 
@@ -20,7 +20,7 @@ def register_family(family: Family) -> None:
 def all_families() -> list[Family]:
     for name in _entry_points():
         if name not in _FAMILIES and (fault := _load(name)):
-            _warn_once(fault)
+            warn_once(fault)
     return list(_FAMILIES.values())
 
 
@@ -56,8 +56,3 @@ def _load(name: str) -> str | None:
     except Exception as error:  # another package's code may raise anything
         return f"cannot load the family {name!r} from {entry.value} ({error}): mend or uninstall its package"
     return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("fp4tune").warning("fp4tune: %s", message)

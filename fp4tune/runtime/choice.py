@@ -1,6 +1,5 @@
 """Which config serves a problem. This does not import torch."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner
 from fp4tune.db.schema import StoreLocked, default_path
-from fp4tune.errors import Fp4tuneError
+from fp4tune.errors import Fp4tuneError, warn_once
 from fp4tune.families import get_family
 from fp4tune.paths import user_path
 
@@ -26,9 +25,7 @@ _NEIGHBOURS = 16
 _STAND_INS = 4
 _PATIENCE = 2.0  # seconds that a first call waits for a writer
 
-_log = logging.getLogger("fp4tune")
 _listeners: list[Callable[[], None]] = []
-_warned: set[str] = set()
 _store: Path | None = None
 
 
@@ -184,12 +181,6 @@ def _log_untuned(problem: Problem) -> None:
                 file.write(("\n" if text and not text.endswith("\n") else "") + f"{problem}\n")
     except OSError as error:
         warn_once(f"cannot log untuned shapes to {name}: {error.strerror}")
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        _log.warning("fp4tune: %s", message)
 
 
 def on_change(listener: Callable[[], None]) -> None:

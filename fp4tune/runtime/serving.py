@@ -13,7 +13,7 @@ import torch
 from fp4tune.codegen.kernel import Config, TemplateKernel, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.errors import CompileError, CudaError, Fp4tuneError
+from fp4tune.errors import CompileError, CudaError, Fp4tuneError, warn_once
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.runtime.choice import Choice
@@ -71,7 +71,7 @@ def _load(problem: Problem, device: int, config: Config) -> Plan:
 def _built_in_launcher(problem: Problem, device: int) -> Launcher:
     """What serves the calls that are unlike those on which a user's winner was checked."""
     family, target = get_family(problem.family), local_target(device)
-    choice.warn_once(f"a built-in kernel serves the calls of {problem} whose tensors are not dense and aligned")
+    warn_once(f"a built-in kernel serves the calls of {problem} whose tensors are not dense and aligned")
 
     def is_built_in(config: Config) -> bool:
         return isinstance(family.kernel(config), TemplateKernel) and not user_kernel(config)
@@ -108,7 +108,7 @@ def _give_up(problem: Problem, target: Target, chosen: Choice, error: Exception)
         return False
     text, reason = config_text(chosen.config), str(error).partition("\n")[0]
     _failed.add((problem, target, text))
-    choice.warn_once(f"the {chosen.source} config of {problem} ({text}) failed, so the next best serves: {reason}")
+    warn_once(f"the {chosen.source} config of {problem} ({text}) failed, so the next best serves: {reason}")
     return True
 
 

@@ -19,7 +19,7 @@ from fp4tune import extend
 from fp4tune.codegen import compile as compiler
 from fp4tune.codegen.kernel import Schedule
 from fp4tune.db.store import Store
-from fp4tune.errors import CompileError, CudaError
+from fp4tune.errors import CompileError, CudaError, warn_once
 from fp4tune.runtime import choice, dispatch, plan, serving
 
 BROKEN, UNLAUNCHABLE, GOOD = toy.config("broken", 32), toy.config("good", 128, spare=1), toy.config("good", 64)
@@ -82,7 +82,7 @@ class Card:
 def card(device, monkeypatch):
     monkeypatch.setattr(serving, "_failed", set())
     monkeypatch.setattr(serving, "_loaded", {})
-    monkeypatch.setattr(choice, "_warned", set())
+    warn_once.cache_clear()
     if device == "cpu":
         monkeypatch.setattr(dispatch, "_runs_kernels", lambda _: True)
         monkeypatch.setattr(plan, "Program", HostProgram)
