@@ -38,8 +38,7 @@ def call(
     """
     import torch
 
-    from fp4tune.runtime.dispatch import dispatch
-    from fp4tune.runtime.traced import traced
+    from fp4tune.runtime.dispatch import dispatch, traced
 
     if torch.compiler.is_compiling():
         return traced(family, inputs, out, factors, layout)

@@ -25,7 +25,6 @@ from fp4tune.runtime.aliasing import Footprint
 from fp4tune.runtime.gradients import differentiable
 from fp4tune.runtime.plan import KernelPlan, Plan, require_aligned
 from fp4tune.runtime.serving import Serving
-from fp4tune.runtime.traced import is_recorded, traced
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +48,7 @@ _calls: dict[tuple[Any, ...], _Call] = {}
 # The quick key leaves out most of what tells calls apart, so each call comes with a guard that checks the rest.
 _guarded: dict[tuple[Any, ...], tuple[tuple[_Present, Callable[..., bool], _Call], ...]] = {}
 _data_ptr = Tensor.data_ptr
+_PYTHON = torch.DispatchKey.Python
 
 
 def dispatch(
@@ -75,7 +75,7 @@ def dispatch(
             break
     else:
         tensors = [t for t in operands if t is not None]
-        if not in_operator and is_recorded(tensors):
+        if not in_operator and _is_recorded(tensors):
             return traced(family, inputs, out, factors, layout)
         call = _look_up(key, family, Arguments(inputs, factors, layout), out)
     pointers = _checked_addresses(call, *map(_data_ptr, tensors))
@@ -99,6 +99,32 @@ def dispatch(
             raise
         return dispatch(family, inputs, out, factors, layout, in_operator)
     return result
+
+
+def traced(
+    family: str,
+    inputs: tuple[Tensor | None, ...],
+    out: Tensor | None,
+    factors: tuple[float, ...] = (),
+    layout: str | None = None,
+) -> Tensor:
+    """`dispatch` as a torch operator, which torch.compile and torch.export can record. Eager calls skip that cost."""
+    result: Tensor = torch.ops.fp4tune.run(family, list(inputs), list(factors), layout)
+    if out is None:
+        return result
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError("out must have the shape, dtype and device of the result")
+    return out.copy_(result)
+
+
+def _is_recorded(tensors: Sequence[Tensor]) -> bool:
+    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch.
+
+    A view with a pending negation counts too, since only an operator's call carries it out.
+    """
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return True
+    return any(isinstance(t, Tensor) and (t.is_neg() or torch._C._dispatch_keys(t).has(_PYTHON)) for t in tensors)
 
 
 def _with_gradient(

@@ -10,9 +10,8 @@ from torch.compiler import is_compiling
 
 from fp4tune.families.moe.activations import LIMITS, require_activation
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.runtime.dispatch import dispatch
+from fp4tune.runtime.dispatch import dispatch, traced
 from fp4tune.runtime.ops import _require_tensors, _require_weights
-from fp4tune.runtime.traced import traced
 
 _FLOAT32 = torch.float32
 _WIDENED_IDS = frozenset((torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.uint64))

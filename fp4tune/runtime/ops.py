@@ -7,8 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime import operators as operators  # importing it registers them
-from fp4tune.runtime.dispatch import dispatch
-from fp4tune.runtime.traced import traced
+from fp4tune.runtime.dispatch import dispatch, traced
 
 
 def nvfp4_gemv(

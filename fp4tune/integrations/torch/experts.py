@@ -12,9 +12,8 @@ from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.modules import _autocast
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.runtime import ops
-from fp4tune.runtime.dispatch import dispatch
+from fp4tune.runtime.dispatch import dispatch, traced
 from fp4tune.runtime.moe import arguments_of, checked_limit, moe
-from fp4tune.runtime.traced import traced
 
 
 class Experts(PackedModule):
