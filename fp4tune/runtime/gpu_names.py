@@ -1,5 +1,6 @@
 """Which GPU a name or an architecture means. It need not be in this machine."""
 
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -57,10 +58,8 @@ def _words(name: str) -> list[str]:
 def local_targets() -> list[Target]:
     found = []
     for index in range(devices.device_count()):
-        try:
+        with contextlib.suppress(NoGpuError):  # too old
             found.append(devices.local_target(index))
-        except NoGpuError:  # too old
-            continue
     return found
 
 

@@ -6,11 +6,11 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fp4tune.codegen.kernel import Launch, Schedule, TmaDescriptor
+from fp4tune.codegen.kernel import Launch, Schedule
 from fp4tune.codegen.operands import Signature
 from fp4tune.runtime import devices
 from fp4tune.runtime.devices import checked
@@ -49,20 +49,6 @@ def _entry_point(name: bytes, prototype: Any = ctypes.CFUNCTYPE) -> Any:
     return prototype(ctypes.c_int)(int(address))
 
 
-class _TmaSource(NamedTuple):
-    """A `TmaDescriptor` that refers to its operand and its row count by index, not by name."""
-
-    operand: int
-    rows: int
-    columns: int
-    box_rows: int
-
-    @classmethod
-    def of(cls, tma: TmaDescriptor, signature: Signature) -> "_TmaSource":
-        operand = [each.name for each in signature.inputs].index(tma.operand)
-        return cls(operand, list(signature.integers).index(tma.rows), tma.columns, tma.box_rows)
-
-
 @lru_cache(4096)
 def _tma_descriptor(address: int, rows: int, columns: int, box_rows: int) -> bytes:
     """An encoded CUtensorMap. torch's allocator repeats its addresses, so most calls find theirs here."""
@@ -88,7 +74,10 @@ class Program:
         self._launch = _entry_point(b"cuLaunchKernelEx")
         self._get_context = _entry_point(b"cuCtxGetCurrent", ctypes.PYFUNCTYPE)  # too quick to release the GIL for
         self._pack = struct.Struct(f"<32sQ16s{signature.struct_format}").pack_into
-        self._tma = next((_TmaSource.of(each.boxes, signature) for each in schedule.launches if each.boxes), None)
+        self._tma = next((each.boxes for each in schedule.launches if each.boxes), None)
+        if self._tma:  # the places of its operand and of its row count among a call's values
+            self._tma_operand = [each.name for each in signature.inputs].index(self._tma.operand)
+            self._tma_rows = list(signature.integers).index(self._tma.rows)
         with self._made_current(), self._outside_capture():
             # Never unloaded: a CUDA graph may refer to it for as long as the process lives.
             module = checked(self._driver.cuModuleLoadData(cubin))
@@ -133,7 +122,7 @@ class Program:
             workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
             scratch = workspace.data_ptr()
         if tma := self._tma:
-            encoded = _tma_descriptor(pointers[tma.operand], integers[tma.rows], tma.columns, tma.box_rows)
+            encoded = _tma_descriptor(pointers[self._tma_operand], integers[self._tma_rows], tma.columns, tma.box_rows)
             _pack_tma_descriptor(memory, _TMA_AT, encoded)
         stream = current_stream(self.device)
         for function, geometry, attributes in self._launches:
