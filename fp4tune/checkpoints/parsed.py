@@ -1,4 +1,4 @@
-"""What a reader makes of a layer's headers, and the 4-bit float formats that several readers share."""
+"""What a reader declares and makes of a layer's headers, and the 4-bit float formats that several readers share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp4tune.checkpoints.settings import Keys
 from fp4tune.checkpoints.tensors import E8M0, Codes, LayerTensors, as_bytes
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.swizzle import unswizzle_scales
 from fp4tune.integers import ceil_div
+
+AMBIGUOUS = "its tensors alone are ambiguous. Put its config.json beside it, or pass read_weights its config"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class ParsedExpanded:
 
 
 Parsed = ParsedLayer | ParsedExpanded
+
+
+@dataclass(frozen=True)
+class CheckpointReader:
+    """One library's way of storing a layer."""
+
+    methods: tuple[str, ...]  # the values of quant_method that it serves; none for any
+    codes: tuple[str, ...]  # the last parts of the names of the tensors that hold its codes
+    settings: Keys  # every key of its config, beside the common ones
+    parse: Callable[[LayerTensors], Parsed]  # looks at headers and settings, and reads no tensor
+    without_config: tuple[str, ...] = ()  # those of `codes` that it also reads where there is no quant_method
 
 
 def _block_scales(

@@ -8,8 +8,8 @@ import torch
 
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, Header
 from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, refusing_malformed
+from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.readers import READERS
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
 from fp4tune.checkpoints.swizzled import require_plain_scales, some_of
 from fp4tune.checkpoints.tensors import LayerTensors

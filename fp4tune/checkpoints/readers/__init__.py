@@ -1,7 +1,7 @@
 """The registry of readers, one for each library that writes checkpoints. docs/checkpoints.md lists them."""
 
+from fp4tune.checkpoints.parsed import CheckpointReader
 from fp4tune.checkpoints.readers import auto_round, awq, compressed, gpt_oss, gptq, modelopt, own, quark, torchao
-from fp4tune.checkpoints.readers.reader import CheckpointReader
 
 READERS: tuple[CheckpointReader, ...] = (
     compressed.READER,

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from fp4tune.checkpoints.parsed import Parsed
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
 from fp4tune.checkpoints.readers.awq import parse_awq
 from fp4tune.checkpoints.readers.compressed import packed_fp4
 from fp4tune.checkpoints.readers.gptq import SETTINGS, layer_settings, parse_gptq
-from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import Keys, known
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, column_groups, group_count, parse_integers, unpack
-from fp4tune.checkpoints.parsed import Parsed
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
 from fp4tune.checkpoints.readers.gptq import SETTINGS, bits_and_group_size, layer_settings, packing_of
-from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.settings import Keys, known, one_of
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats.nibbles import pack_nibbles

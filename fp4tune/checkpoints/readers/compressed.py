@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
-from fp4tune.checkpoints.parsed import Parsed, ParsedLayer, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
+from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, ParsedLayer, mxfp4, nvfp4
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors

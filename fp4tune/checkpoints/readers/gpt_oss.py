@@ -3,13 +3,9 @@
 The rows of the first stack alternate between gate and up. They are read in that order, and stacks.py parts them.
 """
 
-from fp4tune.checkpoints.parsed import Parsed, mxfp4
-from fp4tune.checkpoints.readers.reader import CheckpointReader
-from fp4tune.checkpoints.tensors import LayerTensors
+from functools import partial
 
+from fp4tune.checkpoints.parsed import CheckpointReader, mxfp4
 
-def _parse(stored: LayerTensors) -> Parsed:
-    return mxfp4(stored, "blocks", "scales", blocked=True)
-
-
+_parse = partial(mxfp4, codes="blocks", scales="scales", blocked=True)
 READER = CheckpointReader(("mxfp4",), ("blocks",), {}, _parse, without_config=("blocks",))

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
-from fp4tune.checkpoints.parsed import Parsed
-from fp4tune.checkpoints.readers.reader import CheckpointReader
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
 from fp4tune.checkpoints.settings import COMMON, Keys, known, refused
 from fp4tune.checkpoints.tensors import LayerTensors, as_bytes
 from fp4tune.integers import ceil_div

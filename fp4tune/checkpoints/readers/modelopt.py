@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from fp4tune.checkpoints.locating import parse_json
-from fp4tune.checkpoints.parsed import Parsed, mxfp4, nvfp4, transposed_nvfp4
+from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, mxfp4, nvfp4, transposed_nvfp4
 from fp4tune.checkpoints.readers.compressed import GROUPS
-from fp4tune.checkpoints.readers.reader import AMBIGUOUS, CheckpointReader
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
 from fp4tune.checkpoints.swizzled import may_be_swizzled

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, group_count, parse_integers
-from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedLayer, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import CheckpointReader
+from fp4tune.checkpoints.parsed import CheckpointReader, Contents, Parsed, ParsedLayer, mxfp4, nvfp4
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
 from fp4tune.integers import ceil_div
 

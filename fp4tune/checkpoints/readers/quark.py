@@ -3,9 +3,8 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fp4tune.checkpoints.parsed import Parsed, mxfp4
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, mxfp4
 from fp4tune.checkpoints.readers.awq import QUARK_EXPORT, parse_awq
-from fp4tune.checkpoints.readers.reader import CheckpointReader
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, refused
 from fp4tune.checkpoints.tensors import LayerTensors

@@ -1,8 +1,7 @@
 """torchao's NVFP4Tensor and MXTensor in safetensors, whose attributes are JSON in the file's header."""
 
 from fp4tune.checkpoints.locating import parse_json
-from fp4tune.checkpoints.parsed import Parsed, mxfp4, nvfp4
-from fp4tune.checkpoints.readers.reader import CheckpointReader
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, mxfp4, nvfp4
 from fp4tune.checkpoints.settings import Keys, known
 from fp4tune.checkpoints.tensors import LayerTensors
 
