@@ -48,12 +48,6 @@ class WorkerMeasurer(Measurer):
         self._closed = False
         self._load: Future[int] | None = None  # None if it must be looked up before the next problem
 
-    def require(self, problem: Problem) -> None:
-        """A GPU can measure any valid problem."""
-
-    def space(self, problem: Problem) -> list[Config]:
-        return get_family(problem.family).space(problem, self.target)
-
     def begin(self, problem: Problem) -> None:
         if self._closed:
             raise Fp4tuneError("the search was stopped")
@@ -186,9 +180,8 @@ class GpuMeasurer(WorkerMeasurer):
     def require(self, problem: Problem) -> None:
         family = get_family(problem.family)
         # The operands, a buffer for the floor to read, and the output beside its float64 reference.
-        needed = (
-            family.operand_bytes(problem) + family.read_bytes(problem) + 8 * family.signature(problem).output.nbytes
-        )
+        output = family.signature(problem).output
+        needed = family.operand_bytes(problem) + family.read_bytes(problem) + 8 * output.nbytes
         if needed > (there := devices.memory_bytes(self._device)):
             raise ValueError(
                 f"{problem} is too large for {self.target.name}: tuning it takes {needed / 2**30:.1f} GiB, "

@@ -53,14 +53,6 @@ class Measurer(ABC):
     lookahead: int  # how many candidates to build ahead of the one being measured
 
     @abstractmethod
-    def require(self, problem: Problem) -> None:
-        """Raise at once if this problem cannot be measured here."""
-
-    @abstractmethod
-    def space(self, problem: Problem) -> list[Config]:
-        """The configs to search, with the default first."""
-
-    @abstractmethod
     def begin(self, problem: Problem) -> None:
         """Start getting ready for a problem, without waiting."""
 
@@ -79,6 +71,13 @@ class Measurer(ABC):
     @abstractmethod
     def final(self, candidates: Sequence[Candidate]) -> tuple[list[Time], float]:
         """Check the candidates again and time them in turns with the floor. Rejected names a config that failed."""
+
+    def require(self, problem: Problem) -> None:  # noqa: B027
+        """Raise at once if this problem cannot be measured here."""
+
+    def space(self, problem: Problem) -> list[Config]:
+        """The configs to search, with the default first."""
+        return get_family(problem.family).space(problem, self.target)
 
     def default(self, problem: Problem) -> Config:
         """The config that a search starts from, and compares its winner with."""

@@ -16,7 +16,7 @@ from fp4tune.errors import Fp4tuneError
 from fp4tune.families import get_family
 from fp4tune.tuner.measure.measurer import Candidate, Measurer, Rejected, Time
 from fp4tune.tuner.search.events import Disturbed, Event, Final, Notice, Started
-from fp4tune.tuner.search.ranking import beats, fastest_first, valid_trials, winner_of
+from fp4tune.tuner.search.ranking import beats, fastest_first, sound_trials, valid_trials, winner_of
 from fp4tune.tuner.search.settings import Settings
 
 FINALISTS = 6  # besides the default and the stored winner
@@ -88,15 +88,14 @@ class Engine:
     def _space(self) -> list[Config]:
         return self._measurer.space(self._problem)
 
+    def _nearby(self) -> list[Config]:
+        """The shipped winner and those of other shapes that are worth a trial here."""
+        runnable = filter(self._runs, self._history.neighbours)
+        return [c for c in runnable if not self._family.kernel(c).wasteful(self._problem, self._key.target, c)]
+
     def _openers(self) -> deque[Config]:
         """The configs to try first, unless they were tried: the default, the stored winner and its neighbours'."""
-        target = self._key.target
-        neighbours = [
-            config
-            for config in self._history.neighbours
-            if self._runs(config) and not self._family.kernel(config).wasteful(self._problem, target, config)
-        ]
-        configs = [self._default, *([self._stored.config] if self._stored else []), *neighbours[:_NEIGHBOURS]]
+        configs = [self._default, *([self._stored.config] if self._stored else []), *self._nearby()[:_NEIGHBOURS]]
         by_id = {config_id(config): config for config in configs if self._runs(config)}
         return deque(config for name, config in by_id.items() if name not in self._trials)
 
@@ -183,6 +182,13 @@ class Engine:
             yield withdrawn
             yield Notice(f"the stored winner no longer serves. It was {trial.outcome}: {trial.detail}")
 
+    def _fastest(self) -> list[Config]:
+        """A config of each of the fastest few distinct binaries."""
+        distinct: dict[str, Config] = {}
+        for trial in sound_trials(self._trials.values()):
+            distinct.setdefault(trial.binary_hash or config_id(trial.config), trial.config)
+        return list(distinct.values())[:FINALISTS]
+
     def _finalists(self) -> list[Config]:
         """The stored winner if there is one, the default, and the fastest few distinct binaries."""
         failed = {trial.binary_hash or name for name, trial in self._trials.items() if trial.us is None}
@@ -191,13 +197,9 @@ class Engine:
             trial = self._trials.get(config_id(config))
             return (trial and trial.binary_hash) or config_id(config)
 
-        fastest: dict[str, Config] = {}
-        for trial in fastest_first(self._trials.values()):
-            if len(fastest) < FINALISTS and binary(trial.config) not in failed:
-                fastest.setdefault(binary(trial.config), trial.config)
         rivals: dict[str, Config] = {}
         stored = [self._stored.config] if self._stored else []
-        for config in (*stored, self._default, *fastest.values()):
+        for config in (*stored, self._default, *self._fastest()):
             if config in stored or (self._runs(config) and binary(config) not in failed):
                 rivals.setdefault(config_id(config) if config == self._default else binary(config), config)
         return list(rivals.values())

@@ -1,6 +1,6 @@
 """Which stored trials still count, and which of two times is better."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fp4tune.codegen.code_hash import source_hash
 from fp4tune.db.records import History, Key, Search, Trial, Winner, config_id
@@ -25,6 +25,12 @@ def valid_trials(history: History, key: Key, compiler: str) -> dict[str, Trial]:
 
 def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
     return sorted((trial for trial in trials if trial.us is not None), key=lambda trial: trial.us or 0.0)
+
+
+def sound_trials(trials: Collection[Trial]) -> list[Trial]:
+    """The timed trials, fastest first, but for those whose machine code has failed under another config."""
+    failed = {trial.binary_hash for trial in trials if trial.us is None} - {""}
+    return fastest_first(trial for trial in trials if trial.binary_hash not in failed)
 
 
 def beats(challenger: Time, holder: Time) -> bool:

@@ -11,7 +11,7 @@ from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.tuner.measure.measurer import Time
 from fp4tune.tuner.search.events import Disturbed, Event, Final, Notice, Started
-from fp4tune.tuner.search.ranking import beats, fastest_first, winner_of
+from fp4tune.tuner.search.ranking import beats, sound_trials, winner_of
 from fp4tune.user_kernels.kernel import user_kernel
 
 
@@ -76,8 +76,7 @@ class TrialWriter:
     def keep_best_so_far(self) -> None:
         """For each search that has not ended, store its fastest trial unless the stored winner is as good."""
         for run in self.runs.values():
-            failed = {trial.binary_hash for trial in run.trials.values() if trial.us is None} - {""}
-            ranked = fastest_first(trial for trial in run.trials.values() if trial.binary_hash not in failed)
+            ranked = sound_trials(run.trials.values())
             if run.winner or not run.started or not ranked:
                 continue
             if user_kernel(ranked[0].config):  # it has not met the built-in kernels yet

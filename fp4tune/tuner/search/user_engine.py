@@ -10,9 +10,9 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import History, Trial, config_id
 from fp4tune.errors import Fp4tuneError
 from fp4tune.tuner.measure.measurer import RACE, Measurer
-from fp4tune.tuner.search.engine import FINALISTS, Engine
+from fp4tune.tuner.search.engine import Engine
 from fp4tune.tuner.search.events import Event, Notice
-from fp4tune.tuner.search.ranking import fastest_first, valid_trials
+from fp4tune.tuner.search.ranking import fastest_first, sound_trials, valid_trials
 from fp4tune.tuner.search.settings import Settings
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
@@ -31,14 +31,9 @@ def history_of(history: History, kernel: UserKernel | None) -> History:
 class UserEngine(Engine):
     def __init__(self, measurer: Measurer, problem: Problem, history: History, kernel: UserKernel) -> None:
         super().__init__(measurer, problem, history_of(history, kernel))
-        self._kernel, target = kernel, measurer.target
-        self._configs = kernel.space(problem, target)
+        self._kernel, self._configs = kernel, kernel.space(problem, measurer.target)
         timed = fastest_first(valid_trials(history_of(history, None), self._key, measurer.compiler).values())
-        nearby = [
-            config
-            for config in history.neighbours
-            if self._runs(config) and not self._family.kernel(config).wasteful(problem, target, config)
-        ]
+        nearby = self._nearby()
         rivals = [self._default, *(trial.config for trial in timed[:_BUILT_IN_RIVALS]), *nearby[:_BUILT_IN_RIVALS]]
         # The stored winner is the first rival, which keeps its place unless it is clearly beaten.
         self._rivals = {config_id(each): each for each in [*([self._stored.config] if self._stored else []), *rivals]}
@@ -83,13 +78,8 @@ class UserEngine(Engine):
     def _finalists(self) -> list[Config]:
         """The rivals, the user's fastest few distinct binaries, and the first config, which shows the gain."""
         failed = {name for name, trial in self._trials.items() if trial.us is None}
-        unsound = {self._trials[name].binary_hash for name in failed} - {""}
-        passed = [trial for trial in fastest_first(self._trials.values()) if trial.binary_hash not in unsound]
-        fastest: dict[str, Config] = {}
-        for trial in passed:
-            if len(fastest) < FINALISTS:
-                fastest.setdefault(trial.binary_hash or config_id(trial.config), trial.config)
-        own = [*fastest.values(), *(trial.config for trial in passed if trial.config == self._configs[0])]
+        first = [trial.config for trial in sound_trials(self._trials.values()) if trial.config == self._configs[0]]
+        own = [*self._fastest(), *first]
         entrants = self._rivals | {config_id(config): config for config in own}
         # A stored winner whose trial is among the failed has been withdrawn.
         return [config for name, config in entrants.items() if name not in failed] if own else []
