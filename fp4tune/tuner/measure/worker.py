@@ -1,6 +1,7 @@
 """A child process that holds one object and runs its methods, so that a crash or a hang costs only that process.
 
-It is started with `python -m`, not by multiprocessing, which would run the user's script a second time.
+It is started with `python -m`, not by multiprocessing, which would run the user's script a second time. So
+requests are cloudpickled, which carries a class from that script, or from inside a function, with them.
 """
 
 import contextlib
@@ -15,6 +16,8 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
+import cloudpickle
+
 
 class WorkerLost(Exception):
     """The process died, or failed in a way after which it cannot be trusted. It is gone."""
@@ -26,16 +29,6 @@ class WorkerStalled(WorkerLost):
 
 class Refusal(Exception):
     """Raised in the worker for a failure after which it can go on. The parent raises the exception that this wraps."""
-
-
-def portable(value: object) -> bytes:
-    """A pickle that another process can load, even of a class from the user's script or from inside a function."""
-    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-        if b"__main__" not in (data := pickle.dumps(value)):
-            return data
-    import cloudpickle
-
-    return bytes(cloudpickle.dumps(value))
 
 
 def _forward(stream: IO[bytes], inbox: queue.SimpleQueue[Any], at_end: Callable[[], object]) -> None:
@@ -50,7 +43,7 @@ class Worker:
     """The parent's end. Replies come in the order of the requests, the first of which builds the object."""
 
     def __init__(self, factory: Callable[[], object]) -> None:
-        request = portable(factory)
+        request = cloudpickle.dumps(factory)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -78,7 +71,7 @@ class Worker:
             self._process.stdin.flush()
 
     def send(self, method: str, *arguments: object) -> None:
-        self._write(portable((method, arguments)))
+        self._write(cloudpickle.dumps((method, arguments)))
 
     def answered(self) -> bool:
         """Whether `receive` would not have to wait."""
