@@ -26,8 +26,8 @@ from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.measure.problem_data import ProblemData
 from fp4tune.tuner.measure.timing import Replay, copies_needed, launches_needed
+from fp4tune.tuner.search.events import Run
 from fp4tune.tuner.search.settings import Settings
-from fp4tune.tuner.search.trial_writer import Run
 
 
 def tune(measurer: Measurer, problems: Iterable[Problem], trials: int | None) -> list[Run]:

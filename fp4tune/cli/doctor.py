@@ -10,10 +10,12 @@ from typer import Exit
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_json
+from fp4tune.codegen.compile import compiler_version
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
+from fp4tune.runtime.cubin_cache import cache_directory
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,6 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
-    from fp4tune.codegen.compile import compiler_version
-
     version = compiler_version()
     if devices.device_count():
         devices.require_matching_compiler()
@@ -108,8 +108,6 @@ def _store(path: Path) -> str:
 
 
 def _cache() -> str:
-    from fp4tune.runtime.cubin_cache import cache_directory
-
     folder = cache_directory().absolute()
     if not _can_create_in(folder):
         raise Fp4tuneError(f"{folder} cannot be written, so each process compiles anew: set FP4TUNE_CACHE")

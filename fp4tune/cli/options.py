@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from fp4tune.cli.printing import say
+from fp4tune.cli.shape_file import read_shape_file
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Key
 from fp4tune.families import get_family
@@ -52,8 +53,6 @@ Variant = Mapping[str, str | bool | None]
 
 def named_problems(shape: list[str] | None, file: Path | None, family: str, variant: Variant) -> list[Problem]:
     """The distinct problems that the user names, each echoed with its named dimensions."""
-    from fp4tune.cli.shape_file import read_shape_file
-
     named = get_family(family)
     problems = [named.problem(each, **variant) for each in shape or ()]
     if file is not None:

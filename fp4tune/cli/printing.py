@@ -5,16 +5,15 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.records import Winner
 from fp4tune.families import get_family
-
-if TYPE_CHECKING:
-    from fp4tune.runtime.resources import Resources
+from fp4tune.runtime.building import resources_of
+from fp4tune.runtime.resources import Resources
 
 
 def say(text: str) -> None:
@@ -43,13 +42,11 @@ def subject_json(problem: Problem, target: Target) -> dict[str, Any]:
 def resources_json(
     problem: Problem, target: Target, config: Config, *, compile: bool = True
 ) -> list[dict[str, Any]] | None:
-    from fp4tune.runtime.building import resources_of
-
     used = resources_of(problem, target, config, compile=compile)
     return None if used is None else list(map(asdict, used))
 
 
-def resource_lines(used: "Sequence[Resources] | None", label_width: int = 8) -> list[str]:
+def resource_lines(used: Sequence[Resources] | None, label_width: int = 8) -> list[str]:
     """A line for each launch."""
     launches = used or ()
     return [f"{'uses':{label_width}}{f'{each.function}: ' * (len(launches) > 1)}{each}" for each in launches]
@@ -68,8 +65,6 @@ def winner_json(winner: Winner, *, compile: bool = False) -> dict[str, Any]:
 
 
 def winner_lines(winner: Winner) -> list[str]:
-    from fp4tune.runtime.building import resources_of
-
     problem = winner.key.problem
     rate = get_family(problem.family).read_bytes(problem) / winner.us / 1000
     figures = [f"{winner.us:.2f} us", f"{rate:.0f} GB/s"]

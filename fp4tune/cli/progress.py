@@ -1,6 +1,8 @@
 """The progress of searches: bars on a terminal, and a line every few seconds in a log."""
 
+import signal
 import time
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console
@@ -8,8 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Trial, Winner
-from fp4tune.tuner.search.events import Event, Notice, Started
-from fp4tune.tuner.search.trial_writer import Run
+from fp4tune.tuner.search.events import Event, Notice, Observer, Run, Started
 
 _QUIET_SECONDS = 5.0
 
@@ -65,3 +66,18 @@ class Watcher:
             self._say(f"warning: {problem}: {event.text}")
         elif isinstance(event, Exception):
             self._say(f"error: {event}")
+
+
+def watched(run_all: Callable[[Observer], list[Run]]) -> tuple[list[Run], int]:
+    """Run searches with progress bars. Returns their runs, which may have been interrupted, and the exit status."""
+    watcher = Watcher()
+    # A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with watcher:
+            runs = run_all(watcher)
+    except KeyboardInterrupt:
+        return list(watcher.runs.values()), 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return runs, int(any(run.error for run in runs))

@@ -1,29 +1,26 @@
 """`fp4tune search` and `record`. `tune` and `ship` run their searches in the same way."""
 
-from __future__ import annotations
-
-import contextlib
 import re
-import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Exit, Option
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
+from fp4tune.cli.user_kernel import compile_only, standing_json, standing_lines
 from fp4tune.codegen.target import Target
 from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.paths import user_path
 from fp4tune.runtime import devices as local
+from fp4tune.tuner.measure import recording
+from fp4tune.tuner.search.events import Observer, Run
 from fp4tune.tuner.search.settings import SAMPLERS, Settings, parse_budget
-
-if TYPE_CHECKING:
-    from fp4tune.tuner.search.trial_writer import Observer, Run
-    from fp4tune.user_kernels.kernel import UserKernel
+from fp4tune.tuner.user_kernels import standing
+from fp4tune.user_kernels.kernel import UserKernel
 
 
 def search(
@@ -77,9 +74,7 @@ def search(
         raise ValueError("--arch is for compiling a --kernel: a search runs on the GPU that is in this machine")
     problems = o.named_problems(shape, shapes, family, variant)
 
-    from fp4tune.cli.user_kernel import compile_only
     from fp4tune.tuner import api, campaign, cluster, user_kernels
-    from fp4tune.tuner.measure import recording
 
     own = api.own_kernel(kernel, include or (), replay)
     settings = replace(settings, kernel=own)
@@ -123,29 +118,13 @@ def record(
         )
 
 
-@contextlib.contextmanager
-def sigterm_interrupts() -> Iterator[None]:
-    """A job scheduler's SIGTERM keeps the best so far, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: UserKernel | None = None) -> int:
     """Run searches with progress bars, print their winners, and return the exit status."""
-    from fp4tune.cli.progress import Watcher
-    from fp4tune.cli.user_kernel import standing_json, standing_lines
+    from fp4tune.cli.progress import watched
     from fp4tune.tuner.api import compile_winner
-    from fp4tune.tuner.user_kernels import standing
 
-    status, watcher = 0, Watcher()
-    try:
-        with watcher, sigterm_interrupts():
-            runs = run_all(watcher)
-    except KeyboardInterrupt:
-        status, runs = 130, list(watcher.runs.values())
+    runs, status = watched(run_all)
+    if status == 130:
         kept = "The finished trials" if kernel else "The finished trials and the best so far"
         say(f"Interrupted. {kept} are stored; the same command resumes.")
     results, show = [], say if json else print
@@ -165,7 +144,7 @@ def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: 
             show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
     if json:
         print_json(results)
-    return status or int(any(run.error for run in runs))
+    return status
 
 
 def _device_list(text: str | None) -> list[int]:

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import say
 from fp4tune.cli.search import run_and_print
+from fp4tune.cli.shape_file import read_shape_file
 from fp4tune.db.reader import Reader
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.families import DEFAULT_FAMILY, get_family
@@ -27,7 +28,6 @@ def ship(
     db: o.Db = None,
 ) -> None:
     """Tune the standard shapes, and write the winners into the package. For fp4tune's developers."""
-    from fp4tune.cli.shape_file import read_shape_file
     from fp4tune.tuner import api, campaign, shipping
 
     started, status = time.monotonic(), 0

@@ -5,9 +5,11 @@ from fp4tune.cli.printing import heading, print_json, resource_lines, resources_
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader
 from fp4tune.families import DEFAULT_FAMILY, get_family
+from fp4tune.runtime.building import resources_of
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.explain import explanation
 from fp4tune.runtime.gpu_names import find_target
+from fp4tune.user_kernels.kernel import user_kernel
 
 
 def show(
@@ -22,9 +24,6 @@ def show(
     json: o.Json = False,
 ) -> None:
     """Say which config serves a shape, and why."""
-    from fp4tune.runtime.building import resources_of
-    from fp4tune.user_kernels.kernel import user_kernel
-
     problems = [get_family(family).problem(each, **variant) for each in shape]
     with Reader(store_path(db)) as store:
         found = [explanation(store, p, find_target(store, p, gpu=gpu, arch=arch, device=device)) for p in problems]

@@ -10,7 +10,6 @@ from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_json, print_table, problem_json, say, winner_json
-from fp4tune.cli.search import sigterm_interrupts
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
@@ -46,7 +45,7 @@ def tune(
     if expert_parallel and not vllm:
         raise ValueError("--expert-parallel describes vLLM's ranks: add --vllm")
 
-    from fp4tune.cli.progress import Watcher
+    from fp4tune.cli.progress import watched
     from fp4tune.integrations.transformers.workload import workload
     from fp4tune.integrations.vllm.workload import workload as vllm_workload
     from fp4tune.tuner import api
@@ -60,14 +59,10 @@ def tune(
     if dry_run:
         return _show(uses, parts, None, json)
     say(f"{model}: {len(uses)} shapes")
-    started, watcher, status = time.monotonic(), Watcher(), 0
+    started = time.monotonic()
     try:
         with api.open_measurers([device or 0]) as (measurer,):
-            try:
-                with watcher, sigterm_interrupts():
-                    status = int(any(run.error for run in spend(parts, measurer, seconds, db, watcher, started)))
-            except KeyboardInterrupt:
-                status = 130
+            _, status = watched(lambda observer: spend(parts, measurer, seconds, db, observer, started))
             winners = stored_winners(list(parts), measurer, db)
     except NoGpuError as error:
         raise NoGpuError(f"{error}. To list the shapes without one, add --dry-run") from None

@@ -9,7 +9,7 @@ from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.runtime.building import resources_of
-from fp4tune.tuner.search.trial_writer import Run
+from fp4tune.tuner.search.events import Run
 from fp4tune.tuner.user_kernels import Entrant, Standing, compile_first
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 

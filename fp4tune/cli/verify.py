@@ -1,17 +1,13 @@
 """`fp4tune verify`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typer import Exit
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_json, print_table, say, winner_json
 from fp4tune.db.records import Winner, is_users
-
-if TYPE_CHECKING:
-    from fp4tune.tuner.search.trial_writer import Run
+from fp4tune.tuner.search.events import Run
 
 
 def verify(device: o.Device = None, db: o.Db = None, json: o.Json = False) -> None:

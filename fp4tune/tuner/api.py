@@ -23,9 +23,8 @@ from fp4tune.tuner.campaign import check_winners, run_campaign
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.measurer import Floor, Measurer
 from fp4tune.tuner.measure.recording import Recording, ReplayMeasurer, Sweep, find_recording, shipped_names
-from fp4tune.tuner.search.events import Event
+from fp4tune.tuner.search.events import Event, Observer, Run
 from fp4tune.tuner.search.settings import Settings, parse_budget
-from fp4tune.tuner.search.trial_writer import Observer, Run
 from fp4tune.tuner.user_kernels import ARCH_WITHOUT_GPU, Standing, compile_first, standing
 from fp4tune.user_kernels.kernel import UserKernel, read_kernel
 

@@ -11,8 +11,8 @@ from fp4tune.families import get_family
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.campaign import run_campaign
 from fp4tune.tuner.measure.measurer import Measurer
+from fp4tune.tuner.search.events import Observer, Run
 from fp4tune.tuner.search.settings import Settings
-from fp4tune.tuner.search.trial_writer import Observer, Run
 
 LEAST_SECONDS = 8.0  # a shorter search would be little more than its start-up and its final
 # Rough figures for a recent data-centre GPU. Only the ratios between problems matter.

@@ -14,9 +14,9 @@ from fp4tune.errors import Fp4tuneError
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.search.engine import Engine
-from fp4tune.tuner.search.events import Event
+from fp4tune.tuner.search.events import Event, Observer, Run
 from fp4tune.tuner.search.settings import Settings
-from fp4tune.tuner.search.trial_writer import Observer, Run, TrialWriter
+from fp4tune.tuner.search.trial_writer import TrialWriter
 from fp4tune.tuner.search.user_engine import UserEngine, history_of
 from fp4tune.tuner.user_kernels import compile_first
 

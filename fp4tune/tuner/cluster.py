@@ -18,9 +18,9 @@ from fp4tune.runtime.choice import StorePath
 from fp4tune.tuner.campaign import events_of, open_writer
 from fp4tune.tuner.measure.live import GpuMeasurer
 from fp4tune.tuner.measure.recording import Recording, ReplayMeasurer
-from fp4tune.tuner.search.events import Event, Notice
+from fp4tune.tuner.search.events import Event, Notice, Observer, Run
 from fp4tune.tuner.search.settings import Settings
-from fp4tune.tuner.search.trial_writer import Observer, Run, TrialWriter
+from fp4tune.tuner.search.trial_writer import TrialWriter
 
 _ATTEMPTS = 3
 

@@ -8,7 +8,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError
 from fp4tune.runtime.building import build
 from fp4tune.runtime.resources import Resources, cannot_launch, resources
-from fp4tune.tuner.search.trial_writer import Run
+from fp4tune.tuner.search.events import Run
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
 ARCH_WITHOUT_GPU = "sm_90a"

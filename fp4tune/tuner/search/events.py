@@ -1,8 +1,11 @@
-"""What a search reports as it goes."""
+"""What a search reports as it goes, and how it stands."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Search, Trial, Winner
 
 
@@ -32,3 +35,29 @@ class Final:
 
 # A Winner ends the stream, unless its state is "failed": that withdraws the stored one.
 Event = Started | Trial | Notice | Final | Winner
+
+
+@dataclass
+class Run:
+    """How one problem's search stands."""
+
+    problem: Problem
+    started: Started | None = None
+    trials: dict[str, Trial] = field(default_factory=dict)  # the latest trial of each config, resumed ones included
+    notices: list[str] = field(default_factory=list)
+    final: Final | None = None
+    winner: Winner | None = None
+    error: Exception | None = None
+    disturbed: bool = False  # something else was using the GPU
+    waiting: bool = False  # it is the check of a kernel that waits beside the stored winner
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        return dict(Counter(trial.outcome for trial in self.trials.values()))
+
+    @property
+    def outcomes_text(self) -> str:
+        return ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in self.outcomes.items())
+
+
+Observer = Callable[[Run, Event | Exception], None]

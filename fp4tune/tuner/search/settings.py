@@ -3,10 +3,8 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fp4tune.user_kernels.kernel import UserKernel
+from fp4tune.user_kernels.kernel import UserKernel
 
 SAMPLERS = ("optuna", "random", "exhaustive")
 DEFAULT_BUDGET = 30.0
@@ -38,7 +36,7 @@ class Settings:
     seed: int = 0
     sampler: str = SAMPLERS[0]
     fresh: bool = False  # measure again what earlier searches have measured
-    kernel: "UserKernel | None" = None  # to search in the place of the family's own
+    kernel: UserKernel | None = None  # to search in the place of the family's own
 
     def __post_init__(self) -> None:
         if self.trials is not None and (type(self.trials) is not int or self.trials < 1):

@@ -1,8 +1,6 @@
 """The only writer of a search's events: it commits each as it comes, and keeps what an interruption needs."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import SERVING, Trial, Winner, config_id
@@ -10,35 +8,9 @@ from fp4tune.db.store import Store
 from fp4tune.families import get_family
 from fp4tune.runtime import choice
 from fp4tune.tuner.measure.measurer import Time
-from fp4tune.tuner.search.events import Disturbed, Event, Final, Notice, Started
+from fp4tune.tuner.search.events import Disturbed, Event, Final, Notice, Observer, Run, Started
 from fp4tune.tuner.search.ranking import beats, sound_trials, winner_of
 from fp4tune.user_kernels.kernel import user_kernel
-
-
-@dataclass
-class Run:
-    """How one problem's search stands."""
-
-    problem: Problem
-    started: Started | None = None
-    trials: dict[str, Trial] = field(default_factory=dict)  # the latest trial of each config, resumed ones included
-    notices: list[str] = field(default_factory=list)
-    final: Final | None = None
-    winner: Winner | None = None
-    error: Exception | None = None
-    disturbed: bool = False  # something else was using the GPU
-    waiting: bool = False  # it is the check of a kernel that waits beside the stored winner
-
-    @property
-    def outcomes(self) -> dict[str, int]:
-        return dict(Counter(trial.outcome for trial in self.trials.values()))
-
-    @property
-    def outcomes_text(self) -> str:
-        return ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in self.outcomes.items())
-
-
-Observer = Callable[[Run, Event | Exception], None]
 
 
 class TrialWriter:
