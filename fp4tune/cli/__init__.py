@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import fp4tune
-from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune, verify
+from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune
 from fp4tune.cli.command import Command
 from fp4tune.cli.printing import say
 from fp4tune.cli.variant_flags import with_variant_flags
@@ -28,7 +28,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "show": show.show,
     "families": families.families,
     "bench": bench.bench,
-    "verify": verify.verify,
+    "verify": store.verify,
     "report": store.report,
     "merge": store.merge,
     "record": search.record,
