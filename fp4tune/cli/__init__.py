@@ -1,4 +1,4 @@
-"""The `fp4tune` command: arguments and printing. Each command imports what it needs, so that the others start fast."""
+"""The `fp4tune` command: arguments and printing. Only the commands that need torch or the tuner import them."""
 
 import gc
 import itertools
@@ -6,14 +6,15 @@ import os
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 import fp4tune
 from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune
-from fp4tune.cli.command import Command
 from fp4tune.cli.printing import say
 from fp4tune.cli.variant_flags import with_variant_flags
 from fp4tune.codegen.family import Family
@@ -37,6 +38,23 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
+class _Command(TyperCommand):
+    """It refuses an option that is given twice, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, TyperOption) and _holds_one_value(option):
+                names = " or ".join([*option.opts, *option.secondary_opts])
+                raise ValueError(f"{names} is given {count} times, and takes one value: give it once")
+        return super().parse_args(ctx, args)
+
+
+def _holds_one_value(option: TyperOption) -> bool:
+    """A plain flag loses nothing when it is repeated. One with an opposite, such as --no-gated, may."""
+    return bool(option.secondary_opts) if option.is_flag else not option.multiple
+
+
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
@@ -51,7 +69,7 @@ def _make_app(with_options_of: Sequence[Family]) -> typer.Typer:
     made = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
     made.callback(invoke_without_command=True)(_root)
     for name, command in _COMMANDS.items():
-        made.command(name, cls=Command)(with_variant_flags(command, with_options_of))
+        made.command(name, cls=_Command)(with_variant_flags(command, with_options_of))
     return made
 
 

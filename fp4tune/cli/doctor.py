@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from typer import Exit
@@ -18,38 +18,25 @@ from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.cubin_cache import cache_directory
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    part: str
-    ok: bool
-    detail: str
-
-
 def doctor(db: o.Db = None, json: o.Json = False) -> None:
     """Check the GPU, driver, compiler, store and cache."""
-    findings = list(examine(store_path(db)))
+    store = partial(_store, store_path(db))
+    checks: dict[str, Callable[[], str]]
+    checks = {"gpu": _gpu, "driver": _driver, "nvrtc": _nvrtc, "torch": _torch, "store": store, "cache": _cache}
+    findings = [(part, *_examined(check)) for part, check in checks.items()]
     if json:
-        print_json([vars(finding) for finding in findings])
+        print_json([{"part": part, "ok": ok, "detail": detail} for part, ok, detail in findings])
     else:
-        for finding in findings:
-            print(f"{finding.part:8}{'ok' if finding.ok else 'problem':9}{finding.detail}")
-    raise Exit(int(not all(finding.ok for finding in findings)))
+        for part, ok, detail in findings:
+            print(f"{part:8}{'ok' if ok else 'problem':9}{detail}")
+    raise Exit(int(not all(ok for _, ok, _ in findings)))
 
 
-def examine(store: Path) -> Iterator[Diagnosis]:
-    checks: dict[str, Callable[[], str]] = {
-        "gpu": _gpu,
-        "driver": _driver,
-        "nvrtc": _nvrtc,
-        "torch": _torch,
-        "store": lambda: _store(store),
-        "cache": _cache,
-    }
-    for part, check in checks.items():
-        try:
-            yield Diagnosis(part, True, check())
-        except Fp4tuneError as error:
-            yield Diagnosis(part, False, str(error))
+def _examined(check: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, check()
+    except Fp4tuneError as error:
+        return False, str(error)
 
 
 def _gpu() -> str:

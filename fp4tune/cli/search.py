@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from fp4tune.runtime import devices as local
 from fp4tune.tuner.measure import recording
 from fp4tune.tuner.search.events import Observer, Run
 from fp4tune.tuner.search.settings import SAMPLERS, Settings, parse_budget
-from fp4tune.tuner.user_kernels import standing
+from fp4tune.tuner.user_kernels import ARCH_WITHOUT_GPU, standing
 from fp4tune.user_kernels.kernel import UserKernel
 
 
@@ -74,19 +75,19 @@ def search(
         raise ValueError("--arch is for compiling a --kernel: a search runs on the GPU that is in this machine")
     problems = o.named_problems(shape, shapes, family, variant)
 
-    from fp4tune.tuner import api, campaign, cluster, user_kernels
+    from fp4tune.tuner import api, campaign, cluster
 
     own = api.own_kernel(kernel, include or (), replay)
     settings = replace(settings, kernel=own)
     if own and (arch is not None or (ray is None and devices is None and not local.device_count())):
         why = "There is no GPU" if arch is None else "--arch was given"
-        return compile_only(own, problems, Target.for_arch(arch or user_kernels.ARCH_WITHOUT_GPU), why, json)
+        return compile_only(own, problems, Target.for_arch(arch or ARCH_WITHOUT_GPU), why, json)
 
     def run_all(observer: Observer) -> list[Run]:
         if ray is not None:
             for problem in problems:
                 if own:  # this checks its names and arguments. The GPUs to compile for are not known yet
-                    own.scope(problem, Target.for_arch(user_kernels.ARCH_WITHOUT_GPU))
+                    own.scope(problem, Target.for_arch(ARCH_WITHOUT_GPU))
             recorded = None if replay is None else recording.find_recording(replay)
             return cluster.run_on_ray(ray, problems, settings, recorded, db, observer)
         with api.open_measurers(_device_list(devices), replay) as measurers:
@@ -113,9 +114,7 @@ def record(
     from fp4tune.tuner import api
 
     with api.open_measurers([device or 0]) as (measurer,):
-        raise Exit(
-            run_and_print(lambda observer: api.record(problems, measurer, user_path(output), db, observer), json)
-        )
+        raise Exit(run_and_print(partial(api.record, problems, measurer, user_path(output), db), json))
 
 
 def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: UserKernel | None = None) -> int:
