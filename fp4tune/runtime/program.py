@@ -14,10 +14,11 @@ from fp4tune.codegen.kernel import Launch, Schedule
 from fp4tune.codegen.operands import Signature
 from fp4tune.runtime import devices
 from fp4tune.runtime.devices import checked
+from fp4tune.user_kernels.declarations import MOST_ARGUMENTS
 
 # The CUlaunchAttribute for programmatic dependent launch (PDL): PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
 _pdl_attribute = ctypes.create_string_buffer(struct.pack("<i4xi60x", 6, 1))
-CONFIG_BYTES = 56  # of a CUlaunchConfig: the geometry (32), the stream (8) and the attributes (16)
+_CONFIG_BYTES = 56  # of a CUlaunchConfig: the geometry (32), the stream (8) and the attributes (16)
 _TMA_AT = 1024  # where a launch's buffer holds the TMA descriptor
 _pack_tma_descriptor = struct.Struct("128s").pack_into
 
@@ -34,12 +35,15 @@ class _LaunchBuffer(threading.local):
 
     def __init__(self) -> None:
         memory = ctypes.create_string_buffer(_TMA_AT + 128)
-        parameters = (ctypes.c_void_p * 2)(*(ctypes.addressof(memory) + at for at in (CONFIG_BYTES, _TMA_AT)))
-        context = ctypes.c_void_p()
+        parameters = (ctypes.c_void_p * 2)(*(ctypes.addressof(memory) + at for at in (_CONFIG_BYTES, _TMA_AT)))
+        context, start = ctypes.c_void_p(), ctypes.addressof(memory) + _CONFIG_BYTES
         self.parts = (memory, ctypes.byref(memory), ctypes.byref(parameters), context, ctypes.byref(context))
+        # A user's kernel has eight bytes for each argument. The driver reads as many of those as the parameter has,
+        # which are the low ones of an integer.
+        self.arguments = (ctypes.c_void_p * MOST_ARGUMENTS)(*range(start, start + 8 * MOST_ARGUMENTS, 8))
 
 
-_launch_buffer = _LaunchBuffer()
+launch_buffer = _LaunchBuffer()
 
 
 @cache
@@ -111,7 +115,7 @@ class Program:
 
     def launch(self, pointers: Sequence[int], integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
         """Run on torch's current stream. `pointers` are the inputs and the output."""
-        memory, config, parameters, context, context_reference = _launch_buffer.parts
+        memory, config, parameters, context, context_reference = launch_buffer.parts
         self._get_context(context_reference)
         if context.value != self._context_address:  # a new thread, or another device is current
             with self._made_current():

@@ -1,8 +1,6 @@
 """Launching a user's kernel, whose functions have ordinary parameters, and only for calls like those it passed."""
 
-import ctypes
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import and_, itemgetter
@@ -14,27 +12,11 @@ from fp4tune.codegen.kernel import Schedule
 from fp4tune.codegen.operands import Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.runtime.devices import checked
-from fp4tune.runtime.program import CONFIG_BYTES, Program, current_stream
-from fp4tune.user_kernels.declarations import MOST_ARGUMENTS, UserLaunch
+from fp4tune.runtime.program import Program, current_stream, launch_buffer
+from fp4tune.user_kernels.declarations import UserLaunch
 from fp4tune.user_kernels.kernel import alignment_of
 
 Launcher = Callable[[Sequence[int], tuple[int, ...], tuple[float, ...]], None]
-
-
-class _LaunchBuffer(threading.local):
-    """Where a thread writes a CUlaunchConfig and, behind it, eight bytes for each argument.
-
-    The driver reads as many of those as the parameter has, which are the low ones of an integer.
-    """
-
-    def __init__(self) -> None:
-        self.memory = ctypes.create_string_buffer(CONFIG_BYTES + 8 * MOST_ARGUMENTS)
-        start = ctypes.addressof(self.memory) + CONFIG_BYTES
-        self.parameters = (ctypes.c_void_p * MOST_ARGUMENTS)(*range(start, start + 8 * MOST_ARGUMENTS, 8))
-        self.context = ctypes.c_void_p()
-
-
-_buffer = _LaunchBuffer()
 
 
 class UserProgram(Program):
@@ -62,8 +44,8 @@ class UserProgram(Program):
         self, pointers: Sequence[int], integers: tuple[int, ...], factors: tuple[float, ...], scratch: int = 0
     ) -> None:
         """`scratch` is the address of a workspace to use. Without one, it is allocated."""
-        memory, context = _buffer.memory, _buffer.context
-        self._get_context(ctypes.byref(context))
+        memory, config, _, context, context_reference = launch_buffer.parts
+        self._get_context(context_reference)
         if context.value != self._context_address:  # a new thread, or another device is current
             with self._made_current():
                 return self.launch(pointers, integers, factors, scratch)
@@ -73,7 +55,7 @@ class UserProgram(Program):
         values, stream = (*pointers, scratch, *factors, *self._numbers), current_stream(self.device)
         for function, geometry, pack, pick in self._steps:
             pack(memory, 0, geometry, stream, *pick(values))
-            if status := self._launch(memory, function, _buffer.parameters, None):
+            if status := self._launch(config, function, launch_buffer.arguments, None):
                 checked((self._driver.CUresult(status),))
         return None
 
