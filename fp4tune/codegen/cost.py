@@ -61,9 +61,9 @@ class ModelledKernel(TemplateKernel):
         return microseconds(self.work(problem, target, config), self.constants)
 
     def combinations(self, **values: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """The configs with these values of the knobs. A knob that is left out has its older value."""
-        choices = {knob.name: values.get(knob.name, (knob.older,)) for knob in self.knobs}
-        return product_of({"kernel": [self.name], **choices})
+        """The configs with these values of the knobs. A knob that is left out has its older value, or its first."""
+        usual = {knob.name: [knob.values[0] if knob.older is None else knob.older] for knob in self.knobs}
+        return product_of({"kernel": [self.name], **usual, **values})
 
 
 def resident_blocks(target: Target, warps: int, registers: float, shared_bytes: int) -> int:

@@ -214,9 +214,7 @@ class WgmmaKernel(ModelledKernel):
                 stages=(4,),
                 weight_stages=(2,) if tokens > 64 else (3,),
                 unroll=(4,),
-                multicast=(1,),
                 split=(1, 2, 3, 4, 8),
-                persistent=(0,),
                 **others,
             ):
                 tiles, split = self.tiles(problem, config), config["split"]

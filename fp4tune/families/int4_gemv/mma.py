@@ -69,8 +69,6 @@ class Int4GemvMma(ModelledKernel):
             unroll=(1, 2),
             vector=(16,),
             cache=("wide",),
-            prefetch=(0,),
-            split=(1,),
             overlap=(int(target.has("pdl")),),
         )
         for shape in shapes:

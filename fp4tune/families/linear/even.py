@@ -223,7 +223,6 @@ class LinearEven(ModelledKernel):
                 k_warps=[each for each in _K_WARPS.values if most / 2 <= each <= most],
                 unroll=(1, 2) if warp_strips <= 3 else (1,),
                 blocks=(blocks,),
-                equal=(0,),
                 split=(split,),
                 overlap=(int(target.has("pdl")),),
             )

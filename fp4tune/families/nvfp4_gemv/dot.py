@@ -116,8 +116,5 @@ class Nvfp4GemvDot(ModelledKernel):
                 unroll=(1, 2),
                 vector=(16, 8) if widest == 16 and k <= 4096 else (widest,),  # 8 pads a short row less
                 cache=("wide" if k_warps >= 8 else "bypass",),
-                prefetch=(0,),
-                split=(1,),
-                decode=("table",),
                 overlap=(int(target.has("pdl")),),
             )
