@@ -84,10 +84,8 @@ class StressTest:
     def _other_call(self) -> tuple[Arguments, str]:
         """Other data. Where a factor can also be given in device memory, it is split between the two."""
         family, problem = self._data.family, self._data.problem
-        signature, call = (
-            family.signature(problem),
-            family.example(problem, torch.Generator(self._device).manual_seed(1)),
-        )
+        signature = family.signature(problem)
+        call = family.example(problem, torch.Generator(self._device).manual_seed(1))
         inputs, factors, names = list(call.inputs), list(call.factors), [each.name for each in signature.inputs]
         given = []
         for place, name in enumerate(f"{factor}_device" for factor in signature.factors):
