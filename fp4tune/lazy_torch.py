@@ -3,7 +3,6 @@
 It is imported when an attribute is first read, so an annotation such as `torch.dtype` must not be evaluated.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["Tensor", "torch"]
@@ -11,7 +10,9 @@ __all__ = ["Tensor", "torch"]
 
 class _LazyTorch:
     def __getattr__(self, name: str) -> Any:
-        return getattr(import_module("torch"), name)
+        import torch  # torch.compile follows this statement, but not `import_module`
+
+        return getattr(torch, name)
 
 
 if TYPE_CHECKING:

@@ -126,3 +126,10 @@ def test_a_write_to_data_is_refused():
     assert not hasattr(weight, "data")
     with pytest.raises(ValueError, match="cannot be edited"):
         weight.data = torch.zeros(8, 32)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "mxfp4"])
+def test_dequantizing_compiles_into_one_graph(format):
+    weight = fp4tune.quantize(torch.linspace(-1, 1, 1024).view(16, 64), format)
+    compiled = torch.compile(lambda x: x * weight.dequantize(), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(torch.ones(64)), weight.dequantize())
