@@ -77,6 +77,12 @@ def dispatch(
         tensors = [t for t in operands if t is not None]
         if not in_operator and _is_recorded(tensors):
             return traced(family, inputs, out, factors, layout)
+        if any(t.is_neg() for t in tensors):  # a kernel reads memory, and would miss a view's pending negation
+            resolved = tuple(t if t is None else t.resolve_neg() for t in inputs)
+            result = dispatch(
+                family, resolved, None if out is None else out.resolve_neg(), factors, layout, in_operator
+            )
+            return result if out is None else out.copy_(result)
         call = _look_up(key, family, Arguments(inputs, factors, layout), out)
     pointers = _checked_addresses(call, *map(_data_ptr, tensors))
     if call.requires_grad and is_grad_enabled():
@@ -118,13 +124,10 @@ def traced(
 
 
 def _is_recorded(tensors: Sequence[Tensor]) -> bool:
-    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch.
-
-    A view with a pending negation counts too, since only an operator's call carries it out.
-    """
+    """Whether a transform, a tracer or a tensor subclass is watching torch's operators, and would miss a launch."""
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return True
-    return any(isinstance(t, Tensor) and (t.is_neg() or torch._C._dispatch_keys(t).has(_PYTHON)) for t in tensors)
+    return any(isinstance(t, Tensor) and torch._C._dispatch_keys(t).has(_PYTHON) for t in tensors)
 
 
 def _with_gradient(

@@ -92,11 +92,22 @@ def test_a_tensor_whose_storage_was_freed_is_refused(device):
         ROUTES["call"]("linear", good)
 
 
-def test_a_pending_negation_is_carried_out(device):
-    good = good_call("linear", "call", device)
-    x = good.inputs[0]
-    lazy, eager = (ROUTES["call"]("linear", replaced(good, 0, each)) for each in (x._neg_view(), -x))
+@pytest.mark.parametrize("route", ["call", "operator"])
+def test_a_pending_negation_is_carried_out(route, device, monkeypatch):
+    good, family = good_call("linear", route, device), type(get_family("linear"))
+    x, reference = good.inputs[0], family.reference
+
+    def from_memory(self, arguments):
+        """As a kernel reads x."""
+        given = arguments.inputs[0]
+        return reference(self, replaced(arguments, 0, given._neg_view() if given.is_neg() else given))
+
+    monkeypatch.setattr(family, "reference", from_memory)
+    lazy, eager = (ROUTES[route]("linear", replaced(good, 0, each)) for each in (x._neg_view(), -x))
     assert torch.equal(lazy, eager)
+    out = torch.empty_like(eager)._neg_view()
+    extend.call("linear", -x, *good.inputs[1:], layout=good.layout, out=out)
+    assert torch.equal(out, eager)
 
 
 def test_the_float32_product_checks_its_operands():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
+from torch.utils.module_tracker import ModuleTracker
 
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.packed import PackedModule
@@ -89,8 +90,13 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def _has_global_hooks() -> bool:
-    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
-    return bool(forward or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+    """A `ModuleTracker`'s, as in torch's FLOP counter, only note which module runs, and must not change its result."""
+    if torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks:
+        return True
+    after, before = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
+    return bool(after or before) and any(
+        type(getattr(hook, "__self__", None)) is not ModuleTracker for hook in (*after.values(), *before.values())
+    )
 
 
 def _is_bare(layer: Any) -> bool:
