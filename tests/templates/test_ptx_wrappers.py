@@ -21,8 +21,8 @@ WORDS, THREADS, SHARED_BYTES, UNWRITTEN = 24, 256, 34 << 10, 0x5EED5EED
 PTX = "".join(path.read_text() for path in (headers.FOLDER / "ptx").iterdir())
 WRAPPERS = set(re.findall(r"^(?:template <.*> )?INLINE [^(]*?(\w+)\(", PTX, re.M))
 WIDTHS = [int(width) for width in re.findall(r"FP4TUNE_WGMMA\((\d+)", PTX)]
-# These give no value to compare. The kernels run them, in test_kernels.py.
-UNPROBED = {"setmaxnreg_dec", "setmaxnreg_inc", "pinned"}
+# These give no value to compare. The kernels with many accumulators run them, in test_kernels.py.
+UNPROBED = {"setmaxnreg_dec", "setmaxnreg_inc"}
 REACHED_THROUGH_OTHERS = {"mapa"}
 BITS = torch.randint(-(2**31), 2**31, (68 * THREADS,), generator=torch.Generator().manual_seed(0)).int()
 MATRIX, ROWS = TmaDescriptor("bits", "rows", columns=72, box_rows=8), 20

@@ -115,8 +115,6 @@ inline void cp_async_partial_word(u32 address, const void* from, u32 bytes) {
 
 template <class T> T opaque(T address) { return address; }
 
-inline i64 pinned(i64 offset) { return offset; }
-
 inline void cp_async_commit() { emulation::cp_async_commit(); }
 
 template <int PENDING> void cp_async_wait() { emulation::cp_async_wait(PENDING); }

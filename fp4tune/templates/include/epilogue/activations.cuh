@@ -59,7 +59,7 @@ template <class Product, class Function> struct Activate {
 
   INLINE bool has_columns() const { return (GATED && op.gate_bias) || op.up_bias; }
   INLINE Column load_column(int column) const {
-    const u32 index = expert * Product::N + column;
+    const u32 index = Product::bias_index(expert, column);
     return {Bias::from(GATED ? op.gate_bias : nullptr, index, op.bias_bytes),
             Bias::from(op.up_bias, index, op.bias_bytes)};
   }

@@ -13,7 +13,7 @@ template <class Product> struct AddBias {
 
   INLINE bool has_columns() const { return Product::bias(op); }
   INLINE Column load_column(int column) const {
-    return Column::from(Product::bias(op), expert * Product::N + column, op.bias_bytes);
+    return Column::from(Product::bias(op), Product::bias_index(expert, column), op.bias_bytes);
   }
   INLINE float operator()(int, int, Sum product, Sum, Column bias) const {
     return product.plus(bias.value(op.bias_bytes));

@@ -1,7 +1,7 @@
 // The end of a dense few-token kernel: the k-slices' sums meet in shared memory, and are added in a fixed order.
 #pragma once
 
-#include "ptx/load.cuh"
+#include "types.cuh"
 
 namespace fp4tune {
 
@@ -34,19 +34,8 @@ template <class Scheduler, class Epilogue> struct BlockReduction {
         loaded[i] = epilogue.load_column(tile.column + i * ACROSS + threadIdx.x % ACROSS);
   }
 
-  // A thread's results, from its first on.
-  struct OwnResults {
-    const Tile& tile;
-    i64 offset;
-
-    INLINE auto* at(int columns) const { return tile.op.out + offset + columns * tile.column_stride(); }
-  };
-
   // sums_of(slice) gives a SliceSums. The block's results end before `end_column`.
   template <class Where> INLINE void finish(int end_column, Where sums_of) const {
-    // This is the first use of the strides, whose miss in the constant cache must not come after the barrier.
-    const i64 own = pinned((tile.first_token + threadIdx.x / ACROSS) * tile.token_stride() +
-                           (tile.column + threadIdx.x % ACROSS) * tile.column_stride());
     __syncthreads();
     if constexpr (Split::IN_CLUSTER) Split::wait();
 #pragma unroll
@@ -72,8 +61,7 @@ template <class Scheduler, class Epilogue> struct BlockReduction {
         for (int h = 0; h < MATRICES; ++h) to[h] = total[h];
       } else {
         const float result = epilogue.result(tile.first_token + token, column, total[0], total[1], loaded[i % PASSES]);
-        const OwnResults row{tile, own + i / PASSES * DOWN * tile.token_stride()};
-        Epilogue::store(row, i % PASSES * ACROSS, result);
+        Epilogue::store(tile.row(token), column, result);
       }
     }
   }

@@ -26,6 +26,14 @@ struct Sum {
   INLINE float plus(float addend) const { return fmaf(scale, accumulator, addend); }
 };
 
+// A token's row of the operand `out`.
+template <class Operands> struct OutputRow {
+  const Operands& op;
+  int token;
+
+  INLINE auto* at(int column) const { return op.out + token * op.out_stride_m + column * op.out_stride_n; }
+};
+
 // Product describes the GEMM: its Operands, the Element of its results, their N columns, and the GlobalScale of a
 // tile's two strips, which load_scales() loads.
 template <class Product, class Functor> struct ElementwiseEpilogue {

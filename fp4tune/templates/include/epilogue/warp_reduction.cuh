@@ -2,8 +2,8 @@
 // fixed order, and stores the results from its registers.
 #pragma once
 
+#include "epilogue/epilogue.cuh"
 #include "epilogue/loaded_float.cuh"
-#include "epilogue/output_row.cuh"
 
 namespace fp4tune {
 

@@ -75,6 +75,7 @@ template <class Experts, bool DOWN> struct ExpertProduct {
     load_global_scales<Layout>(weights(op, expert), scales);
   }
   INLINE static const void* bias(const Operands& op) { return DOWN ? op.down_bias : op.up_bias; }
+  INLINE static u32 bias_index(int expert, int column) { return expert * N + column; }
 
   // A row of this GEMM's result. To the epilogue, its number is the token.
   struct Row {

@@ -36,10 +36,12 @@ template <class T, class ScaleType, int GROUP, bool HAS_ZERO_POINTS, bool ROUNDE
 
   // f16 has the range for scaled weights only if the scales are first normalised. Nothing else uses the stored float.
   struct GlobalScale {
-    float on_scales = 1.f;
+    // A default value here would make the compiler construct an array of these in a loop. It then keeps the whole
+    // epilogue in memory until late, and misses optimisations that are worth up to 5%.
+    float on_scales;
 
     INLINE void load_from(const u8* address) {
-      if constexpr (ROUNDED && IS_F16) on_scales = __uint_as_float(load<4>(address).word[0]);
+      on_scales = ROUNDED && IS_F16 ? __uint_as_float(load<4>(address).word[0]) : 1.f;
     }
     // The subtraction gives the reciprocal of a power of two.
     INLINE float on_accumulators() const { return UNIT * __uint_as_float(0x7f000000u - __float_as_uint(on_scales)); }

@@ -145,7 +145,7 @@ struct BulkGemm {
     PipelineState<STAGES> state;
 #pragma unroll 1
     for (int index = blockIdx.x; index < work.tiles; index += gridDim.x) {
-      const auto tile = work.tile(index, work.segment_of(index));
+      const auto tile = work.tile(index);
       const Epilogue epilogue(work.op, tile.expert());
       const Reduction reduction(tile, epilogue);
       typename Scheduler::Accumulators acc = {};
@@ -167,7 +167,9 @@ struct BulkGemm {
           for (int i = 0; i < WARP_STRIPS; ++i) {
             const int strip = row_warp * WARP_STRIPS + i;
             const CodeTile& codes = from.codes[strip][in_stage];
-            weights[i] = read_k_tile<Decoder>(codes, from.scales[strip][Decoder::ONE_SCALE_TILE ? 0 : in_stage], lane);
+            const u8* scales = reinterpret_cast<const u8*>(&from.scales[strip][Decoder::ONE_SCALE_TILE ? 0 : in_stage]);
+            weights[i].codes = codes[code_vector(lane / 4, lane % 4)];
+            weights[i].read_scales(FromShared{}, scales + Decoder::LaneWeights::scales_at(lane), lane);
             if (is_short) weights[i].codes = short_k_tile(codes, lane);
           }
           const XRows& x = *reinterpret_cast<const XRows*>(&from.x[0][16 * in_stage]);

@@ -35,15 +35,6 @@ template <int ROW_WARPS> INLINE void sync_slice(int slice) {
   else __syncwarp();
 }
 
-// A lane's part of one k-tile of a strip, from shared memory.
-template <class Decoder>
-INLINE auto read_k_tile(const CodeTile& codes, const typename Decoder::ScaleTile& scales, int lane) {
-  typename Decoder::LaneWeights weights;
-  weights.codes = codes[code_vector(lane / 4, lane % 4)];
-  weights.read_scales(FromShared{}, reinterpret_cast<const u8*>(&scales) + weights.scales_at(lane), lane);
-  return weights;
-}
-
 // Calls step(i, buffer) for each i below STEPS, with one or two buffers by turns. Each call's buffer is a constant, so
 // buffers can be registers.
 template <int STEPS, int BUFFERS, class Step> INLINE void for_each_step(const Step& step) {

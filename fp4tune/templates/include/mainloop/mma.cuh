@@ -43,7 +43,7 @@ struct MmaGemm {
     work.before_activations();
     copy_x(0);
     const Epilogue epilogue(op);
-    const auto tile = work.tile();
+    const auto tile = work.tile(blockIdx.x);
     const Reduction reduction(tile, epilogue);
 
     typename Scheduler::Accumulators acc = {};

@@ -53,22 +53,19 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
     const u32 scales_to = opaque(shared_address(first_stage.scales[row_warp]) + PIECE_BYTES * lane);
     typename Scheduler::Loads loads(work, first_stage.x);
 
-    const auto copy_codes = [&](int k_iter, u32 to, bool skip) {
-      if constexpr (Layout::TAIL_QUARTERS > 0) {
-        if (work.k_tile(k_iter) == Layout::K_TILES - 1) {
-#pragma unroll
-          for (int strip = 0; strip < STRIPS; ++strip)
-            Layout::copy_short_k_tile(to - 16 * lane + 512 * strip, strips.codes(strip) - 16 * lane, lane, skip);
-          return;
-        }
-      }
-#pragma unroll
-      for (int strip = 0; strip < STRIPS; ++strip) cp_async<16>(to + 512 * strip, strips.codes(strip), true, skip);
-    };
     const auto copy_weights = [&](int k_iter, int stage) {
       const bool skip = loads.ended() || !work.inside_k(k_iter);
       const u32 offset = stage * sizeof(Stage);
-      copy_codes(k_iter, codes_to + offset, skip);
+      if (Layout::TAIL_QUARTERS == 0 || work.k_tile(k_iter) != Layout::K_TILES - 1) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; ++strip)
+          cp_async<16>(codes_to + offset + 512 * strip, strips.codes(strip), true, skip);
+      } else if constexpr (Layout::TAIL_QUARTERS > 0) {
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; ++strip)
+          Layout::copy_short_k_tile(codes_to - 16 * lane + offset + 512 * strip, strips.codes(strip) - 16 * lane, lane,
+                                    skip);
+      }
 #pragma unroll
       for (int first = 0; first < STRIPS; first += STRIPS_IN_PASS)
         cp_async<PIECE_BYTES>(scales_to + offset + first * sizeof(typename Decoder::ScaleTile),
@@ -92,13 +89,16 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
       cp_async_commit();
     }
 
-    int stage = 0, spent = AHEAD;
-    work.for_each_tile([&](const typename Scheduler::Tile& tile) {
+    int next_stage = 0;
+#pragma unroll 1
+    for (int index = blockIdx.x; work.has_tile(index); index += gridDim.x) {
+      const auto tile = work.tile(index);
       const Epilogue epilogue(op, tile.expert());
       const Reduction reduction(tile, epilogue);
       typename Scheduler::Accumulators acc = {};
+      int k_iter = 0, stage = next_stage, spent = stage ? stage - 1 : AHEAD;
 #pragma unroll 1
-      for (int k_iter = 0; k_iter < K_ITERS; ++k_iter, spent = stage, stage = stage == AHEAD ? 0 : stage + 1) {
+      for (; k_iter < K_ITERS; ++k_iter, spent = stage, stage = stage == AHEAD ? 0 : stage + 1) {
         cp_async_wait<AHEAD - 1>();
         sync_slice<ROW_WARPS>(work.at.slice);  // this iteration's stage is full, and the last one's is free
         if (loads.has(k_iter + AHEAD)) {
@@ -110,8 +110,11 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
         const Tiles& from = memory[work.at.slice].stages[stage].tiles;
         typename Decoder::LaneWeights weights[STRIPS];
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip)
-          weights[strip] = read_k_tile<Decoder>(from.codes[row_warp][strip], from.scales[row_warp][strip], lane);
+        for (int strip = 0; strip < STRIPS; ++strip) {
+          const u8* scales = reinterpret_cast<const u8*>(&from.scales[row_warp][strip]);
+          weights[strip].codes = from.codes[row_warp][strip][code_vector(lane / 4, lane % 4)];
+          weights[strip].read_scales(FromShared{}, scales + Decoder::LaneWeights::scales_at(lane), lane);
+        }
         if constexpr (Scheduler::PERSISTENT) tile.template multiply<T, Decoder>(weights, from.x, acc);
         else Decoder::template multiply_k_tile<T, Scheduler::TOKEN_TILES>(weights, from.x, lane, acc);
       }
@@ -119,7 +122,9 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES> s
       work.finish(reduction, acc, [&](int slice) -> SliceSums& {
         return Scheduler::PERSISTENT ? reinterpret_cast<SliceSums&>(memory[slice].stages[spent]) : memory[slice].sums;
       });
-    });
+      if (!Scheduler::PERSISTENT) break;
+      next_stage = stage;
+    }
   }
 };
 

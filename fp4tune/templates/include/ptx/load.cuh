@@ -58,10 +58,4 @@ template <class T> INLINE T opaque(T address) {
   return address;
 }
 
-// Keeps the compiler from moving the work on an offset down to where it is used.
-INLINE i64 pinned(i64 offset) {
-  asm volatile("" : "+l"(offset));
-  return offset;
-}
-
 }  // namespace fp4tune

@@ -1,7 +1,7 @@
 // The GEMM of linear and swiglu, and where its results go.
 #pragma once
 
-#include "epilogue/output_row.cuh"
+#include "epilogue/epilogue.cuh"
 #include "formats/packed.cuh"
 
 namespace fp4tune {
@@ -18,6 +18,7 @@ struct DenseProduct {
 
   INLINE static int token_count(const Operands& op) { return M == 1 ? 1 : int(op.tokens); }
   INLINE static const void* bias(const Operands& op) { return op.bias; }
+  INLINE static u32 bias_index(int, int column) { return column; }
 
   INLINE static Matrices<MATRICES> weights(const Operands& op) {
     if constexpr (MATRICES == 2) return {{op.gate, op.up}};

@@ -36,8 +36,8 @@ template <class Slices, int WARP_TILES> struct DenseFewTokens : Slices {
   INLINE bool idle() const { return TOKEN_BLOCKS > 1 && first_token >= Product::token_count(op); }
   INLINE int k_tile(int k_iter, int u = 0) const { return Division::first_k_tile(at.slice, k_iter) + u; }
   INLINE bool inside_k(int k_iter, int u = 0) const { return Division::inside(k_tile(k_iter, u)); }
-  INLINE Tile tile() const { return {op, first_token, block_tile * TILE_COLUMNS}; }
-  template <class Work> INLINE void for_each_tile(Work work) const { work(tile()); }
+  INLINE static bool has_tile(int) { return true; }
+  INLINE Tile tile(int) const { return {op, first_token, block_tile * TILE_COLUMNS}; }
 
   INLINE auto weights(int) const { return Product::weights(op); }
   INLINE int first_tile(int) const { return block_tile + at.row_warp * TILES; }

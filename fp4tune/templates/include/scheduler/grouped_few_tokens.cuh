@@ -82,6 +82,7 @@ struct GroupedFewTokens {
   INLINE Tile tile(u32 index, Segment segment) const {
     return {*this, segment, column_of(index, at.row_warp) + at.lane / 4};
   }
+  INLINE Tile tile(u32 index) const { return tile(index, segment_of(index)); }
 };
 
 }  // namespace fp4tune

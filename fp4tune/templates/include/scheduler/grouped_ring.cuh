@@ -26,12 +26,7 @@ struct GroupedRing : GroupedFewTokens<Product, Routing, TILES, ROW_WARPS, K_SLIC
     pdl_launch_dependents();
   }
   INLINE static bool idle() { return false; }
-
-  template <class Work> INLINE void for_each_tile(Work work) const {
-#pragma unroll 1
-    for (int index = blockIdx.x; index < this->tiles; index += gridDim.x)
-      work(this->tile(index, this->segment_of(index)));
-  }
+  INLINE bool has_tile(int index) const { return index < this->tiles; }
 
   template <class Reducer, class Where>
   INLINE void finish(const Reducer& reduction, typename Base::Accumulators& acc, Where sums_of) const {
@@ -41,7 +36,7 @@ struct GroupedRing : GroupedFewTokens<Product, Routing, TILES, ROW_WARPS, K_SLIC
 
   // Past the last tile, the segment is empty.
   INLINE Segment segment_or_empty(int index) const {
-    return index < this->tiles ? this->segment_of(index) : Segment{0, 0, 0};
+    return has_tile(index) ? this->segment_of(index) : Segment{0, 0, 0};
   }
 
   INLINE auto weights(int index) const { return Product::weights(this->op, segment_or_empty(index).expert); }
