@@ -36,7 +36,8 @@ template <int ROW_WARPS> INLINE void sync_slice(int slice) {
 }
 
 // Calls step(i, buffer) for each i below STEPS, with one or two buffers by turns. Each call's buffer is a constant, so
-// buffers can be registers.
+// buffers can be registers. The lambdas here and elsewhere name their parameters' types, because NVRTC 13.0 takes a
+// generic lambda for a host function.
 template <int STEPS, int BUFFERS, class Step> INLINE void for_each_step(const Step& step) {
 #pragma unroll 1
   for (int i = 0; i + BUFFERS - 1 < STEPS; i += BUFFERS) {

@@ -25,7 +25,8 @@ template <int BYTES, bool L1 = true, bool WIDE = false> INLINE Bytes<BYTES> load
   return v;
 }
 
-// A load with the same hints that stays on its own side of pdl_wait().
+// A load with the same hints that stays on its own side of pdl_wait(). Lines that skip L1 are also the first to leave
+// L2, whichever of the two loads fetched them.
 template <int BYTES, bool L1 = true, bool WIDE = !L1> INLINE Bytes<BYTES> load_ordered(const void* p) {
   Bytes<BYTES> v;
   if constexpr (!L1 && WIDE) { FP4TUNE_LOAD("ld.global.L1::no_allocate.L2::256B", ) }
