@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fp4tune.importing import import_after
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Fp4tuneError": "errors",
