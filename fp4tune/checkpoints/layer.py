@@ -3,11 +3,11 @@
 import copy
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedExpanded, ParsedL
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
+from fp4tune.formats.variants import common_variant, in_variant
 from fp4tune.formats.weight import QuantizedWeight
 
 # These tensors serve only to quantize activations and the KV cache, which stay in 16 bits here.
@@ -88,8 +89,7 @@ class _Stored(Generic[P]):
         """Each expert of a stack, or else the layer itself."""
         old = self._stored
         each = (
-            LayerTensors(old.checkpoint, old.name, old.keys, old.experts, expert, old.source)
-            for expert in range(self.experts or 0)
+            LayerTensors(old.checkpoint, old.name, old.keys, old.experts, expert) for expert in range(self.experts or 0)
         )
         return [self._changed(_stored=stored, _parsed=self._parse(stored), experts=None) for stored in each] or [self]
 
@@ -107,7 +107,9 @@ class _Stored(Generic[P]):
             return None
         stored = self._stored
         if self.experts:
-            return stored.finite("bias", stored.source.tensor(self.bias_key)).expand(self.experts, -1)[:, self._rows]
+            return stored.finite("bias", stored.checkpoint.tensor(self.bias_key)).expand(self.experts, -1)[
+                :, self._rows
+            ]
         return stored.finite("bias")[self._rows]
 
     def _values(self) -> Callable[[slice, torch.device], Tensor]:
@@ -147,9 +149,11 @@ class Expanded(_Stored[ParsedExpanded]):
         return self._parsed.read()
 
 
-class _Summary(NamedTuple):
+class Summary(NamedTuple):
+    """What decides whether a matrix can share a launch with another."""
+
     layout: Layout
-    order: Hashable
+    order: bytes | str | None
     global_scale: float
 
 
@@ -172,15 +176,14 @@ class Layer(_Stored[ParsedLayer]):
 
     @cached_property
     @cpu_by_default()
-    def _summary(self) -> _Summary:
+    def _summary(self) -> Summary:
         if self.experts:
             each = [matrix._summary for matrix in self.matrices()]
-            zero_points = any(summary.layout.zero_points for summary in each)
-            return each[0]._replace(layout=replace(each[0].layout, zero_points=zero_points))
+            return each[0]._replace(layout=common_variant(summary.layout for summary in each)[0])
         found = self._parsed.read()
         order = None if found.permutation is None else found.permutation.numpy().tobytes()
         factor = 1.0 if found.global_scale is None else float(found.global_scale)
-        return _Summary(replace(found.layout, n=self.shape[-2]), order, factor)
+        return Summary(replace(found.layout, n=self.shape[-2]), order, factor)
 
     @property
     def layout(self) -> Layout:
@@ -188,9 +191,9 @@ class Layer(_Stored[ParsedLayer]):
         return self._summary.layout
 
     @property
-    def order(self) -> Hashable:
-        """Equal for layers whose columns are permuted alike, and None if they are not permuted."""
-        return self._summary.order
+    def order(self) -> bytes | None:
+        """The bytes of its permutation of the columns, in int64, or None if it has none."""
+        return cast("bytes | None", self._summary.order)
 
     @property
     def global_scale(self) -> float:
@@ -203,11 +206,9 @@ class Layer(_Stored[ParsedLayer]):
         return load_stack(self.matrices(), device) if self.experts else self._pack(self.state(device))
 
     @cpu_by_default()
-    def state(self, device: Device = "cpu", *, zero_points: bool = False) -> dict[str, Any]:
-        """One matrix's plain tensors, for `from_state_dict`. With `zero_points`, INT4 has them even if all are 8."""
+    def state(self, device: Device = "cpu") -> dict[str, Any]:
+        """One matrix's plain tensors, for `from_state_dict`."""
         found, (n, k) = self._parsed.read(), self._whole
-        if zero_points and found.zero_points is None:
-            found = replace(found, zero_points=torch.full((n, found.layout.groups), 8, dtype=torch.uint8))
         codes = torch.empty(n, k // 2, dtype=torch.uint8, device=device)
         for chunk in _chunks(n, k):
             codes[chunk] = found.codes(chunk, codes.device)
@@ -238,6 +239,11 @@ def _state(found: Contents, codes: Tensor, scales: Tensor, rows: slice) -> dict[
     return {name: value for name, value in state.items() if value is not None}
 
 
+def stack_layouts(roles: Mapping[str, Sequence[Layer]]) -> dict[str, Layout]:
+    """The layouts of a layer's gate, up and down, all of which one kernel decodes."""
+    return dict(zip(roles, common_variant(map(stack_layout, roles.values())), strict=True))
+
+
 def stack_layout(experts: Sequence[Layer]) -> Layout:
     """The layout of the stack of these matrices. It has zero points if any of them has."""
     first = replace(experts[0].layout, zero_points=False)
@@ -246,16 +252,17 @@ def stack_layout(experts: Sequence[Layer]) -> Layout:
             layer.refuse(f"it is {own}, but {experts[0].name} is {first}, so they cannot be one stack of experts")
         if layer.order is not None:
             layer.refuse("it has act-order groups (g_idx), which a stack of experts cannot have")
-    return replace(first, experts=len(experts), zero_points=any(layer.layout.zero_points for layer in experts))
+    return replace(common_variant(layer.layout for layer in experts)[0], experts=len(experts))
 
 
 @cpu_by_default()
-def load_stack(experts: Sequence[Layer], device: Device = "cpu", *, zero_points: bool = False) -> QuantizedWeight:
-    """Pack matrices into a stack, one at a time, each with its own global scale. `zero_points` is as in `state`."""
-    zero_points |= stack_layout(experts).zero_points
+def load_stack(experts: Sequence[Layer], device: Device = "cpu", layout: Layout | None = None) -> QuantizedWeight:
+    """Pack matrices into a stack, one at a time, each with its own global scale. `layout` may be a finer variant."""
+    layout = layout or stack_layout(experts)
     try:
-        states = (layer.state(device, zero_points=zero_points) for layer in experts)
-        return QuantizedWeight._from_experts(states, len(experts))
+        return QuantizedWeight._from_experts(
+            (in_variant(layer.state(device), layout) for layer in experts), len(experts)
+        )
     except ValueError as error:
         if not (named := re.fullmatch(r"expert (\d+): (.*)", str(error))):
             raise

@@ -1,12 +1,13 @@
 """What a reader declares and makes of a layer's headers, and the 4-bit float formats that several readers share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.settings import Keys
+from fp4tune.checkpoints.storage import Storage
 from fp4tune.checkpoints.tensors import E8M0, Codes, LayerTensors, as_bytes
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
@@ -59,6 +60,7 @@ class CheckpointReader:
     settings: Keys  # every key of its config, beside the common ones
     parse: Callable[[LayerTensors], Parsed]  # looks at headers and settings, and reads no tensor
     without_config: tuple[str, ...] = ()  # those of `codes` that it also reads where there is no quant_method
+    storage: Mapping[str, Storage] = field(default_factory=dict)  # by format
 
 
 def _block_scales(

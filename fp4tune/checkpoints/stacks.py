@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import Checkpoint, cpu_by_default
-from fp4tune.checkpoints.layer import Device, Layer, load_stack, stack_layout
+from fp4tune.checkpoints.layer import Device, Layer, load_stack, stack_layouts
 from fp4tune.checkpoints.plan import plan_checkpoint
 from fp4tune.formats.weight import QuantizedWeight
 
@@ -79,9 +79,7 @@ def _load(
     if fused := roles.pop("gate_up", None):
         for role, rows in zip(("gate", "up"), _halves(checkpoint, fused[0]), strict=True):
             roles[role] = [layer.rows(rows) for layer in fused]
-    # One kernel decodes all three, so either all of them have zero points or none has.
-    zero_points = any(stack_layout(layers).zero_points for layers in roles.values())
-    stacks = {role: load_stack(layers, device, zero_points=zero_points) for role, layers in roles.items()}
+    stacks = {role: load_stack(roles[role], device, layout) for role, layout in stack_layouts(roles).items()}
     biases = {f"{role}_bias": _biases(layers, device) for role, layers in roles.items()}
     return ExpertWeights(stacks.get("gate"), stacks["up"], stacks["down"], **biases)
 

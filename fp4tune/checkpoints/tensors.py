@@ -22,6 +22,7 @@ class LayerTensors:
     """The tensors of one matrix, by the last part of their names. It notes which of them a reader has asked for.
 
     Of a stack of `experts`, it shows the one numbered `expert`, so that every reader of matrices reads stacks too.
+    One that `is_tall` is several matrices, one above the other, which are read at once and have a global scale each.
     """
 
     def __init__(
@@ -31,10 +32,10 @@ class LayerTensors:
         keys: Mapping[str, str],
         experts: int | None = None,
         expert: int = 0,
-        source: Checkpoint | None = None,
+        is_tall: bool = False,
     ) -> None:
         self.checkpoint, self.name, self.keys, self.config = checkpoint, name, keys, checkpoint.quantization
-        self.experts, self.expert, self.source = experts, expert, source or checkpoint  # `source` has the values
+        self.experts, self.expert, self.is_tall = experts, expert, is_tall
         self.parts, self.used = keys.keys(), set[str]()
 
     def refuse(self, reason: str) -> NoReturn:
@@ -66,13 +67,13 @@ class LayerTensors:
 
     def _is_stacked(self, part: str) -> bool:
         """False for a tensor that all experts share, such as a single global scale."""
-        shape = self.source.headers[self.keys[part]].shape
+        shape = self.checkpoint.headers[self.keys[part]].shape
         return shape[:1] == (self.experts,) and (part != "weight_shape" or len(shape) > 1)
 
     def header(self, part: str) -> Header:
         if part not in self.parts:
             self.refuse(f"its {part} is missing or empty")
-        header = self.source.headers[self.keys[part]]
+        header = self.checkpoint.headers[self.keys[part]]
         if self._is_stacked(part):
             return Header(header.dtype, header.shape[1:])
         if self.experts and len(header.shape) > 1 and max(header.shape) > 1:
@@ -95,7 +96,7 @@ class LayerTensors:
         return shape
 
     def tensor(self, part: str) -> Tensor:
-        tensor = self.source.tensor(self.keys[part])
+        tensor = self.checkpoint.tensor(self.keys[part])
         return tensor[self.expert] if self._is_stacked(part) else tensor
 
     def finite(self, part: str, values: Tensor | None = None) -> Tensor:
@@ -113,14 +114,14 @@ class LayerTensors:
 
     def global_scale(self, part: str, *, divides: bool = False) -> Callable[[], Tensor]:
         """Require a tensor of one number. The result reads it, as a 0-d float32 factor."""
-        self.require(part, FLOATS, *[1] * len(self.header(part).shape))
+        self.require(part, FLOATS, *[None if self.is_tall else 1] * len(self.header(part).shape))
 
         def read() -> Tensor:
-            value = self.tensor(part).to("cpu", torch.float32, copy=True).reshape(())
-            factor = 1 / value if divides else value
-            if not 0 < float(factor) < float("inf"):
-                self.refuse(f"{self.keys[part]} is {float(value)}, not a positive, finite number")
-            return factor
+            values = self.tensor(part).to("cpu", torch.float32, copy=True)
+            factors = 1 / values if divides else values
+            if len(bad := values[~((factors > 0) & factors.isfinite())]):
+                self.refuse(f"{self.keys[part]} is {float(bad[0])}, not a positive, finite number")
+            return factors if self.is_tall else factors.reshape(())
 
         return read
 

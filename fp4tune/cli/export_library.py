@@ -85,7 +85,7 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
     if settled:
         raise ValueError(f"the checkpoint decides --{settled[0].replace('_', '-')}: leave it out")
 
-    from fp4tune.integrations.transformers.workload import planned_launches
+    from fp4tune.integrations.transformers.planning import planned_launches
 
     launches, dtype = planned_launches(contents.model, contents.tp or 1, given.get("dtype"), contents.ignore_settings)  # type: ignore[arg-type]
     if not launches:

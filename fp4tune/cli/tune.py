@@ -17,7 +17,7 @@ from fp4tune.formats import get_format
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:
-    from fp4tune.integrations.torch.launches import Use
+    from fp4tune.layers.workload import Use
 
 
 def tune(
@@ -46,8 +46,8 @@ def tune(
         raise ValueError("--expert-parallel describes vLLM's ranks: add --vllm")
 
     from fp4tune.cli.progress import watched
-    from fp4tune.integrations.transformers.workload import workload
-    from fp4tune.integrations.vllm.workload import workload as vllm_workload
+    from fp4tune.integrations.transformers.planning import workload
+    from fp4tune.layers.planning import workload as vllm_workload
     from fp4tune.tuner import api
     from fp4tune.tuner.budget import shares, spend, stored_winners
 

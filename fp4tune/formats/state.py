@@ -49,17 +49,22 @@ def checked_matrices(state: State, format_name: str | None, device: torch.device
     if scales.dtype == torch.uint8 and dtype_bytes(format.scale_dtypes[0]) == 1:
         scales = scales.view(getattr(torch, format.scale_dtypes[0]))
     require_dtype("scales", scales, *format.scale_dtypes)
-    group_size = format.checked_group_size(int(state["group_size"]) if "group_size" in state else None)
-    n, k = codes.shape[1], 2 * codes.shape[2]
-    layout = Layout(format.name, n, k, group_size, "zero_points" in state, dtype_name(scales.dtype))
-    require_shape("scales", scales[0], (n, layout.groups), f"to match codes in {format.label}")
+    state = state | {"codes": codes.view(torch.uint8), "scales": scales}
+    layout = layout_of(state, format)
+    require_shape("scales", scales[0], (layout.n, layout.groups), f"to match codes in {format.label}")
     if layout.zero_points:
         require_dtype("zero_points", state["zero_points"], "uint8")
         require_shape("zero_points", state["zero_points"][0], scales.shape[1:], "to match scales")
         if state["zero_points"].max() > 15:
             raise ValueError("zero_points must be from 0 to 15")
-    state = state | {"codes": codes.view(torch.uint8), "scales": scales}
     return {name: tensor.to(device) for name, tensor in state.items()}, layout
+
+
+def layout_of(state: State, format: WeightFormat | None = None) -> Layout:
+    """The dense layout of a matrix, or of each in a stack. Only packing tells its `scale_range`."""
+    format, (n, width) = format or _format_of(state), state["codes"].shape[-2:]
+    group_size = format.checked_group_size(int(state["group_size"]) if "group_size" in state else None)
+    return Layout(format.name, n, 2 * width, group_size, "zero_points" in state, dtype_name(state["scales"].dtype))
 
 
 def checked_permutation(permutation: Tensor | None, k: int) -> tuple[Tensor | None, str]:

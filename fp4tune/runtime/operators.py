@@ -1,7 +1,7 @@
 """fp4tune's torch operators. Saved programs name them, so their names and schemas must stay.
 
 This is imported as soon as torch is, which may be in the middle of importing any other module of the package. So it
-imports only torch and the errors, and each kernel imports the rest when it first runs.
+imports only torch, and each kernel imports the rest when it first runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from fp4tune.errors import Fp4tuneError
 
 _library = torch.library.Library("fp4tune", "DEF")
 _CALL = "(str family, Tensor?[] inputs, float[] factors, str? layout) -> Tensor"
@@ -85,6 +83,8 @@ def _fake_float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) 
 
 
 def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family: str) -> Tensor:
+    from fp4tune.errors import Fp4tuneError
+
     raise Fp4tuneError(f"{family} has no gradient: detach its inputs, or call it under torch.no_grad()")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp4tune
-from fp4tune.integrations.transformers.workload import workload
+from fp4tune.integrations.transformers.planning import workload
 from fp4tune.runtime import dispatch
 
 pytest.importorskip("transformers")

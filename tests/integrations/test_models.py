@@ -6,7 +6,7 @@ from golden import DATA, LAYER, edited_model, read, shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp4tune
-from fp4tune.integrations.transformers.workload import workload
+from fp4tune.integrations.transformers.planning import workload
 from fp4tune.runtime import dispatch
 
 transformers = pytest.importorskip("transformers")

@@ -111,6 +111,7 @@ def test_a_misfit_is_refused_before_any_weight_is_read(tmp_path, monkeypatch, ch
         tensors.update({key: each for key, each in renamed.items() if key})
 
     edit(folder, rename)
+    monkeypatch.setattr("fp4tune.checkpoints.plan.some_of", lambda _: [])  # the scales that show swizzling come first
     monkeypatch.delattr("fp4tune.checkpoints.checkpoint.Checkpoint.tensor")
     monkeypatch.delattr("transformers.modeling_utils.convert_and_load_state_dict_in_model")
     with pytest.raises(ValueError, match=reason):

@@ -17,7 +17,7 @@ from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS, edit_config, wr
 from vllm_ranks import CLOSE, Rank, edit_tensors, engine_config, error_of, methods, ranks_of
 
 import fp4tune
-from fp4tune.integrations.vllm.workload import workload
+from fp4tune.layers.planning import workload
 
 pytestmark = pytest.mark.usefixtures("vllm")
 ROTATED_DOWN = {
@@ -26,12 +26,10 @@ ROTATED_DOWN = {
 
 
 def launched(ranks):
-    from fp4tune.integrations.vllm.experts import launch_of
-
     def launches(method):
         if hasattr(method, "handle"):
             return method.handle.dense.launches(None)
-        return [launch_of(method.description.up, method.arrangement, None)]
+        return [method.launch]
 
     return {each.problem(1, "float16") for rank in ranks for method in methods(rank) for each in launches(method)}
 

@@ -19,13 +19,14 @@ from served_checkpoints import DENSE_KINDS, EXPERT_KINDS, KINDS
 from fp4tune import cli
 from fp4tune.families.moe.activations import activate
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import LayerLaunch
-from fp4tune.integrations.vllm import compiling, slabs
-from fp4tune.integrations.vllm.act_order import share_of
-from fp4tune.integrations.vllm.dense import Handle, pack_dense
-from fp4tune.integrations.vllm.experts import Arrangement, experts_product, local_ids, pack_experts
-from fp4tune.integrations.vllm.schemes import Columns, Scheme
-from fp4tune.integrations.vllm.workload import workload
+from fp4tune.layers import slabs
+from fp4tune.layers.act_order import share_of
+from fp4tune.layers.dense import Handle, pack_dense
+from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack_experts
+from fp4tune.layers.planning import workload
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns
+from fp4tune.layers.workload import LayerLaunch, compile_for
 
 SCHEMES = {
     "int4": Scheme("compressed-tensors", "int4", 128),
@@ -286,10 +287,10 @@ def test_gpt_oss_alternates_gate_and_up_in_its_rows_and_biases():
 
 def test_every_bucket_is_compiled_once(monkeypatch):
     batches, layout = [], packed("int4")[0].dense.runs[0].layout
-    monkeypatch.setattr(compiling, "load_plans", batches.append)
-    monkeypatch.setattr(compiling, "_compiled", set())
+    monkeypatch.setattr("fp4tune.layers.workload.load_plans", batches.append)
+    monkeypatch.setattr("fp4tune.layers.workload._compiled", set())
     for device in ("cpu", "cuda:1", "cuda:1"):
-        compiling.compile_for([LayerLaunch("linear", {"": layout}, torch.device(device))], 384, "float16")
+        compile_for([LayerLaunch("linear", {"": layout}, torch.device(device))], 384, "float16")
     assert [[(problem["m"], index) for problem, index in batch] for batch in batches] == [
         [(m, 1) for m in (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384)]
     ]

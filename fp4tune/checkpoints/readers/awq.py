@@ -8,7 +8,7 @@ from torch import Tensor
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, column_groups, group_count, parse_integers, unpack
 from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
-from fp4tune.checkpoints.readers.gptq import SETTINGS, bits_and_group_size, layer_settings, packing_of
+from fp4tune.checkpoints.readers.gptq import SETTINGS, STORAGE, bits_and_group_size, layer_settings, packing_of
 from fp4tune.checkpoints.settings import Keys, known, one_of
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats.nibbles import pack_nibbles
@@ -82,4 +82,7 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_awq(stored, config, signed="pack_method" in config and not config.get("zero_point", True))
 
 
-READER = CheckpointReader(("awq",), ("qweight",), {**SETTINGS, "export": QUARK_EXPORT}, _parse)
+_STORAGE = STORAGE._replace(codes=STORAGE.codes._replace(rows=8, columns=1), g_idx="")
+READER = CheckpointReader(
+    ("awq",), ("qweight",), {**SETTINGS, "export": QUARK_EXPORT}, _parse, storage={"int4": _STORAGE}
+)

@@ -13,6 +13,7 @@ from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, 
 from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, ParsedLayer, mxfp4, nvfp4
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
+from fp4tune.checkpoints.storage import E4M3_SCALES, E8M0_SCALES, FP4_CODES, Storage, StoredTensor
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
 from fp4tune.integers import ceil_div
 
@@ -139,7 +140,7 @@ def _global_scale(stored: LayerTensors) -> Callable[[], Tensor]:
     def read() -> Tensor:
         factor = reciprocal()
         # The listed factor only settles the last bit. The tensor wins if it has been changed since.
-        return torch.full_like(factor, exact) if abs(exact / float(factor) - 1) < 2**-22 else factor
+        return torch.full_like(factor, exact) if exact and abs(exact / float(factor) - 1) < 2**-22 else factor
 
     return read
 
@@ -212,6 +213,25 @@ def _bytes(stored: LayerTensors, scheme: Scheme) -> Parsed:
     return scaled(stored, block=None if size == -1 else (1, size))
 
 
+def _int4_config(size: int, symmetric: bool, act_order: bool) -> dict[str, Any]:
+    weights = {"type": "int", "group_size": size, "symmetric": symmetric, "actorder": "group" if act_order else None}
+    return {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}
+
+
+_FP4_CODES = FP4_CODES._replace(name="weight_packed")
+_STORAGE = {
+    "int4": Storage(
+        StoredTensor("weight_packed", torch.int32, columns=8),
+        StoredTensor("weight_scale", torch.float32),
+        StoredTensor("weight_zero_point", torch.int32, rows=8),
+        g_idx="weight_g_idx",
+        unused=("weight_shape",),
+        omits_zeros=True,
+        config=_int4_config,
+    ),
+    "nvfp4": Storage(_FP4_CODES, E4M3_SCALES, global_scale="weight_global_scale", unused=("input_global_scale",)),
+    "mxfp4": Storage(_FP4_CODES, E8M0_SCALES),
+}
 READER = CheckpointReader(
-    ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, without_config=("weight_packed",)
+    ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, ("weight_packed",), _STORAGE
 )

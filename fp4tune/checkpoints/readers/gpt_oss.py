@@ -3,9 +3,15 @@
 The rows of the first stack alternate between gate and up. They are read in that order, and stacks.py parts them.
 """
 
-from functools import partial
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, mxfp4
+from fp4tune.checkpoints.storage import E8M0_SCALES, FP4_CODES, Storage
+from fp4tune.checkpoints.tensors import LayerTensors
 
-from fp4tune.checkpoints.parsed import CheckpointReader, mxfp4
 
-_parse = partial(mxfp4, codes="blocks", scales="scales", blocked=True)
-READER = CheckpointReader(("mxfp4",), ("blocks",), {}, _parse, without_config=("blocks",))
+def _parse(stored: LayerTensors) -> Parsed:
+    """Servers flatten the blocks, and rename both tensors."""
+    is_flat = "blocks" not in stored.parts
+    return mxfp4(stored, "weight", "weight_scale") if is_flat else mxfp4(stored, "blocks", "scales", blocked=True)
+
+
+READER = CheckpointReader(("mxfp4",), ("blocks",), {}, _parse, ("blocks",), {"mxfp4": Storage(FP4_CODES, E8M0_SCALES)})

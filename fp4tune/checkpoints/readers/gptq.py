@@ -9,6 +9,7 @@ from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
 from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
 from fp4tune.checkpoints.settings import COMMON, Keys, known, refused
+from fp4tune.checkpoints.storage import Storage, StoredTensor
 from fp4tune.checkpoints.tensors import LayerTensors, as_bytes
 from fp4tune.integers import ceil_div
 
@@ -136,4 +137,11 @@ def _parse(stored: LayerTensors) -> Parsed:
     return parse_gptq(stored, config, is_v2=packing_of(stored, config, ("gptq", "gptq_v2")) == "gptq_v2")
 
 
-READER = CheckpointReader(("gptq",), ("qweight",), SETTINGS, _parse)
+STORAGE = Storage(
+    StoredTensor("qweight", torch.int32, row_axis=1, columns=8),
+    StoredTensor("scales", torch.float32, row_axis=1),
+    StoredTensor("qzeros", torch.int32, row_axis=1, rows=8),
+    g_idx="g_idx",
+    config=lambda size, symmetric, act_order: {"group_size": size, "sym": symmetric, "desc_act": act_order},
+)
+READER = CheckpointReader(("gptq",), ("qweight",), SETTINGS, _parse, storage={"int4": STORAGE})

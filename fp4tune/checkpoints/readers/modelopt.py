@@ -9,6 +9,7 @@ from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, mxfp
 from fp4tune.checkpoints.readers.compressed import GROUPS
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, one_of, refused
+from fp4tune.checkpoints.storage import E4M3_SCALES, FP4_CODES, Storage
 from fp4tune.checkpoints.swizzled import may_be_swizzled
 from fp4tune.checkpoints.tensors import E8M0, LayerTensors
 
@@ -105,6 +106,7 @@ def _parse(stored: LayerTensors) -> Parsed:
     return scaled(stored)
 
 
+_STORAGE = {"nvfp4": Storage(FP4_CODES, E4M3_SCALES, global_scale="weight_scale_2", unused=("input_scale",))}
 READER = CheckpointReader(
-    ("modelopt", "modelopt_fp4", "modelopt_mixed"), ("weight",), _SETTINGS, _parse, without_config=("weight",)
+    ("modelopt", "modelopt_fp4", "modelopt_mixed"), ("weight",), _SETTINGS, _parse, ("weight",), _STORAGE
 )

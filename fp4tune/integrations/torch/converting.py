@@ -16,7 +16,7 @@ from fp4tune.formats import get_format
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import older_states, stacked_experts
-from fp4tune.integrations.torch.fusing import SIDE_BY_SIDE, fuse
+from fp4tune.integrations.torch.fusing import fuse
 from fp4tune.integrations.torch.modules import device_hook
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.replaceable import (
@@ -26,6 +26,7 @@ from fp4tune.integrations.torch.replaceable import (
     matrix_of,
     packed_linear,
 )
+from fp4tune.layers.fuse import SIDE_BY_SIDE
 
 Model = TypeVar("Model", bound=nn.Module)
 Rounding = Callable[[Tensor], QuantizedWeight]

@@ -10,20 +10,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fp4tune.integrations.torch.modules import Linear, SwiGLU
-from fp4tune.integrations.torch.projections import Projection, Projections, concatenated
+from fp4tune.integrations.torch.projections import Projection, Projections
 from fp4tune.integrations.torch.replaceable import is_altered
+from fp4tune.layers.fuse import GATE_UP, QKV, concatenated
 
-QKV = ("q_proj", "k_proj", "v_proj")
-MLP = ("gate_proj", "up_proj", "down_proj")
-# Layers that fp4tune or vLLM runs as one matrix, in the order of their rows.
-SIDE_BY_SIDE = (
-    QKV,
-    MLP[:2],
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+MLP = (*GATE_UP, "down_proj")
 _HOOK_ID = -1  # torch counts its own from 0
 
 
@@ -87,7 +78,7 @@ def _operations(mlp: nn.Module, training: bool) -> list[fx.Node]:
 def _is_gated_mlp(module: nn.Module) -> bool:
     """Whether it computes exactly `down(silu(gate(x)) * up(x))`. Some MLPs with these names clamp or scale too."""
     children = dict(module.named_children())
-    if "down_proj" not in children or any(type(children.get(name)) is not Linear for name in MLP[:2]):
+    if "down_proj" not in children or any(type(children.get(name)) is not Linear for name in GATE_UP):
         return False
     if any(map(is_altered, module.modules())) or "forward" in vars(module):
         return False

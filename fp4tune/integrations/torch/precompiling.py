@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from fp4tune.checks import dtype_name
-from fp4tune.families.packed import DTYPE, bucket
+from fp4tune.families.packed import DTYPE
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import LayerLaunch, launches
+from fp4tune.integrations.torch.launches import launches
+from fp4tune.layers.workload import LayerLaunch, buckets
 from fp4tune.runtime.precompile import load_plans
 
 Weights = QuantizedWeight | nn.Module | Iterable["Weights"] | Mapping[str, "Weights"]
@@ -48,13 +49,6 @@ def precompile(
 
 def _current_gpu() -> int | None:
     return torch.cuda.current_device() if torch.cuda.is_available() else None
-
-
-def buckets(max_tokens: int) -> list[int]:
-    counts = [1]
-    while counts[-1] < max_tokens:
-        counts.append(bucket(counts[-1] + 1))
-    return counts
 
 
 def _flattened(given: Weights) -> Iterator[QuantizedWeight | nn.Module]:

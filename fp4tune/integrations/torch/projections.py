@@ -10,55 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from fp4tune.checkpoints.layer import Layer
-from fp4tune.formats.layout import Layout
-from fp4tune.formats.state import BY_ROW
+from fp4tune.formats.state import cut_rows
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.modules import Linear, autocast_dtype, is_intercepted, product
 from fp4tune.integrations.torch.packed import moved, overwritten
-
-
-def plain_rows(weight: QuantizedWeight, rows: slice) -> dict[str, Tensor]:
-    return {name: each[rows].clone() if name in BY_ROW else each for name, each in weight.state_dict().items()}
-
-
-class PlannedWeight(QuantizedWeight):
-    """A weight that has not been read. It is on the meta device, and knows what decides how it is fused."""
-
-    def __init__(self, layout: Layout, order: str = "", global_scale: float = 1.0) -> None:
-        super().__init__(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"), layout, None, order)
-        self.global_scale = global_scale
-
-    @classmethod
-    def of(cls, layer: Layer) -> "PlannedWeight":
-        return cls(layer.layout, "" if layer.order is None else str(hash(layer.order)), layer.global_scale)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"global_scale": torch.tensor(self.global_scale, device="cpu")}
-
-
-def concatenated(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
-    """One weight with the rows of all, if that changes no value."""
-    kinds = {(replace(each._layout, n=0, scale_range="wide"), each._order, each.device) for each in weights}
-    first = weights[0]
-    if len(kinds) > 1 or (first.device.type == "meta" and not isinstance(first, PlannedWeight)):
-        return None
-    states = [weight.state_dict() for weight in weights]
-    if len({float(state.get("global_scale", 1)) for state in states}) > 1:
-        return None
-    if isinstance(first, PlannedWeight):
-        return PlannedWeight(replace(first._layout, n=sum(each.shape[0] for each in weights)), first._order)
-    rows = {
-        name: torch.cat([state[name].flatten().view(torch.uint8) for state in states])
-        .view(tensor.dtype)
-        .view(-1, tensor.shape[1])
-        for name, tensor in states[0].items()
-        if name in BY_ROW
-    }
-    try:
-        return QuantizedWeight.from_state_dict(states[0] | rows)
-    except ValueError:  # together, MXFP4 scales may span more than one weight can hold
-        return None
+from fp4tune.layers.fuse import concatenated
 
 
 class Projections:
@@ -145,7 +101,8 @@ class Projections:
     def plain(self, index: int) -> dict[str, Tensor]:
         if len(self.weights) > 1:
             return self.weights[index].state_dict()
-        return plain_rows(self.weights[0], slice(*self.bounds[index : index + 2]))
+        rows = cut_rows(self.weights[0].state_dict(), slice(*self.bounds[index : index + 2]))
+        return {name: each.clone() for name, each in rows.items()}
 
     def part(self, index: int) -> QuantizedWeight:
         if len(self.weights) > 1:
@@ -214,11 +171,6 @@ class Projection(Linear):
 
     def extra_repr(self) -> str:
         return f"{self.out_features}x{self.in_features}, {self._shared.weights[0].format}, bias={self.bias is not None}"
-
-    def _layout(self) -> Layout:
-        """The layout of these rows, without the copy that `weight` takes."""
-        weights = self._shared.weights
-        return replace(weights[self._index if len(weights) > 1 else 0]._layout, n=self.out_features)
 
     def _present(self) -> list[str]:
         return ["weight"]

@@ -1,22 +1,21 @@
 """Putting a checkpoint's packed layers into a model: with their values, or as stand-ins that only have a layout."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fp4tune.checkpoints.layer import Layer, load_stack, stack_layout
-from fp4tune.formats.layout import Layout
+from fp4tune.checkpoints.layer import Layer, load_stack, stack_layouts
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import stacked_experts
 from fp4tune.integrations.torch.converting import by_parent, install, joined
-from fp4tune.integrations.torch.projections import PlannedWeight
+from fp4tune.integrations.torch.projections import Projection
 from fp4tune.integrations.torch.replaceable import packed_linear
 from fp4tune.integrations.transformers.placement import Placement
 from fp4tune.integrations.transformers.sources import ExpertSources
+from fp4tune.layers.fuse import QKV, UnreadWeight
 
 
 def fill(model: nn.Module, placement: Placement, device_of: Callable[[str], torch.device]) -> None:
@@ -28,11 +27,14 @@ def fill(model: nn.Module, placement: Placement, device_of: Callable[[str], torc
         for child in children:
             name = joined(parent, child)
             if name in placement.layers:
-                new[child] = packed_linear(model, name, _matrix(placement.layers[name], device_of(name)))
+                new[child] = packed_linear(model, name, _matrix(placement.layers[name], device_of(name), child in QKV))
             else:
                 new[child], reason = _experts(placement.experts[name], device_of(name))
                 looped |= {name: reason} if reason else {}
         install(model, parent, new)
+        for name in (joined(parent, child) for child in QKV if child in new):
+            if type(model.get_submodule(name)) is not Projection and (device := device_of(name)).type != "meta":
+                model.get_submodule(name).weight = placement.layers[name].load(device)  # type: ignore[assignment]
     for name, reason in list(looped.items())[:1]:
         logging.getLogger("fp4tune").warning(
             f"fp4tune: the experts of {len(looped)} layers run one by one, which is slow. "
@@ -40,46 +42,26 @@ def fill(model: nn.Module, placement: Placement, device_of: Callable[[str], torc
         )
 
 
-def _matrix(layer: Layer, device: torch.device) -> QuantizedWeight:
-    return PlannedWeight.of(layer) if device.type == "meta" else layer.load(device)
+def _matrix(layer: Layer, device: torch.device, may_fuse: bool = False) -> QuantizedWeight:
+    return UnreadWeight(layer, device) if may_fuse or device.type == "meta" else layer.load(device)
 
 
 def _experts(sources: ExpertSources, device: torch.device) -> tuple[nn.Module, str | None]:
     """The module, and why it is not an `Experts` if it is not."""
     layers = {role: cast("list[Layer]", sources.in_order(role)) for role in sources.parts}
     try:
-        layouts = {role: stack_layout(each) for role, each in layers.items()}
+        layouts = stack_layouts(layers)
     except ValueError as error:
         reason: str | None = str(error)
     else:
-        layouts = _in_one_variant(layouts)
         reason = stacked_experts.obstacle(sources.module, layouts)
     if reason:
         matrices = {role: [_matrix(layer, device) for layer in each] for role, each in layers.items()}
         return stacked_experts.LoopedExperts(sources.module, matrices), reason
-    stacks = {role: _stack(layers[role], layout, device) for role, layout in layouts.items()}
+    stacks = {
+        role: QuantizedWeight._placeholder(layout)
+        if device.type == "meta"
+        else load_stack(layers[role], device, layout)
+        for role, layout in layouts.items()
+    }
     return stacked_experts.fused_experts(sources.module, stacks), None
-
-
-def _in_one_variant(layouts: dict[str, Layout]) -> dict[str, Layout]:
-    """One kernel decodes all three stacks, so those of one format take the finest groups and zero points of any."""
-    if len({layout.format for layout in layouts.values()}) > 1:
-        return layouts
-    zero_points = any(layout.zero_points for layout in layouts.values())
-    group_size = min((layout.group_size for layout in layouts.values() if layout.group_size), default=0)
-    return {role: replace(each, zero_points=zero_points, group_size=group_size) for role, each in layouts.items()}
-
-
-def _stack(layers: Sequence[Layer], layout: Layout, device: torch.device) -> QuantizedWeight:
-    if device.type == "meta":
-        return PlannedWeight(layout)
-    if (stored := layers[0].layout.group_size) == layout.group_size:
-        return load_stack(layers, device, zero_points=layout.zero_points)
-    groups = [group * layout.group_size // (stored or layout.k) for group in range(layout.groups)]
-
-    def regrouped(layer: Layer) -> dict[str, Tensor | int]:
-        state = layer.state(device, zero_points=layout.zero_points)
-        by_group = {name: state[name][:, groups] for name in ("scales", "zero_points") if state.get(name) is not None}
-        return state | by_group | {"group_size": layout.group_size}
-
-    return QuantizedWeight._from_experts(map(regrouped, layers), len(layers))

@@ -12,11 +12,11 @@ import torch
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.locating import INDEX, SINGLE, Location, locate, read_index, read_json
-from fp4tune.codegen.operands import ELEMENTS
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.formats.layout import FEW_TOKENS
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.precompiling import precompile
+from fp4tune.layers.planning import activation_dtype
 
 _HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
@@ -109,16 +109,6 @@ def _uses_gpu(place: Any) -> bool:
     if isinstance(place, dict):
         return any([_checked(each).type == "cuda" for each in place.values() if each != "disk"])  # noqa: C419
     return place.type == "cuda" if isinstance(place, torch.device) else torch.cuda.is_available()
-
-
-def activation_dtype(checkpoint: Checkpoint, given: torch.dtype | str | None, *, on_gpu: bool) -> str:
-    allowed = [name for name in ELEMENTS if name != "float32" or not on_gpu]
-    if given in (None, "auto"):
-        stated = checkpoint.setting("dtype") or checkpoint.setting("torch_dtype")
-        return str(stated) if stated in allowed else "bfloat16"
-    if (name := str(given).removeprefix("torch.")) not in allowed:
-        raise ValueError(f"dtype must be {' or '.join(allowed)}{' on a GPU' * on_gpu}, not {given}")
-    return name
 
 
 def _transformers() -> ModuleType:

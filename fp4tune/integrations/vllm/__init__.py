@@ -1,6 +1,6 @@
 """The plug-in behind `vllm serve MODEL --quantization fp4tune`.
 
-Only plugin.py, releases.py, configs.py, methods.py and self_test.py import vLLM. The rest works on plain tensors.
+It holds vLLM's configs and its two method classes. The work on tensors is in `fp4tune.layers`.
 """
 
 import logging

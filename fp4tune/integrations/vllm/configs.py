@@ -35,7 +35,7 @@ from fp4tune.checkpoints.settings import ROTATES
 from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.methods import Declined, Fp4tuneLinearMethod, Fp4tuneMoEMethod, ModelState
 from fp4tune.integrations.vllm.options import read_options
-from fp4tune.integrations.vllm.schemes import Scheme
+from fp4tune.layers.scheme import Scheme
 
 _logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 _DENSE, _EXPERTS, _NOT_4_BIT = "dense", "experts", "not 4-bit"

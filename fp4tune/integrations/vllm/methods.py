@@ -28,6 +28,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.platforms import current_platform
 
+from fp4tune.checkpoints.storage import StoredTensor
 from fp4tune.checkpoints.swizzled import may_be_swizzled, require_plain_scales
 from fp4tune.checks import dtype_name
 from fp4tune.families.moe.activations import LIMITS
@@ -35,15 +36,15 @@ from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
 from fp4tune.formats import get_format
 from fp4tune.integers import ceil_div, round_up
-from fp4tune.integrations.torch.launches import LayerLaunch
 from fp4tune.integrations.vllm import releases
-from fp4tune.integrations.vllm.compiling import compile_for
-from fp4tune.integrations.vllm.dense import Handle, pack_dense
-from fp4tune.integrations.vllm.experts import Arrangement, experts_product, launch_of, local_ids, pack_experts
 from fp4tune.integrations.vllm.options import CACHE_KEY, read_options
-from fp4tune.integrations.vllm.schemes import Columns, Scheme, StoredTensor
-from fp4tune.integrations.vllm.slabs import Slabs
-from fp4tune.integrations.vllm.staging import Staged, Staging, blank, gaps_of
+from fp4tune.layers.dense import Handle, pack_dense
+from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack_experts
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns
+from fp4tune.layers.slabs import Slabs
+from fp4tune.layers.staging import Staged, Staging, blank, gaps_of
+from fp4tune.layers.workload import LayerLaunch, compile_for
 
 # vLLM's own models that compute down_proj(act_fn(gate_up_proj(x))), and use those modules in no other way.
 _PLAIN_MLPS = ("LlamaMLP.forward", "MistralMLP.forward", "Qwen3MLP.forward", "Qwen3MoeMLP.forward")
@@ -138,9 +139,6 @@ class _Method:
             self.slabs = None  # vLLM copies reloaded weights to the places of these
         if weights[0].is_cuda:  # with PDL, a kernel reads its weights before the work ahead of it has ended
             torch.cuda.current_stream(weights[0].device).synchronize()
-
-    def _compile(self, launches: Iterable[LayerLaunch], most_tokens: int) -> None:
-        compile_for(launches, most_tokens, dtype_name(self.dtype))
 
 
 def _sample_scales(samples: dict[str, Tensor] | None, prefix: str, name: str, loaded: Tensor) -> None:
@@ -268,7 +266,7 @@ class Fp4tuneLinearMethod(_Method, LinearMethodBase):
             if isinstance(settings := self.config.additional_config, dict):
                 text = f"{settings.get(CACHE_KEY)} {self.prefix} {dense}"
                 settings[CACHE_KEY] = hashlib.sha256(text.encode()).hexdigest()
-            self._compile(dense.launches(data.device), most_tokens)
+            compile_for(dense.launches(data.device), most_tokens, dtype_name(self.dtype))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         assert self.handle is not None, "the model's loader has not let fp4tune pack its weights"
@@ -403,7 +401,9 @@ class Fp4tuneMoEMethod(_Method, FusedMoEMethodBase):
         self._replace(layer, {self.names[role]: tensor for role, tensor in packed.items()})
         # A reload packs the layer once this rank's experts are in, and vLLM then still looks these up for the others'.
         _placeholders(layer, self.staging.staged, layer.weight_loader)
-        self._compile([launch_of(self.description.up, self.arrangement, device)], self.most_tokens)
+        options = (self.arrangement.top, self.arrangement.activation, self.arrangement.gated)
+        self.launch = LayerLaunch("moe", {"": self.description.up}, device, *options)
+        compile_for([self.launch], self.most_tokens, dtype_name(self.dtype))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read one."""

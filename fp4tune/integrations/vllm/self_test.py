@@ -20,8 +20,9 @@ from vllm.model_executor.model_loader import reload, utils
 
 from fp4tune.families.moe.activations import activate
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.vllm import releases, schemes
-from fp4tune.integrations.vllm.schemes import Columns, Scheme
+from fp4tune.integrations.vllm import releases
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns
 
 _CLOSE = 0.02  # a relative error; bfloat16 gives up to 0.006, and a misplaced tensor about 1
 _HEAD = 16  # rows
@@ -101,11 +102,9 @@ class _TinyLayers:
         if scheme.act_order:
             group = k if scheme.group_size == -1 else scheme.group_size
             tensors[storage.g_idx] = torch.randperm(k, generator=self.generator).int() // group
-        state = schemes.through_reader(scheme, "the self-test", dict(tensors))
-        if name := storage.global_scale:
-            tensors[name] = integers(4, 16, ()).float() / 8
-            state["global_scale"] = schemes.global_scales(scheme, "the self-test", tensors[name])
-        return tensors, QuantizedWeight.from_state_dict(state).dequantize().float()
+        if storage.global_scale:
+            tensors[storage.global_scale] = integers(4, 16, ()).float() / 8
+        return tensors, QuantizedWeight.from_state_dict(scheme.read("the self-test", tensors)).dequantize()
 
     def dense(self) -> dict[str, _Case]:
         k, n, ranks, whole = self.k, 2 * _HEAD, self.ranks, slice(None)

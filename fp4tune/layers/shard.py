@@ -1,16 +1,18 @@
-"""The part of a launch that falls to one rank under tensor parallelism, divided as vLLM divides it."""
+"""The part of a launch that falls to one rank under tensor parallelism, divided as servers divide it."""
 
+import math
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
-from fp4tune.integrations.torch.fusing import QKV
-from fp4tune.integrations.torch.launches import LayerLaunch
+from fp4tune.layers.fuse import QKV
+from fp4tune.layers.workload import LayerLaunch
 
 # How a layer is divided, by the last part of its name: along k, along n, or not at all.
-_ALONG_K = re.compile(r"(o|out|down|c)_proj|down|proj|dense|dense_4h_to_h|(linear_)?fc2|w2|wo|output_linear")
+ALONG_K = re.compile(r"(o|out|down|c)_proj|down|proj|dense|dense_4h_to_h|(linear_)?fc2|w2|wo|output_linear")
 _ALONG_N = re.compile(
     r"([qkv]|q_b|kv_b|qkv|gate|up|gate_up)_proj|in_proj(_\w+)?|qkv|query_key_value|c_attn|dense_h_to_4h|(linear_)?fc1"
     r"|c_fc|w[13qkv]|input_linear|lm_head|(gate|up)\.\d+"
@@ -18,8 +20,23 @@ _ALONG_N = re.compile(
 _WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|gate|router|shared_expert_gate")
 
 
-def is_divided_along_k(leaf: str) -> bool:
-    return bool(_ALONG_K.fullmatch(leaf))
+class Columns(NamedTuple):
+    """The columns of a matrix that one rank has under tensor parallelism."""
+
+    first: int
+    size: int
+    whole: int
+
+    @classmethod
+    def all(cls, size: int) -> "Columns":
+        return cls(0, size, size)
+
+
+def unit_of(group_size: int, columns: Columns) -> int:
+    """The size of the groups into which a rank's columns divide, so that each lies within a group of the whole."""
+    if group_size == -1:
+        return -1
+    return math.gcd(group_size, 128, *([columns.size] if columns.size < columns.whole else []))
 
 
 def shard(launch: LayerLaunch, checkpoint: Checkpoint, tp: int) -> LayerLaunch:
@@ -40,7 +57,7 @@ def _shard(checkpoint: Checkpoint, name: str, layout: Layout, tp: int) -> Layout
         return replace(layout, n=layout.n // tp)
     if _WHOLE.fullmatch(child):
         return layout
-    if _ALONG_K.fullmatch(child):
+    if ALONG_K.fullmatch(child):
         if layout.k % (tp * unit):
             raise ValueError(f"{refusal}: each needs a multiple of {unit} columns")
         return replace(layout, k=layout.k // tp)

@@ -1,23 +1,24 @@
-"""A dense layer of vLLM, which may be several of the checkpoint's side by side: its packing and its operator."""
+"""A server's dense layer, which may be several of the checkpoint's side by side: its packing and its operator."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from fp4tune.checkpoints.layer import Summary
 from fp4tune.formats.layout import Layout
-from fp4tune.formats.state import cut_rows
-from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.formats.state import layout_of
 from fp4tune.integers import round_up
-from fp4tune.integrations.torch.launches import LayerLaunch
-from fp4tune.integrations.vllm import schemes
-from fp4tune.integrations.vllm.act_order import take_columns
-from fp4tune.integrations.vllm.schemes import Columns, Scheme
+from fp4tune.layers.fuse import can_activate, runs_of, side_by_side
+from fp4tune.layers.pack import in_one_variant, packed, require_same_kernels
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns, unit_of
+from fp4tune.layers.workload import LayerLaunch
 from fp4tune.runtime.dispatch import dispatch
 
 _ALIGNMENT = 256  # bytes, of each run in the layer's one buffer
@@ -87,55 +88,55 @@ def pack_dense(
     before: Dense | None = None,
     wide: bool = False,
 ) -> PackedDense:
-    """Pack what vLLM has loaded: parts of `sizes` rows, each with its own global scale and its own row of g_idx.
+    """Pack what a server has loaded: parts of `sizes` rows, each with its own global scale and its own row of g_idx.
 
     `swiglu` asks for gate and up in one launch, which is granted if their columns are in the same order. Weights that
     are reloaded get the description that they had `before`, or a ValueError. `wide` asks for the kernels that take
     any range of scales.
     """
-    storage, parts = scheme.storage, [part for part, size in enumerate(sizes) if size]
-    edges = [0, *accumulate(sizes[part] for part in parts)]
-    factors = g_idx = None
-    if storage.global_scale:
-        factors = schemes.global_scales(scheme, name, tensors[storage.global_scale][parts])
-    if scheme.act_order:
-        g_idx = tensors[storage.g_idx].cpu()[parts]
-
-    def differ(values: Tensor | None, part: int) -> bool:
-        return values is not None and not torch.equal(values[part - 1], values[part])
-
-    swiglu = before.swiglu if before else swiglu and not differ(g_idx, 1)
+    unit, edges = unit_of(scheme.group_size, columns), [0, *accumulate(sizes)]
+    stored = (_part(scheme, tensors, part, edges[part], size) for part, size in enumerate(sizes) if size)
+    states, orders = map(list, zip(*(scheme.read_columns(name, each, columns, unit) for each in stored), strict=True))
+    states = in_one_variant(states, before.runs[0].layout if before else None)
+    parts = [
+        Summary(
+            layout_of(state), None if order is None else order.numpy().tobytes(), float(state.get("global_scale", 1))
+        )
+        for state, order in zip(states, orders, strict=True)
+    ]
+    swiglu = before.swiglu if before else swiglu and can_activate(*parts)
     kept = set(accumulate(run.layout.n for run in before.runs)) if before else set()
-    cuts = [i for i in range(1, len(parts)) if swiglu or edges[i] in kept or differ(factors, i) or differ(g_idx, i)]
-    states, orders = [], []
-    for first, end in pairwise([0, *cuts, len(parts)]):
-        rows, order = slice(edges[first], edges[end]), None
-        if g_idx is None:
-            unit = schemes.unit_of(scheme.group_size, columns)
-            state = cut_rows(schemes.read(scheme, name, tensors, columns, unit), rows)
-        else:
-            whole = schemes.read_act_order(scheme, name, tensors, columns, g_idx[first])
-            state, order = take_columns(cut_rows(whole, rows), columns)
-        states.append(state if factors is None else state | {"global_scale": factors[first]})
-        orders.append(order)
-    states = schemes.in_one_format(states, before.runs[0].layout if before else None)
-    weights = [QuantizedWeight.from_state_dict(state) for state in states]
-    layouts = [weight._layout for weight in weights]
-    if wide or any(layout.scale_range == "wide" for layout in layouts):
-        layouts = [replace(layout, scale_range="wide") for layout in layouts]
+    ends = accumulate(part.layout.n for part in parts)
+    chosen = runs_of(parts, [i for i, end in enumerate(ends, 1) if swiglu or end in kept])
+    states, orders = [side_by_side(states[run]) for run in chosen], [orders[run.start] for run in chosen]
+    buffers, layouts = packed(states, wide)
     runs = tuple(PartRun(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
     if before:
-        schemes.require_same_kernels(name, [run.layout for run in before.runs], layouts, dtype)
-        if [run.gathers for run in runs] != [run.gathers for run in before.runs] or (swiglu and differ(g_idx, 1)):
-            raise ValueError(f"the new weights of {name} differ in their use of act-order: start vLLM anew with them")
-    dense = before or Dense(runs, swiglu, most_tokens)
-    data = weights[0]._data
-    if len(weights) > 1:
+        require_same_kernels(name, [run.layout for run in before.runs], layouts, dtype)
+        if [run.gathers for run in runs] != [run.gathers for run in before.runs] or (
+            swiglu and not can_activate(*parts)
+        ):
+            raise ValueError(
+                f"the new weights of {name} differ in their use of act-order: start the server anew with them"
+            )
+    dense, data = before or Dense(runs, swiglu, most_tokens), buffers[0]
+    if len(buffers) > 1:
         data = data.new_zeros(dense.steps[-1].data.stop)
-        for step, weight in zip(dense.steps, weights, strict=True):
-            data[step.data] = weight._data
+        for step, buffer in zip(dense.steps, buffers, strict=True):
+            data[step.data] = buffer
     gathered = [order for order in orders if order is not None]
     return PackedDense(dense, data, torch.cat(gathered).to(data.device, torch.int32) if gathered else None)
+
+
+def _part(scheme: Scheme, tensors: Mapping[str, Tensor], index: int, first: int, rows: int) -> dict[str, Tensor]:
+    """Views of the tensors that the checkpoint has for one part."""
+    own = {
+        each.name: tensors[each.name].narrow(each.row_axis, first // each.rows, rows // each.rows)
+        for each in scheme.parts
+    }
+    return own | {
+        name: tensors[name][index] for name in {scheme.storage.global_scale, scheme.storage.g_idx} & set(tensors)
+    }
 
 
 _described: WeakValueDictionary[int, "Handle"] = WeakValueDictionary()  # by the address of the tag
@@ -144,9 +145,9 @@ _described: WeakValueDictionary[int, "Handle"] = WeakValueDictionary()  # by the
 class Handle:
     """Takes a layer's description to the operator at run time, so that no compiled graph holds one.
 
-    vLLM keeps graphs on disk, and runs them with no check on whichever weights give the same key. A graph gets `tag` as
-    an input, from the running layer, and the tag's address finds the description. Nothing reads its byte. The address
-    of the weights would not do, because offloading moves them, and gives several layers one buffer.
+    A server may keep graphs on disk, and run them with no check on whichever weights give the same key. A graph gets
+    `tag` as an input, from the running layer, and the tag's address finds the description. Nothing reads its byte. The
+    address of the weights would not do, because offloading moves them, and gives several layers one buffer.
     """
 
     def __init__(self, dense: Dense, device: torch.device) -> None:
@@ -163,8 +164,8 @@ def _product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None,
     # A graph does depend on these two. The width tells whether it applies the SiLU itself.
     if n != dense.n or (order is not None) != dense.gathers:
         raise ValueError(
-            "vLLM's compile cache has given this model a graph that was made for other weights: "
-            "delete torch_compile_cache in VLLM_CACHE_ROOT, or set VLLM_DISABLE_COMPILE_CACHE=1"
+            "the compile cache has given this model a graph that was made for other weights. "
+            "With vLLM, delete torch_compile_cache in VLLM_CACHE_ROOT, or set VLLM_DISABLE_COMPILE_CACHE=1"
         )
     steps, most = dense.steps, dense.most_tokens
     if len(steps) == 1 and order is None and x.numel() <= most * x.shape[-1]:
@@ -186,8 +187,8 @@ def _empty_result(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | 
     return x.new_empty(*x.shape[:-1], n)
 
 
-# vLLM traces a model once, with a symbolic token count, and drops the guards. So everything that depends on that count
-# happens inside an operator that the compiler cannot see into.
+# A server traces a model once, with a symbolic token count, and drops the guards. So everything that depends on that
+# count happens inside an operator that the compiler cannot see into. Graphs in vLLM's cache know it by this name.
 _library = torch.library.Library("fp4tune_vllm", "DEF")
 _library.define("dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, Tensor tag, int n) -> Tensor")
 _library.impl("dense", _product, "CompositeExplicitAutograd")

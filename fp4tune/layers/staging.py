@@ -1,7 +1,7 @@
-"""The parameters that vLLM fills from a checkpoint, and the proof that it has filled all of each.
+"""The parameters that a server fills from a checkpoint, and the proof that it has filled all of each.
 
-Models write to them in many ways, and vLLM does not say what a quantized checkpoint lacks. So each parameter begins
-with a pattern of bits that no checkpoint holds, and whatever still has that pattern after loading was left out.
+Models write to them in many ways, and a server does not say what a quantized checkpoint lacks. So each parameter
+begins with a pattern of bits that no checkpoint holds, and whatever still has that pattern after loading was left out.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    """It holds no reference to its layer, because vLLM keeps it in a table that must not keep layers alive."""
+    """It holds no reference to its layer, because a server may keep it in a table that must not keep layers alive."""
 
     def __init__(self, prefix: str, watch: Callable[[str, Tensor], None]) -> None:
         self.prefix, self.watch = prefix, watch  # `watch` sees the first tensor that each load brings to a parameter
@@ -48,7 +48,7 @@ class Staging:
         @wraps(loader)
         def load(layer: nn.Module, param: Tensor, loaded_weight: Tensor, *arguments: Any, **options: Any) -> Any:
             if self._is_reloading and self.reload_refusal:
-                raise ValueError(f"fp4tune cannot reload {self.prefix} {self.reload_refusal}: start vLLM anew")
+                raise ValueError(f"fp4tune cannot reload {self.prefix} {self.reload_refusal}: start the server anew")
             if not param.is_meta and name not in self._reached:
                 self._reached.add(name)
                 self.watch(name, loaded_weight)

@@ -1,21 +1,17 @@
-"""A layer of experts as vLLM holds it: `w13`, with the rows of gate and of up, and `w2`, which is down."""
+"""A layer of experts as servers hold it: `w13`, with the rows of gate and of up, and `w2`, which is down."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4tune.families.moe.shapes import Description
-from fp4tune.families.packed import shared_variant
 from fp4tune.formats.format import BY_ROW, State
-from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import cut_rows
-from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch.launches import LayerLaunch
-from fp4tune.integrations.vllm import schemes
-from fp4tune.integrations.vllm.schemes import Columns, Scheme
+from fp4tune.layers.pack import in_one_variant, packed, require_same_kernels
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns, unit_of
 from fp4tune.runtime.dispatch import dispatch
 
 
@@ -55,27 +51,22 @@ def pack_experts(
     ValueError. `wide` asks for the kernels that take any range of scales.
     """
     # One kernel decodes all three stacks, so if down's groups must be made smaller, the others' are too.
-    unit = schemes.unit_of(scheme.group_size, arrangement.width)
+    unit = unit_of(scheme.group_size, arrangement.width)
     w13 = _read_stack(scheme, name, "w13", tensors, Columns.all(arrangement.hidden), unit)
     states = {role: cut_rows(w13, rows) for role, rows in arrangement.roles.items()}
     states["down"] = _read_stack(scheme, name, "w2", tensors, arrangement.width, unit)
-    if part := scheme.storage.global_scale:
-        factors = [*tensors[f"w13_{part}"].unbind(1), tensors[f"w2_{part}"]]
-        for state, stored in zip(states.values(), factors, strict=True):
-            state["global_scale"] = schemes.global_scales(scheme, name, stored)
-    alike = schemes.in_one_format(list(states.values()), before.up if before else None)
-    stacks = {role: QuantizedWeight.from_state_dict(state) for role, state in zip(states, alike, strict=True)}
-    scale_range = shared_variant({role: stack._layout for role, stack in stacks.items()})["scale_range"]
-    scale_range = "wide" if wide else scale_range
-    layouts = {role: replace(stack._layout, scale_range=scale_range) for role, stack in stacks.items()}
-    description = Description(layouts.get("gate"), layouts["up"], layouts["down"], arrangement.activation)
+    if "global_scale" in w13:
+        for role, factors in zip(arrangement.roles, w13["global_scale"].unbind(1), strict=True):
+            states[role]["global_scale"] = factors
+    buffers, layouts = packed(in_one_variant(list(states.values()), before.up if before else None), wide)
+    *gate, up, down = layouts
     if before:
-        schemes.require_same_kernels(name, [before.up, before.down], [description.up, description.down], dtype)
-    packed = {"w13": torch.stack([stacks[role]._data for role in arrangement.roles]), "w2": stacks["down"]._data}
+        require_same_kernels(name, [before.up, before.down], [up, down], dtype)
+    layer = {"w13": torch.stack(buffers[:-1]), "w2": buffers[-1]}
     if "w13_bias" in tensors:
-        packed["w13_bias"] = torch.stack([tensors["w13_bias"][:, rows] for rows in arrangement.roles.values()])
-        packed["w2_bias"] = tensors["w2_bias"].clone()
-    return before or description, packed
+        layer["w13_bias"] = torch.stack([tensors["w13_bias"][:, rows] for rows in arrangement.roles.values()])
+        layer["w2_bias"] = tensors["w2_bias"].clone()
+    return before or Description(gate[0] if gate else None, up, down, arrangement.activation), layer
 
 
 def _read_stack(
@@ -88,17 +79,14 @@ def _read_stack(
         for part, tensor in stacked.items()
     }
     experts = len(stacked[scheme.storage.codes])
-    state = schemes.read(scheme, f"{name}.{stack}", tall, columns, unit)
+    if factors := scheme.storage.global_scale:
+        tall[factors] = tensors[f"{stack}_{factors}"]
+    state, _ = scheme.read_columns(f"{name}.{stack}", tall, columns, unit, is_tall=True)
     return {key: tensor.unflatten(0, (experts, -1)) if key in BY_ROW else tensor for key, tensor in state.items()}
 
 
-def launch_of(up: Layout, arrangement: Arrangement, device: torch.device) -> LayerLaunch:
-    options = {"activation": arrangement.activation, "gated": "yes" if arrangement.gated else "no"}
-    return LayerLaunch("moe", {"": up}, device, arrangement.top, options)
-
-
 def local_ids(expert_map: Tensor) -> Tensor:
-    """vLLM's map to a rank's experts, with one more entry, so that the id -1 of a padding token stays -1."""
+    """A server's map to a rank's experts, with one more entry, so that the id -1 of a padding token stays -1."""
     return torch.cat([expert_map, expert_map.new_full((1,), -1)]).int()
 
 
@@ -110,16 +98,16 @@ def experts_product(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    packed: Mapping[str, Tensor | None],
+    layer: Mapping[str, Tensor | None],
     description: str,
     limit: float,
     most_tokens: int,
 ) -> Tensor:
     """The rank's share of the result for `x` of `[tokens, hidden]`. An expert on another rank contributes nothing."""
-    if (table := packed.get("local_ids")) is not None:
+    if (table := layer.get("local_ids")) is not None:
         ids = table[ids]
-    gate, up = _gate_and_up(packed["w13"])
-    stacks, biases = (up, gate, packed["w2"]), (*_gate_and_up(packed.get("w13_bias")), packed.get("w2_bias"))
+    gate, up = _gate_and_up(layer["w13"])
+    stacks, biases = (up, gate, layer["w2"]), (*_gate_and_up(layer.get("w13_bias")), layer.get("w2_bias"))
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     if len(x) <= most_tokens:
         return dispatch("moe", (x, *stacks, ids, weights, *biases), None, (limit,), description)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp4tune.formats.format import State
 from fp4tune.formats.nibbles import pack_nibbles, unpack_nibbles
 from fp4tune.integers import round_up
-from fp4tune.integrations.vllm.schemes import Columns
+from fp4tune.layers.shard import Columns
 
 
 class Share(NamedTuple):

@@ -1,0 +1,77 @@
+"""The launches of a forward pass: counted for `tune`, and compiled before the first call."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fp4tune.codegen.problem import Problem
+from fp4tune.families import get_family
+from fp4tune.families.packed import bucket, shared_variant
+from fp4tune.formats.layout import Layout
+from fp4tune.runtime.precompile import load_plans
+
+_compiled: set[tuple[Problem, int]] = set()  # most layers repeat the shapes of the first
+
+
+@dataclass(frozen=True)
+class LayerLaunch:
+    """One launch, for any number of tokens."""
+
+    family: str
+    layers: Mapping[str, Layout]  # by module name. Those of one `linear` are rows of one matrix.
+    device: torch.device
+    top: int = 0  # this and the next two are for experts
+    activation: str = "silu"
+    gated: bool = True
+    act_order: bool = False  # whether x's columns must be permuted first
+
+    def problem(self, tokens: int, dtype: str) -> Problem:
+        first, *others = self.layers.values()
+        n = first.n + sum(each.n for each in others if self.family == "linear")
+        shape, options = [tokens, n, first.k], shared_variant(self.layers)
+        if first.experts:
+            shape += [first.experts, self.top]
+            options |= {"activation": self.activation, "gated": "yes" if self.gated else "no"}
+        return get_family(self.family).problem(tuple(shape), dtype=dtype, **options)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A problem, and how often one forward pass launches it."""
+
+    problem: Problem
+    layers: tuple[str, ...]  # the last parts of their names, joined by + where they are one launch
+    calls: int
+
+
+def uses_of(launches: Iterable[LayerLaunch], tokens: Sequence[int], dtype: str) -> list[Use]:
+    """The distinct problems of one forward pass's launches, by token count."""
+    calls, examples = Counter[tuple[str, Problem]](), {}
+    for launch in launches:
+        label = "+".join(next(p for p in reversed(f"model.{n}".split(".")) if not p.isdigit()) for n in launch.layers)
+        calls[key := (label, launch.problem(1, dtype))] += 1
+        examples[key] = launch
+    found: dict[Problem, dict[str, int]] = defaultdict(dict)
+    for m in sorted(tokens):
+        for key, count in calls.items():
+            found[examples[key].problem(m, dtype)][key[0]] = count  # token counts that share a problem count once
+    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
+
+
+def buckets(max_tokens: int) -> list[int]:
+    counts = [1]
+    while counts[-1] < max_tokens:
+        counts.append(bucket(counts[-1] + 1))
+    return counts
+
+
+def compile_for(launches: Iterable[LayerLaunch], most_tokens: int, dtype: str) -> None:
+    """Compile and load every bucket up to `most_tokens`, on all cores. The CPU has no kernels."""
+    on_gpu = [launch for launch in launches if launch.device.type == "cuda"]
+    new = [each for each in on_gpu if (each.problem(most_tokens, dtype), each.device.index) not in _compiled]
+    problems = [(each.problem(tokens, dtype), each.device.index) for each in new for tokens in buckets(most_tokens)]
+    if problems:
+        load_plans(problems)
+        _compiled.update(problems)
