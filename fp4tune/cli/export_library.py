@@ -95,7 +95,7 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
         problem = launch.problem(min(contents.tokens), dtype)
         if "scale_range" in given and format_of(problem).has_wide_scales:
             problem = get_family(problem.family).problem(problem.sizes, **dict(problem.variant) | given)
-        calls.append(Call(problem, {name: layout.n for name, layout in launch.layers.items()}))
+        calls.append(Call(problem, {name: layout.n for name, layout in launch.layers.items()}, launch.act_order))
     return calls, [call.problem for call in calls]
 
 

@@ -43,8 +43,8 @@ int main(void) {
   for (const fp4_layer* layer = layers; layer < layers + count; ++layer) {
     const fp4_function* f = layer->function;
     if (fp4_find_layer(layer->name) != layer || !f->linear + !f->swiglu + !f->moe != 2) return 1;
-    printf("%s %s %d %s %d %d %zu\n", layer->name, f->name, (int)layer->call, layer->operand, (int)layer->first_row,
-           (int)layer->rows, f->moe ? f->down_bytes() : f->packed_bytes());
+    printf("%s %s %d %s %d %d %s %zu\n", layer->name, f->name, (int)layer->call, layer->operand, (int)layer->first_row,
+           (int)layer->rows, layer->act_order ? "True" : "False", f->moe ? f->down_bytes() : f->packed_bytes());
   }
   return fp4_find_layer("absent") || fp4_find_layer(NULL) || !fp4_functions(&functions) || functions != 4;
 }

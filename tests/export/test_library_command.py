@@ -6,6 +6,7 @@ from pathlib import Path
 
 import fakes
 import pytest
+import torch
 import toy
 import toy_epilogue
 from exports import run
@@ -39,10 +40,30 @@ def buckets(manifest):
     return {name: [kernel.get("tokens") for kernel in each["kernels"]] for name, each in manifest["functions"].items()}
 
 
+@pytest.mark.parametrize("has_model", [True, False])
+def test_the_manifest_tells_which_layers_have_act_order(folder, tmp_path, monkeypatch, has_model):
+    pytest.importorskip("transformers")
+    from tiny_models import gptq, tiny, write_checkpoint
+
+    def pack(weight):  # only down has this k
+        k = weight.shape[1]
+        return gptq(weight, torch.arange(k).roll(5) if k == 192 else None)
+
+    model = tiny("llama", intermediate_size=192)
+    source, _ = write_checkpoint(tmp_path, model, "gptq", pack=pack)
+    if not has_model:
+        monkeypatch.setattr("fp4tune.integrations.transformers.planning._planned_model", lambda *_: None)
+    layers = export_library(folder, source, "--arch", "sm_80", "--tokens", "1")["layers"]
+    assert [name for name, each in layers.items() if each["act_order"]] == ["model.layers.0.mlp.down_proj"]
+    assert len({each["call"] for each in layers.values()}) == 4
+    table = [line for line in (folder / "src/manifest.cpp").read_text().splitlines() if "_proj" in line]
+    assert [line.endswith(", 1},") for line in table] == [each["act_order"] for each in layers.values()]
+
+
 def test_the_manifest_has_each_layer_of_the_loaded_model(folder, capsys):
     pytest.importorskip("transformers")
     manifest = export_library(folder, MODEL, "--gpu", "h100", "--tokens", "1-3,100")
-    layers = {name.rpartition(".")[2]: tuple(each.values()) for name, each in manifest["layers"].items()}
+    layers = {name.rpartition(".")[2]: tuple(each.values())[:-1] for name, each in manifest["layers"].items()}
     assert layers == {
         "q_proj": ("fp4_linear_256x128", 0, "weight", 0, 128),
         "k_proj": ("fp4_linear_256x128", 0, "weight", 128, 64),

@@ -17,6 +17,7 @@ class Call(NamedTuple):
 
     problem: Problem
     layers: Mapping[str, int]
+    act_order: bool
 
 
 class Layer(NamedTuple):
@@ -26,6 +27,7 @@ class Layer(NamedTuple):
     operand: str  # the function's argument that holds its weight, or "experts" for all three stacks
     first_row: int
     rows: int
+    act_order: bool  # whether the caller must permute x's columns
 
 
 def layers_of(calls: Iterable[Call], functions: Mapping[Problem, Function]) -> list[Layer]:
@@ -36,7 +38,7 @@ def layers_of(calls: Iterable[Call], functions: Mapping[Problem, Function]) -> l
             if "\0" in name:
                 raise ValueError(f"the layer {name!r} has a null character in its name, which a C string cannot hold")
             operand = {"linear": "weight", "swiglu": "up" if place else "gate"}.get(call.problem.family, "experts")
-            layers.append(Layer(name, function.name, number, operand, first_row, rows))
+            layers.append(Layer(name, function.name, number, operand, first_row, rows, call.act_order))
             first_row += rows if operand == "weight" else 0
     return layers
 
