@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from golden import read
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import fp4tune
@@ -138,3 +139,17 @@ def test_saving_the_config_again_changes_nothing(tmp_path):
     model.config.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"] == settings
     assert model.model.language_model.config is model.config.text_config
+
+
+def test_scales_of_activations_and_the_cache_outlive_saves_over_their_checkpoint(tmp_path):
+    folder, _ = write_checkpoint(tmp_path, tiny("llama"), "nvfp4")
+    scales = {f"model.layers.0.self_attn.k_proj.{part}": torch.rand(()) for part in ("input_scale", "k_scale")}
+    save_file(tensors_in(folder) | scales, folder / "model.safetensors", {"format": "pt"})
+    for _ in range(2):
+        (model := fp4tune.load_model(folder)).save_pretrained(folder)
+        with safe_open(folder / "calibration.tensors", "pt") as file:
+            torch.testing.assert_close({key: file.get_tensor(key) for key in file.keys()}, scales)  # noqa: SIM118
+            assert json.loads(file.metadata()["quantization_config"])["quant_algo"] == "NVFP4"
+        assert_loads_as(folder, model)
+    fp4tune.quantize_model(tiny("llama"), "int4").save_pretrained(folder)
+    assert not (folder / "calibration.tensors").exists()

@@ -20,6 +20,8 @@ from safetensors import SafetensorError, safe_open
 from fp4tune.checkpoints.checkpoint import SIDE_FILES
 from fp4tune.checkpoints.locating import INDEX, SINGLE, read_json
 
+# It is in the safetensors format, but has another suffix: loaders would refuse these tensors in a weight-only model.
+CALIBRATION_FILE = "calibration.tensors"
 _WORK = ".fp4tune-saving"
 # Without an index, vLLM opens every *.safetensors, even a link that leads nowhere. So a model that has no index gets
 # one for as long as there are links. It is this file, to which the index's usual name is a link.
@@ -124,7 +126,7 @@ def _settle(folder: Path) -> None:
 def _files_of_model(folder: Path, variant: str | None) -> set[str]:
     """The weights in a folder that a save replaces, with their index and the files that describe their format."""
     stem, index = (f"model.{variant}", INDEX.replace(".json", f".{variant}.json")) if variant else ("model", INDEX)
-    names = {index, *(() if variant else SIDE_FILES)}
+    names = {index, *(() if variant else (*SIDE_FILES, CALIBRATION_FILE))}
     with suppress(ValueError, KeyError, AttributeError):  # a damaged index lists nothing
         names |= {name for name in read_json(folder / index)["weight_map"].values() if name.endswith(".safetensors")}
     usual = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors")

@@ -22,7 +22,7 @@ from fp4tune.integrations.transformers.filling import fill
 from fp4tune.integrations.transformers.names import skipping
 from fp4tune.integrations.transformers.placement import Placement
 from fp4tune.integrations.transformers.stored_layout import OWN_LAYOUT
-from fp4tune.integrations.transformers.unloaded import keep_unloaded
+from fp4tune.integrations.transformers.unloaded import calibration_of, keep_unloaded
 
 NAME = "fp4tune"
 
@@ -169,6 +169,7 @@ class _Loading:
         self.hook.remove()
         fill(self.model, self.placement, self._device)
         keep_unloaded(self.model, self.checkpoint, self.placement.unloaded)
+        self.model._fp4tune_calibration = calibration_of(self.checkpoint, self.plan.unused)
         if self.was_tied and not self.model.all_tied_weights_keys:
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, distributed, nn
 from transformers import PretrainedConfig
 
-from fp4tune.integrations.transformers.folder import replacing_model
+from fp4tune.integrations.transformers.folder import CALIBRATION_FILE, replacing_model
 from fp4tune.integrations.transformers.names import conversions_of
 from fp4tune.integrations.transformers.stored_layout import stored_layout
 from fp4tune.integrations.transformers.unloaded import unloaded_of
@@ -42,6 +42,8 @@ def save(
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(save_directory).name)
     with replacing_model(Path(save_directory), options.get("variant")) as draft:
+        if calibration := getattr(model, "_fp4tune_calibration", None):
+            (draft / CALIBRATION_FILE).write_bytes(calibration)
         theirs(twin, os.fspath(draft), state_dict=tensors, save_original_format=False, **options)
     return _record(model, twin.config.quantization_config)
 

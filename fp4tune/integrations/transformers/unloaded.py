@@ -1,9 +1,11 @@
 """What a checkpoint holds that its model does not load, such as a multi-token prediction layer. A save keeps it."""
 
+import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint
@@ -11,6 +13,7 @@ from fp4tune.checkpoints.layer import Expanded, Layer
 from fp4tune.errors import Fp4tuneError
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.packed import FloatState
+from fp4tune.integrations.transformers.folder import CALIBRATION_FILE
 from fp4tune.integrations.transformers.names import Names, conversions_of
 
 
@@ -36,6 +39,14 @@ def keep_unloaded(model: Any, checkpoint: Checkpoint, parts: Iterable[str | Laye
                 if biases is not None:
                     tensors[f"{name}.bias"] = (biases[expert] if part.experts else biases).clone()
     model._fp4tune_unloaded = (tensors, dict(checkpoint.ignored))  # a plain tuple, so that pickles name no class
+
+
+def calibration_of(checkpoint: Checkpoint, unused: Iterable[str]) -> bytes | None:
+    """A file of the scales for activations and the KV cache, with the config that gives them their meaning."""
+    if scales := {key: checkpoint.tensor(key).clone() for key in unused if 0 not in checkpoint.headers[key].shape}:
+        return save(scales, {"quantization_config": json.dumps(checkpoint.quantization)})
+    earlier = checkpoint.folder / CALIBRATION_FILE
+    return earlier.read_bytes() if earlier.is_file() else None
 
 
 def unloaded_of(model: Any) -> Unloaded:
