@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4tune.checkpoints.layer import Summary
+from fp4tune.formats.format import State
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import layout_of
 from fp4tune.integers import round_up
@@ -98,12 +99,7 @@ def pack_dense(
     stored = (_part(scheme, tensors, part, edges[part], size) for part, size in enumerate(sizes) if size)
     states, orders = map(list, zip(*(scheme.read_columns(name, each, columns, unit) for each in stored), strict=True))
     states = in_one_variant(states, before.runs[0].layout if before else None)
-    parts = [
-        Summary(
-            layout_of(state), None if order is None else order.numpy().tobytes(), float(state.get("global_scale", 1))
-        )
-        for state, order in zip(states, orders, strict=True)
-    ]
+    parts = list(map(_summary, states, orders))
     swiglu = before.swiglu if before else swiglu and can_activate(*parts)
     kept = set(accumulate(run.layout.n for run in before.runs)) if before else set()
     ends = accumulate(part.layout.n for part in parts)
@@ -113,12 +109,9 @@ def pack_dense(
     runs = tuple(PartRun(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
     if before:
         require_same_kernels(name, [run.layout for run in before.runs], layouts, dtype)
-        if [run.gathers for run in runs] != [run.gathers for run in before.runs] or (
-            swiglu and not can_activate(*parts)
-        ):
-            raise ValueError(
-                f"the new weights of {name} differ in their use of act-order: start the server anew with them"
-            )
+        gathers_alike = [run.gathers for run in runs] == [run.gathers for run in before.runs]
+        if not gathers_alike or (swiglu and not can_activate(*parts)):
+            raise ValueError(f"the new weights of {name} differ in their use of act-order: start the server anew")
     dense, data = before or Dense(runs, swiglu, most_tokens), buffers[0]
     if len(buffers) > 1:
         data = data.new_zeros(dense.steps[-1].data.stop)
@@ -128,15 +121,19 @@ def pack_dense(
     return PackedDense(dense, data, torch.cat(gathered).to(data.device, torch.int32) if gathered else None)
 
 
+def _summary(state: State, order: Tensor | None) -> Summary:
+    columns = None if order is None else order.numpy().tobytes()
+    return Summary(layout_of(state), columns, float(state.get("global_scale", 1)))
+
+
 def _part(scheme: Scheme, tensors: Mapping[str, Tensor], index: int, first: int, rows: int) -> dict[str, Tensor]:
     """Views of the tensors that the checkpoint has for one part."""
     own = {
         each.name: tensors[each.name].narrow(each.row_axis, first // each.rows, rows // each.rows)
         for each in scheme.parts
     }
-    return own | {
-        name: tensors[name][index] for name in {scheme.storage.global_scale, scheme.storage.g_idx} & set(tensors)
-    }
+    by_part = (scheme.storage.global_scale, scheme.storage.g_idx if scheme.act_order else "")
+    return own | {name: tensors[name][index] for name in by_part if name}
 
 
 _described: WeakValueDictionary[int, "Handle"] = WeakValueDictionary()  # by the address of the tag

@@ -43,10 +43,9 @@ def side_by_side(states: Sequence[State]) -> State:
     """The plain tensors of one run."""
     whole = dict(states[0])
     for name in set(BY_ROW) & set(whole) if len(states) > 1 else ():
-        dtype = whole[name].dtype  # torch does not concatenate every kind of float8
-        whole[name] = torch.cat([s[name].view(torch.uint8 if dtype.itemsize == 1 else dtype) for s in states]).view(
-            dtype
-        )
+        dtype = whole[name].dtype
+        bits = getattr(torch, f"int{8 * dtype.itemsize}")  # torch.cat refuses some floats, the more so under autocast
+        whole[name] = torch.cat([state[name].view(bits) for state in states]).view(dtype)
     return whole
 
 

@@ -1,4 +1,7 @@
-"""The registry of readers, one for each library that writes checkpoints. docs/checkpoints.md lists them."""
+"""The registry of readers, one for each library that writes checkpoints. docs/checkpoints.md lists them.
+
+A reader serves files and transformers. With a `storage`, it also serves a server that loads the tensors itself.
+"""
 
 from fp4tune.checkpoints.parsed import CheckpointReader
 from fp4tune.checkpoints.readers import auto_round, awq, compressed, gpt_oss, gptq, modelopt, own, quark, torchao

@@ -28,13 +28,13 @@ def launches(model: nn.Module, top: int | None = None) -> Iterator[LayerLaunch]:
             layers = {key: weight._layout for key, weight in zip(names, weights, strict=True)}
             yield LayerLaunch("swiglu", layers, weights[0].device, act_order=bool(weights[0]._order))
         elif isinstance(module, Projection):
-            parent, weights = name.rpartition(".")[0], module._shared.weights
+            parent, held = name.rpartition(".")[0], module._shared.weights
             group = {name: module}
-            if len(weights) == 1:
+            if len(held) == 1:
                 siblings: Iterator[tuple[str, Any]] = model.get_submodule(parent).named_children()
                 group = {joined(parent, k): v for k, v in siblings if getattr(v, "_shared", None) is module._shared}
                 fused |= set(group.values())
-            weight = weights[module._index % len(weights)]
+            weight = held[module._index % len(held)]
             layers = {key: replace(weight._layout, n=each.out_features) for key, each in group.items()}
             yield LayerLaunch("linear", layers, weight.device, act_order=bool(weight._order))
         elif isinstance(module, Linear):
