@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import pad
 
 from fp4tune.checkpoints.readers.compressed import EXACT_FACTORS
 from fp4tune.formats.nibbles import pack_nibbles, unpack_nibbles
+from fp4tune.formats.variants import in_variant
 from fp4tune.formats.weight import QuantizedWeight
 
 Tensors = dict[str, Tensor]
@@ -19,16 +21,22 @@ Tensors = dict[str, Tensor]
 Scheme = dict[str, Any]
 
 
-def to_compressed_tensors(weight: QuantizedWeight, expert: int | None = None) -> tuple[Tensors, Scheme]:
+def to_compressed_tensors(
+    weight: QuantizedWeight, expert: int | None = None, *, widths: int = 0
+) -> tuple[Tensors, Scheme]:
     """A matrix, or one `expert` of a stack, as tensors by the last part of their names, on the weight's device.
 
-    It raises ValueError, with the reason, if the layout cannot hold the weight exactly.
+    It raises ValueError, with the reason, if the layout cannot hold the weight exactly. INT4's groups are made to
+    divide `widths` if they can, because vLLM wants one group size for an expert's gate, up and down.
     """
     if (len(weight.shape) == 3) != (expert is not None):
         raise ValueError("a stack is written one expert at a time, and only a stack has experts")
     if (write := _WRITERS.get(weight.format)) is None:
         raise ValueError(f"compressed-tensors has no {weight.format} format")
     state = weight.state_dict() if expert is None else weight._expert_state(range(weight.shape[0])[expert])
+    size = weight._layout.group_size
+    if weight.format == "int4" and size and 32 <= (unit := math.gcd(size, widths)) < size:
+        state = in_variant(state, replace(weight._layout, group_size=unit))
     tensors, scheme = write(state)
     return {part: tensor.contiguous() for part, tensor in tensors.items()}, scheme
 

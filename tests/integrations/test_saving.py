@@ -121,10 +121,12 @@ def test_unlike_experts_come_back_as_they_were_and_transformers_is_right_or_rais
     assert packed(loaded) == packed(model)
     assert_same_logits(loaded, model)
     try:
-        logits = type(model).from_pretrained(tmp_path)(IDS).logits
+        (theirs := type(model).from_pretrained(tmp_path))(IDS)
     except (RuntimeError, ValueError, ImportError):
         return
-    torch.testing.assert_close(logits, model(IDS).logits, rtol=0, atol=0.01)
+    for parameter in theirs.parameters():  # it computes experts in the 16 bits of their scales
+        parameter.data = parameter.data.float() if parameter.is_floating_point() else parameter.data
+    torch.testing.assert_close(theirs(IDS).logits, model(IDS).logits, rtol=0, atol=0.01)
 
 
 def test_compressed_tensors_reads_nvfp4_experts_and_transformers_raises(tmp_path, caplog):

@@ -317,3 +317,22 @@ def test_without_the_flag_nearly_nothing_is_imported():
     hooks = [".importing", ".integrations.transformers.save_hook", ".runtime.operators"]  # of any `import fp4tune`
     own = [".integrations.vllm.plugin", ".integrations.vllm.releases"]
     assert set(names) <= {f"fp4tune{name}" for name in (*packages, *hooks, *own)}
+
+
+def test_vllm_takes_saved_float_experts_for_unquantized(tmp_path):
+    from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+
+    _, model = write(tmp_path, "qwen3_moe", "int4", num_hidden_layers=2)
+    fp4tune.quantize_model(model, "int4", ignore=["layers.0.mlp"]).save_pretrained(tmp_path / "saved")
+    ignore = model.config.quantization_config["ignore"]
+    assert [should_ignore_layer(f"model.layers.{i}.mlp.experts.0.gate_proj", ignore) for i in (0, 1)] == [True, False]
+
+
+def test_saved_experts_of_an_odd_width_are_served_and_fp4tunes_own_layout_is_refused(tmp_path):
+    _, model = write(tmp_path, "qwen3_moe", "int4", dtype="float16", moe_intermediate_size=192)
+    fp4tune.quantize_model(model, "int4").save_pretrained(folder := tmp_path / "saved")
+    edit_config(folder, dtype="float16")
+    assert error_of(ranks_of(folder), model) < CLOSE
+    edit_config(folder, quantization_config={"quant_method": "compressed-tensors", "format": "fp4tune"})
+    with pytest.raises(ValueError, match="load_model reads"):
+        ranks_of(folder)

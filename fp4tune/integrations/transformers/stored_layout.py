@@ -6,6 +6,8 @@ would not come back right from that, the whole model is in fp4tune's own layout,
 
 import copy
 import logging
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,6 +52,7 @@ class _Matrix(NamedTuple):
     bias: Tensor | None  # of an expert. That of a dense layer is a parameter like any other.
     obstacle: str | None  # why transformers could not read it from compressed-tensors' layout
     is_expert: bool = False
+    widths: int = 0  # of an expert: the greatest common divisor of the k of its matrices
 
 
 class _State:
@@ -131,7 +134,7 @@ def _compressed(
         try:
             if matrix.obstacle:
                 raise ValueError(matrix.obstacle)
-            parts, scheme = to_compressed_tensors(matrix.weight)
+            parts, scheme = to_compressed_tensors(matrix.weight, widths=matrix.widths)
         except ValueError as error:
             raise ValueError(f"compressed-tensors' layout cannot hold {matrix.name}: {error}") from None
         tensors |= _named(matrix, parts)
@@ -156,7 +159,9 @@ def _kind(scheme: dict[str, Any]) -> tuple[str, bool]:
 def _unquantized(model: Any, renamings: list[Any]) -> list[str]:
     """Every name under which a loader may look for a float matrix. To vLLM, routers and experts are layers too."""
     modules = [name for name, module in model.named_modules() if _has_float_matrix(module) or is_stacked(module)]
-    return [*modules, *_stored_names(model, renamings, modules)]
+    names = [*modules, *_stored_names(model, renamings, modules)]
+    stacks = (name for name, module in zip(names, modules * 2, strict=True) if is_stacked(model.get_submodule(module)))
+    return [*names, *(rf"re:{re.escape(name)}\." for name in stacks)]  # vLLM asks about each expert's matrices
 
 
 def _has_float_matrix(module: nn.Module) -> bool:
@@ -228,7 +233,7 @@ def _expert_matrices(
     obstacle = None if is_known else "transformers reads this architecture's experts only as float stacks"
     values = (each for role in (*roles, "down") for each in state.experts(name, role, count))
     for each, stored_name, (weight, bias) in zip(own, stored_names, values, strict=True):
-        yield _Matrix(each, stored_name, weight, bias, obstacle, True)
+        yield _Matrix(each, stored_name, weight, bias, obstacle, True, math.gcd(*weight.shape))
 
 
 def _stored_names(model: Any, renamings: list[Any], modules: list[str]) -> list[str]:

@@ -56,6 +56,8 @@ def config_for(given: Mapping[str, Any]) -> Any:
             "--quantization fp4tune takes 4-bit checkpoints of compressed-tensors, ModelOpt, GPTQ, AWQ and gpt-oss, "
             f"and this one is {f'{method} {algorithm}'.strip()}: leave the flag out"
         )
+    if config.get("format") == "fp4tune":
+        raise ValueError("this model was saved in fp4tune's own layout, which only fp4tune.load_model reads")
     config["quant_method"] = method
     # vLLM adds the numbers of heads. It also applies transforms, so the layers that have any are left to it.
     own = {key: value for key, value in config.items() if not key.startswith(("total_num_", "transform_config"))}
