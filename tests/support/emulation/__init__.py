@@ -78,19 +78,17 @@ class Emulator:
         )
         program = self.folder / f"case{len(self.built)}"
         program.with_suffix(".cpp").write_text(
-            f'#include "device.h"\n{host_text(source)}\n'
+            f'#include "device.h"\nnamespace {{\n{host_text(source)}\n}}\n'
             f"const emulation::Launch emulation::LAUNCHES[] = {{{launches}}};\n"
             f"const int emulation::LAUNCH_COUNT = {len(schedule.launches)};\n"
         )
-        objects = ["runtime.o", "arithmetic.o"]
-        flags = [
-            *SANITIZERS,
-            "-fsanitize-sections=static_shared",
-            "--param=asan-stack=0",
-            "-g1",
-            f"-D__CUDA_ARCH__={capability}0",
-        ]
-        _run([*COMPILER, *flags, program.with_suffix(".cpp"), *objects, "-o", program], cwd=self.folder)
+        # The kernel's only static variables are its shared arrays. The unnamed namespace gives those of templates too
+        # AddressSanitizer's guards and a place in .bss, whose bounds the runtime finds under another name.
+        flags = [*SANITIZERS, "--param=asan-stack=0", "-g1", f"-D__CUDA_ARCH__={capability}0"]
+        kernel = program.with_suffix(".o")
+        _run([*COMPILER, *flags, "-c", program.with_suffix(".cpp"), "-o", kernel])
+        _run(["objcopy", "--rename-section", ".bss=static_shared", kernel])
+        _run([*COMPILER, *SANITIZERS, kernel, "runtime.o", "arithmetic.o", "-o", program], cwd=self.folder)
         self.built[source, schedule, capability] = program
         return program
 

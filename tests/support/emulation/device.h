@@ -8,7 +8,7 @@
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define __grid_constant__
-#define __shared__ static __attribute__((section("static_shared")))  // runtime.cpp keeps a copy for each block
+#define __shared__ static  // runtime.cpp keeps a copy for each block
 
 struct Index { unsigned x, y, z; };
 extern Index threadIdx, blockIdx, gridDim;

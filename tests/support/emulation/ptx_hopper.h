@@ -7,7 +7,7 @@ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 template <class T> T* in_block(T* p, u32 rank) { return (T*)(emulation::shared_memory(rank) + shared_address(p)); }
 
-struct Mbarrier {
+struct alignas(8) Mbarrier {
   u32 parity;  // in bit 0, under the count
   int bytes : 21, awaited : 11;
   u32 count() const { return parity >> 1; }
