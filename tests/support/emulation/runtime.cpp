@@ -103,7 +103,7 @@ void run_threads() {
 
 // Gives a block its own static shared memory, which starts as NaN, and keeps that of the block that ran last.
 void switch_block(Block*& from, Block& to) {
-  const size_t size = __stop_static_shared - __start_static_shared;
+  const size_t size = (size_t(__stop_static_shared) - size_t(__start_static_shared)) / 4;  // it may end in odd bytes
   if (from == &to) return;
   to.statics.resize(size, ~0u);
   for (size_t i = 0; i < size; ++i) {  // not memcpy, which AddressSanitizer would stop at the guards between arrays
