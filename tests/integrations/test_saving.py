@@ -94,7 +94,8 @@ def test_a_loaded_model_is_saved_under_the_names_that_it_came_with(tmp_path, kin
     ],
 )
 def test_transformers_reads_what_is_saved(tmp_path, kind, format, options):
-    pytest.importorskip("compressed_tensors")
+    # Before 0.21, compressed-tensors makes room for unpacked zero points, and so refuses its own packed ones too.
+    pytest.importorskip("compressed_tensors", minversion="0.21" if options.get("zero_points") else None)
     model = fp4tune.quantize_model(tiny(kind).bfloat16(), format, **options)
     model.save_pretrained(tmp_path)
     assert saved_format(tmp_path) != "fp4tune"
