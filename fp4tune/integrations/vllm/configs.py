@@ -33,7 +33,9 @@ from fp4tune.checkpoints.locating import INDEX, SINGLE, read_index
 from fp4tune.checkpoints.plan import audit_config
 from fp4tune.checkpoints.settings import ROTATES
 from fp4tune.integrations.vllm import releases
-from fp4tune.integrations.vllm.methods import Declined, Fp4tuneLinearMethod, Fp4tuneMoEMethod, ModelState
+from fp4tune.integrations.vllm.linear import Fp4tuneLinearMethod
+from fp4tune.integrations.vllm.methods import Declined, ModelState
+from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
 from fp4tune.integrations.vllm.options import read_options
 from fp4tune.layers.scheme import Scheme
 

@@ -1,0 +1,133 @@
+"""The quantization method for vLLM's experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.utils import set_weight_attrs
+
+from fp4tune.checks import dtype_name
+from fp4tune.families.moe.activations import LIMITS
+from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
+from fp4tune.families.packed import bucket
+from fp4tune.integers import ceil_div, round_up
+from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
+from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack_experts
+from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns
+from fp4tune.layers.staging import Staged
+from fp4tune.layers.workload import LayerLaunch, compile_for
+
+_PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")  # the second only knows more names of tensors
+_ACTIVATIONS = {
+    "silu": "silu",
+    "gelu_tanh": "gelu_tanh",
+    "relu2": "relu2",
+    "swigluoai": "gpt_oss",
+    "silu_no_mul": "silu",
+    "gelu_tanh_no_mul": "gelu_tanh",
+    "relu2_no_mul": "relu2",
+}
+
+
+class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
+    """vLLM routes, adds the shared experts and sums over the ranks. Its loader reads meaning into this class's name."""
+
+    def __init__(self, scheme: Scheme, layer: Any, prefix: str, quant_config: Any) -> None:
+        super().__init__(layer.moe_config)
+        self._start(scheme, prefix, quant_config)
+        moe, is_gpt_oss = self.moe, scheme.method == "mxfp4"
+        activation = _ACTIVATIONS.get(moe.activation.value, "")
+        if activation == "silu" and moe.is_act_and_mul and layer.swiglu_limit:
+            activation = "clamped_silu"
+        limit = float(layer.swiglu_limit or LIMITS.get(activation, 0))
+        size = moe.intermediate_size_per_partition
+        if is_gpt_oss:  # its loader gives each rank whole blocks, and the last one fewer
+            size = round_up(ceil_div(moe.intermediate_size, moe.tp_size), 32)
+            self.weight_dtype = "mxfp4"  # which that loader reads
+        width = Columns(moe.tp_rank * size, size, moe.tp_size * size)
+        self.arrangement = Arrangement(
+            moe.hidden_dim, width, moe.experts_per_token, activation, limit, moe.is_act_and_mul, is_gpt_oss
+        )
+        is_unusual = layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta or (limit and activation not in LIMITS)
+        is_own_kind = type(layer).__name__ not in _PLAIN_EXPERTS and not is_gpt_oss
+        refusals = {
+            f"experts with this form of {moe.activation.value}": not activation or is_unusual or moe.qat_activation_key,
+            "experts that the model loads in a way of its own": is_own_kind or moe.tp_shard_with_padding,
+            "experts that are padded or shared": moe.intermediate_pad
+            or layer.expert_map_manager.num_fused_shared_experts,
+            "experts whose input is weighted": layer.apply_router_weight_on_input,
+            "experts with act-order": scheme.act_order,
+            "experts with LoRA": moe.is_lora_enabled,
+            "experts that move between ranks (EPLB)": moe.moe_parallel_config.enable_eplb,
+            "experts behind an all-to-all backend": moe.moe_parallel_config.use_all2all_kernels,
+            "this number of experts": not 0 < moe.num_local_experts <= MOST_EXPERTS or moe.experts_per_token > MOST_TOP,
+        }
+        reason = next((text for text, applies in refusals.items() if applies), None)
+        reason = (
+            reason or scheme.refusal([size], Columns.all(moe.hidden_dim)) or scheme.refusal([moe.hidden_dim], width)
+        )
+        if reason:
+            raise Declined(reason)
+        # With data parallelism, the experts get the tokens of all ranks.
+        self.most_tokens = bucket(self.config.scheduler_config.max_num_batched_tokens * moe.dp_size * moe.pcp_size)
+        self.description: Description | None = None
+
+    def maybe_roundup_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.arrangement.hidden, self.arrangement.width.size
+
+    def create_weights(self, layer: Any, num_experts: int, params_dtype: torch.dtype, **attributes: Any) -> None:
+        scheme, (hidden, width, *_), halves = self.scheme, self.arrangement, len(self.arrangement.roles)
+
+        # gpt-oss's last ranks may have fewer blocks than the others, and zeros in the place of the rest.
+        filled = min(max(self.moe.intermediate_size - width.first, 0), width.size)
+        is_padded = self.arrangement.interleaved and filled < width.size
+
+        def stage(name: str, data: Tensor, staged: Staged, dummy: float | None = None, **more: Any) -> None:
+            parameter = nn.Parameter(data, requires_grad=False)
+            set_weight_attrs(parameter, {"weight_loader": attributes["weight_loader"], **more})
+            self._stage(layer, name, parameter, staged, dummy)
+
+        for stack, n, columns in (("w13", halves * width.size, Columns.all(hidden)), ("w2", hidden, width)):
+            rows = (slice(None), slice(halves * filled)) if is_padded and stack == "w13" else ()
+            for part in scheme.parts:
+                data = torch.empty(num_experts, *scheme.shape(part, n, columns), dtype=part.dtype)
+                used = (..., slice(filled // part.columns)) if is_padded and stack == "w2" else rows
+                # The loader divides "group" scales along k, and gives every rank the whole of "channel" ones.
+                more = {"is_transposed": bool(part.row_axis), "quant_method": "group" if part.columns else "channel"}
+                staged = Staged(part == scheme.storage.codes, used=used)
+                stage(f"{stack}_{part.name}", data, staged, self._dummy(part), **more)
+            if name := scheme.storage.global_scale:
+                data = torch.empty((num_experts, halves) if stack == "w13" else (num_experts,), dtype=torch.float32)
+                stage(f"{stack}_{name}", data, Staged(), 1, quant_method="tensor")
+            if self.moe.has_bias:
+                stage(f"{stack}_bias", torch.empty(num_experts, n, dtype=params_dtype), Staged(used=rows))
+            add_placeholders(layer, (f"{stack}_{name}" for name in scheme.storage.unused), load_nothing)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with self._packing(layer) as tensors:
+            self.description, packed = pack_experts(
+                *(self.scheme, self.prefix, tensors, self.arrangement),
+                dtype=self.dtype,
+                before=self.description,
+                wide=self.wide,
+            )
+        device, self.text = packed["w2"].device, str(self.description)
+        if layer.expert_map is not None:
+            packed["local_ids"] = local_ids(layer.expert_map).to(device)
+        codes = self.scheme.storage.codes.name
+        self.names = {role: f"{role}_{codes}" if role in ("w13", "w2") else role for role in packed}
+        self._replace(layer, {self.names[role]: tensor for role, tensor in packed.items()})
+        # A reload packs the layer once this rank's experts are in, and vLLM then still looks these up for the others'.
+        add_placeholders(layer, self.staging.staged, layer.weight_loader)
+        options = (self.arrangement.top, self.arrangement.activation, self.arrangement.gated)
+        self.launch = LayerLaunch("moe", {"": self.description.up}, device, *options)
+        compile_for([self.launch], self.most_tokens, dtype_name(self.dtype))
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's own kernels read one."""
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        packed = {role: layer._parameters[name] for role, name in self.names.items()}
+        return experts_product(x, topk_ids, topk_weights, packed, self.text, self.arrangement.limit, self.most_tokens)
