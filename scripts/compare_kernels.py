@@ -8,7 +8,6 @@ certify   Compare, and store today's hash for each shipped winner and recording 
 import argparse
 import io
 import json
-import os
 import random
 import subprocess
 import sys
@@ -48,6 +47,7 @@ Stored = TypeVar("Stored", Winner, Trial)
 # Runs in the other checkout, so it uses only what every revision since the release has in the same place.
 _DESCRIBE = """
 import dataclasses, hashlib, json, sys
+sys.path.insert(0, "")
 from fp4tune.codegen.render import get_family, render
 from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
@@ -140,7 +140,6 @@ def cases_of(other: str) -> list[Case]:
         done = subprocess.run(
             [sys.executable, "-B", "-c", _DESCRIBE],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(folder)},
             stdout=subprocess.PIPE,
             check=True,
         )
