@@ -160,4 +160,5 @@ def write_checkpoint(folder, model, writer, which=PROJECTIONS, pack=None):
     save_file({key: each.contiguous() for key, each in tensors.items()}, packed / "model.safetensors", {"format": "pt"})
     config = json.loads((packed / "config.json").read_text())
     (packed / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    return packed, type(model).from_pretrained(plain, dtype=torch.float32).requires_grad_(False)
+    # The reference is transformers' own code. By default it would fetch kernels from the Hub.
+    return packed, type(model).from_pretrained(plain, dtype=torch.float32, use_kernels=False).requires_grad_(False)
