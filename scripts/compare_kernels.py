@@ -71,8 +71,8 @@ for winner in (winner for target in shipped.targets() for winner in shipped.winn
 for recorded in map(recording.find_recording, recording.shipped_names()):
     for problem, sweep in recorded.sweeps.items():
         fresh = sweep.is_fresh(problem, recorded.target)
-        for trial in sweep.trials:
-            if trial.source_hash and not get_family(problem.family).illegal(problem, recorded.target, trial.config):
+        for trial in {each.config["kernel"]: each for each in reversed(sweep.trials)}.values():
+            if not get_family(problem.family).illegal(problem, recorded.target, trial.config):
                 cases.append(describe(problem, recorded.target, trial.config, trial.us if fresh else 0))
 json.dump(cases, sys.stdout)
 """
