@@ -31,6 +31,7 @@ class Scheme:
     symmetric: bool = True
     act_order: bool = False
     settings: tuple[tuple[str, Any], ...] = ()  # further keys of its config that the reader needs
+    activation_bits: int | None = None  # that the checkpoint is calibrated for; None if only its weights are quantized
 
     @property
     def reader(self) -> CheckpointReader:

@@ -40,7 +40,10 @@ def test_a_dense_model_is_the_dequantized_one_and_launches_what_tune_lists(tmp_p
     folder, reference = write(tmp_path, "llama", kind, dtype="float16")
     ranks = ranks_of(folder, size)
     assert error_of(ranks, reference) < CLOSE
-    assert vllm_log == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 0."] * size
+    assert (
+        vllm_log
+        == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."] * size
+    )
     assert launched(ranks) == {use.problem for use in workload(folder, [1], size)}
 
 
@@ -200,7 +203,7 @@ def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, vllm_log):
     edit_config(folder, quantization_config=config | {"ignore": [*config["ignore"], name]})
     assert error_of(ranks_of(folder), reference) < CLOSE
     assert vllm_log == [
-        "fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."
+        "fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 2 (2: not 4-bit)."
     ]
 
 

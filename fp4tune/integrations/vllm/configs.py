@@ -5,16 +5,10 @@ which layers are quantized, FP8 layers, embeddings and the scales of the KV cach
 """
 
 import copy
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-import vllm
-from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
+from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -25,22 +19,14 @@ from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecis
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 
-from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.locating import INDEX, SINGLE, read_index
-from fp4tune.checkpoints.plan import audit_config
 from fp4tune.checkpoints.settings import ROTATES
-from fp4tune.integrations.vllm import releases
-from fp4tune.integrations.vllm.linear import Fp4tuneLinearMethod
-from fp4tune.integrations.vllm.methods import Declined, ModelState
-from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
-from fp4tune.integrations.vllm.options import read_options
+from fp4tune.integrations.vllm.methods import Declined
+from fp4tune.integrations.vllm.taking import TakesLayers
 from fp4tune.layers.scheme import Scheme
 
-_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
-_DENSE, _EXPERTS, _NOT_4_BIT = "dense", "experts", "not 4-bit"
 _ACT_ORDERS = ("group", "dynamic", True)  # of compressed-tensors. Its other values leave the columns in order.
 _GPTQ_PACKING = ("checkpoint_format", "format", "is_marlin_format")
 _NVFP4 = ("NVFP4", "W4A16_NVFP4")
@@ -65,7 +51,7 @@ def config_for(given: Mapping[str, Any]) -> Any:
     own = {key: value for key, value in config.items() if not key.startswith(("total_num_", "transform_config"))}
     own = copy.deepcopy(own)  # from_config writes to its argument
     made = kind.from_config(config)
-    made.settings, made.tally, made.reported, made.state, made.tested = own, {}, 0, ModelState(), set()
+    made.start(own)
     return made
 
 
@@ -77,122 +63,13 @@ def _method_of(config: Mapping[str, Any]) -> str:
     return method.removeprefix("gpt_oss_") or ("awq" if "zero_point" in config else "gptq")
 
 
-class _TakesLayers:
-    """Comes before vLLM's config among a class's bases."""
-
-    settings: dict[str, Any]  # the checkpoint's, to be audited
-    tally: dict[str, str]  # for each layer, _DENSE or _EXPERTS, or else why it stays with vLLM
-    reported: int
-    state: ModelState
-    tested: set[tuple[Scheme, bool]]  # by the self-test, and whether as dense layers
-    packed_modules_mapping: dict[str, list[str]]
-
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        """None for a layer that is not 4-bit. It raises Declined for one that is, but in a way that is not taken."""
-        raise NotImplementedError
-
-    def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
-        if scheme and scheme.act_order:
-            raise ValueError(f"{prefix} has act-order groups, which vLLM does not take, and {self.tally[prefix]}")
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
-
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        if not isinstance(layer, LinearBase | RoutedExperts):
-            return self.leave_to_vllm(layer, prefix, None)
-        if not self.tally:
-            self._audit(get_current_vllm_config())
-        scheme, is_dense = None, isinstance(layer, LinearBase)
-        try:
-            if (scheme := self.scheme_of(layer, prefix)) is None:
-                raise Declined(_NOT_4_BIT)
-            kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
-            method = kind(scheme, layer, prefix, self)
-        except Declined as reason:
-            self.tally[prefix] = str(reason) if scheme is None else f"fp4tune does not take {reason}"
-            return self.leave_to_vllm(layer, prefix, scheme)
-        self.tally[prefix] = _DENSE if is_dense else _EXPERTS
-        if not releases.is_tested() and (scheme, is_dense) not in self.tested:
-            self._self_test(scheme, is_dense)
-        return method
-
-    def _audit(self, config: Any) -> None:
-        """This waits for the first layer, because `from_config` cannot see --additional-config."""
-        ignored = read_options(config.additional_config).ignore_settings
-        try:
-            audit_config(checkpoint := Checkpoint.of({}, self.settings, name="the model", ignore_settings=ignored))
-        except ValueError as error:
-            flag = "--additional-config with the key fp4tune_ignore_settings and the value "
-            raise ValueError(str(error).replace("ignore_settings=", flag)) from None
-        stated = {key: str(checkpoint.quantization.get(key)).lower() for key in ("scale_layout", "nibble_order")}
-        if odd := next((f"{key} {text}" for key, text in stated.items() if text in ("swizzled", "high_first")), None):
-            raise ValueError(f"vLLM cannot load a checkpoint with the {odd}: read and save it with fp4tune.load_model")
-        if self.settings["quant_method"] == "modelopt" and stated["scale_layout"] != "linear":
-            self.state.scales = {}
-        folder = Path(config.model_config.model)
-        if (folder / SINGLE).is_file() and (index := read_index(folder)) and SINGLE not in index.values():
-            raise ValueError(
-                f"{folder} has both {SINGLE}, which transformers reads, and {INDEX}, which vLLM follows: "
-                "remove whichever is out of date"
-            )
-
-    def _self_test(self, scheme: Scheme, is_dense: bool) -> None:
-        try:
-            from fp4tune.integrations.vllm.self_test import self_test
-        except ImportError as error:
-            raise releases.refusal(str(error)) from error
-        kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
-        tiny: Any = copy.copy(self)
-        tiny.state, tiny.begin_loading, tiny.online_quantization_config = ModelState(), lambda: None, None
-        tiny.get_quant_method = lambda layer, prefix: kind(scheme, layer, prefix, tiny)
-        if refusal := self_test(tiny, scheme, is_dense):
-            self.state.reload_refusal = refusal
-            _logger.warning("fp4tune will refuse to reload weights %s.", refusal)
-        self.tested.add((scheme, is_dense))
-        layers = "dense layers" if is_dense else "experts"
-        _logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
-
-    def begin_loading(self) -> None:
-        """Log how many layers went each way, now that all have been made."""
-        while self.state.hooks:
-            self.state.hooks.pop().remove()
-        if self.reported == len(self.tally):
-            return
-        self.reported, counts = len(self.tally), Counter(self.tally.values())
-        dense, experts = counts.pop(_DENSE, 0), counts.pop(_EXPERTS, 0)
-        reasons = "; ".join(f"{count}: {reason}" for reason, count in counts.items())
-        _logger.info(
-            "fp4tune runs %d dense layers and %d layers of experts, and vLLM's own methods run %d%s.",
-            *(dense, experts, counts.total(), f" ({reasons})" if reasons else ""),
-        )
-
-    def get_checkpoint_weight_mapper(self) -> Any:
-        self.begin_loading()
-        return WeightsMapper(weights_transforms=[_without_act_order]) | super().get_checkpoint_weight_mapper()  # type: ignore[misc]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 80
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
-
-
 def _first_expert(layer: Any, prefix: str) -> list[str]:
     """The checkpoint's names of that expert's matrices."""
     names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
     return [f"{prefix}.0.{name}" for name in names if name]
 
 
-def _without_act_order(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """vLLM is about to drop every g_idx, which is right only for those that leave the columns in order."""
-    for name, tensor in weights:
-        if name.endswith(".g_idx") and not tensor.is_meta and bool((tensor[1:] < tensor[:-1]).any()):
-            raise ValueError(f"{name} reorders the columns: set desc_act, and not static_groups, in the model's config")
-        yield name, tensor
-
-
-class CompressedTensors(_TakesLayers, CompressedTensorsConfig):
+class CompressedTensors(TakesLayers, CompressedTensorsConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         """vLLM refuses act-order, so it is told of none."""
@@ -251,7 +128,7 @@ class CompressedTensors(_TakesLayers, CompressedTensorsConfig):
         return scheme
 
 
-class Gptq(_TakesLayers, AutoGPTQConfig):
+class Gptq(TakesLayers, AutoGPTQConfig):
     stated: dict[str, Any]  # the checkpoint's config
     act_order: bool
 
@@ -270,6 +147,8 @@ class Gptq(_TakesLayers, AutoGPTQConfig):
 
     def _settings(self, layer: Any, prefix: str) -> dict[str, Any] | None:
         """Those of a quantized layer. GPTQModel's rules name the parts of a layer, and vLLM's the fused layer."""
+        if isinstance(layer, ParallelLMHead):
+            return self.stated if self.lm_head_quantized else None
         listed, (parent, _, leaf) = self.modules_in_block_to_quantize, prefix.rpartition(".")
         if isinstance(layer, RoutedExperts):
             is_listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, listed)
@@ -297,10 +176,9 @@ class Gptq(_TakesLayers, AutoGPTQConfig):
         return Scheme("gptq", "int4", settings["group_size"], bool(settings.get("sym")), self.act_order, packing)
 
     def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
-        is_head = isinstance(layer, VocabParallelEmbedding) and self.lm_head_quantized and prefix.endswith("lm_head")
-        settings = self._settings(layer, prefix) if is_head or isinstance(layer, LinearBase | RoutedExperts) else None
+        settings = self._settings(layer, prefix) if prefix in self.tally else None
         if settings and (self.act_order or not settings.get("sym")):
-            reason = self.tally.get(prefix, "it is the output layer")
+            reason = self.tally[prefix]
             raise ValueError(
                 f"vLLM does not take GPTQ with act-order or zero points, and {prefix} is left to it: {reason}"
             )
@@ -311,8 +189,10 @@ class Gptq(_TakesLayers, AutoGPTQConfig):
         return WeightsMapper() if self.act_order else dropping
 
 
-class Awq(_TakesLayers, AutoAWQConfig):
+class Awq(TakesLayers, AutoAWQConfig):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        if isinstance(layer, ParallelLMHead) and not self.lm_head_quantized:
+            return None
         if is_layer_skipped(prefix, self.modules_to_not_convert, self.packed_modules_mapping, match_mode="substring"):
             return None
         keys = ("version", "backend", "format", "checkpoint_format", "pack_method", "zero_point")
@@ -320,7 +200,7 @@ class Awq(_TakesLayers, AutoAWQConfig):
         return Scheme("awq", "int4", self.group_size, symmetric=False, settings=packing)
 
 
-class ModelOptNvFp4(_TakesLayers, ModelOptNvFp4Config):
+class ModelOptNvFp4(TakesLayers, ModelOptNvFp4Config):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         # Older ModelOpt checkpoints do not list their vision towers among the exclusions.
         is_tower = any(name in prefix for name in ("vision_tower", "vision_model", "vit_large_projector"))
@@ -329,7 +209,7 @@ class ModelOptNvFp4(_TakesLayers, ModelOptNvFp4Config):
         return _modelopt_scheme(self.group_size, self.weight_scale_encoding)
 
 
-class ModelOptMixed(_TakesLayers, ModelOptMixedPrecisionConfig):
+class ModelOptMixed(TakesLayers, ModelOptMixedPrecisionConfig):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         if self.is_layer_excluded(prefix) or self._resolve_quant_algo(prefix) not in _NVFP4:
             return None
@@ -344,6 +224,6 @@ def _modelopt_scheme(group_size: int | None, encoding: str | None) -> Scheme:
     return Scheme("modelopt", "nvfp4")
 
 
-class GptOss(_TakesLayers, GptOssMxfp4Config):
+class GptOss(TakesLayers, GptOssMxfp4Config):
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         return Scheme("mxfp4", "mxfp4") if isinstance(layer, RoutedExperts) else None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vllm.model_executor import parameter as parameters
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from fp4tune.checkpoints.storage import StoredTensor
@@ -36,6 +37,8 @@ _PLAIN_MLPS = ("LlamaMLP.forward", "MistralMLP.forward", "Qwen3MLP.forward", "Qw
 class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, quant_config: Any) -> None:
         self._start(scheme, prefix, quant_config)
+        if isinstance(layer, ParallelLMHead):
+            raise Declined("the output layer")
         k = getattr(layer, "input_size_per_partition", layer.input_size)
         sizes = getattr(layer, "output_partition_sizes", [layer.output_size])
         if reason := scheme.refusal(sizes, Columns(0, k, layer.input_size)):
