@@ -25,6 +25,10 @@ def _activate(wide, inner, n, limit, ACTIVATION: tl.constexpr, GATED: tl.constex
         value = gate * tl.sigmoid(1.5957691 * (gate + 0.044715 * gate * gate * gate)) * up
     elif ACTIVATION == "silu":
         value = gate * tl.sigmoid(gate) * up
+    elif ACTIVATION == "situ":  # tanh(z) = 2 sigmoid(2 z) - 1
+        value = limit * (2 * tl.sigmoid(2 * gate / limit) - 1) * tl.sigmoid(gate) * (50 * tl.sigmoid(up / 12.5) - 25)
+    elif ACTIVATION == "swiglustep":
+        value = tl.minimum(gate * tl.sigmoid(gate), limit) * tl.maximum(tl.minimum(up, limit), -limit)
     else:
         gate = tl.minimum(gate, limit)
         up = tl.maximum(tl.minimum(up, limit), -limit)

@@ -30,6 +30,7 @@ def moe(
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    weighted_input: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of `down(activation(gate(x)) * up(x))` over the experts that it chose.
@@ -39,10 +40,13 @@ def moe(
     `[..., top]`. An id outside `[0, experts)`, such as -1, contributes nothing. The biases are `[experts, n]`, and
     `[experts, k]` for down.
 
-    `activation` is "silu", "gelu_tanh", "relu2", or one of two that clamp at `limit`: "clamped_silu" (DeepSeek's, at
-    10 by default) and "gpt_oss" (at 7).
+    `activation` is "silu", "gelu_tanh", "relu2", or one that clamps at `limit`: "clamped_silu" (DeepSeek's, at 10 by
+    default), "gpt_oss" (at 7), "situ" (Kimi K3's, at 4) and "swiglustep" (at 7). With `weighted_input`, as in Llama 4,
+    each token chooses one expert, and the weight multiplies that expert's input and not its result.
     """
     try:
+        if weighted_input:
+            x, topk_weights = weigh_input(x, topk_weights)
         inputs, factors, description = arguments_of(
             x, gate, up, down, topk_ids, topk_weights, activation, limit, (gate_bias, up_bias, down_bias)
         )
@@ -54,6 +58,13 @@ def moe(
         _require_tensors(out, x=x, topk_ids=topk_ids, topk_weights=topk_weights, **given)
         require_activation(activation, gated=gate is not None)
         raise
+
+
+def weigh_input(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The input with each token's one weight applied, and the weights that are left for the results."""
+    if weights.shape != (wanted := (*x.shape[:-1], 1)):
+        raise ValueError(f"with weighted_input, topk_weights must have shape {list(wanted)}, not {list(weights.shape)}")
+    return (x * weights).to(x.dtype), torch.ones_like(weights)
 
 
 def arguments_of(
@@ -84,7 +95,7 @@ def arguments_of(
 
 def checked_limit(activation: str, limit: float) -> float:
     if activation not in LIMITS:
-        raise ValueError(f"only the activations {' and '.join(LIMITS)} take a limit, not {activation!r}")
+        raise ValueError(f"only the activations {', '.join(LIMITS)} take a limit, not {activation!r}")
     if type(limit) is not float and not isinstance(limit, numbers.Real):
         raise TypeError(f"limit must be a number, not {type(limit).__name__}")
     if not limit > 0:

@@ -50,6 +50,16 @@ def test_a_token_that_is_not_finite_spoils_no_other(backend, case):
     assert backend.check(case.arch, case.config, layer.arguments, "moe").isnan().any(1).nonzero().tolist() == [[1]]
 
 
+@pytest.mark.parametrize("activation", ["situ", "swiglustep"])
+def test_an_activation_from_far_below_its_limit_to_far_above(backend, activation):
+    options = {"weights": "mxfp4", "activation": activation}
+    config = MOE.default(MOE.problem(shape := (8, 32, 64, 2, 1), **options), target_for("sm_80"))
+    layer = Layer.of(shape, **options)
+    layer = layer.but(x=layer.x * 8.0 ** torch.arange(-4, 4).bfloat16()[:, None])
+    for limit in (4.0, float("inf")):
+        assert backend.check("sm_80", config, layer.but(limit=limit).arguments, "moe").isfinite().all()
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_workspace_grows_with_the_choices_and_not_with_the_experts(arch):
     target, n, k, top = Target.for_arch(arch), 768, 2048, 8

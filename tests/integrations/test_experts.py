@@ -55,6 +55,16 @@ def test_deepseek_as_in_transformers():
     assert_as_in_transformers(layer, model.DeepseekV4Experts(config), state)
 
 
+def test_minimax_m3_as_in_transformers():
+    model = pytest.importorskip("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl")
+    layer = layer_of(activation="gpt_oss").but(limit=None, gate_bias=None, up_bias=None, down_bias=None)
+    gate_up = torch.cat((layer.gate.dequantize(), layer.up.dequantize()), 1)
+    config = model.MiniMaxM3VLTextConfig(hidden_size=K, intermediate_size=N, num_local_experts=EXPERTS)
+    config._experts_implementation = "eager"
+    state = {"gate_up_proj": gate_up, "down_proj": layer.down.dequantize()}
+    assert_as_in_transformers(layer, model.MiniMaxM3VLExperts(config), state)
+
+
 def test_it_moves_and_follows_autocast(device):
     layer = layer_of(activation="gpt_oss")
     module, inputs = split(layer)

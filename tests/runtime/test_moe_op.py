@@ -33,11 +33,21 @@ def test_any_routing(tokens, device):
         layer.check(layer())
 
 
-@pytest.mark.parametrize(("activation", "limit"), [("clamped_silu", 10), ("gpt_oss", 7)])
+@pytest.mark.parametrize(
+    ("activation", "limit"), [("clamped_silu", 10), ("gpt_oss", 7), ("situ", 4), ("swiglustep", 7)]
+)
 def test_the_default_limits(activation, limit):
     layer = layer_of(activation=activation)
     layer = layer.but(x=layer.x * 8, limit=limit)
     assert torch.equal(layer(limit=None), layer()) and not torch.equal(layer(limit=limit + 1), layer())
+
+
+def test_a_weighted_input_is_not_a_weighted_result(device):
+    layer = Layer.of((5, N, K, EXPERTS, 1), device)
+    weights = 2.0 ** -torch.arange(5, device=device)[:, None]
+    result = layer(topk_weights=weights, weighted_input=True)
+    layer.but(x=layer.x * weights.bfloat16(), topk_weights=torch.ones_like(weights)).check(result)
+    assert not torch.allclose(result, layer(topk_weights=weights), rtol=0.1)
 
 
 def test_other_dtypes_and_strides_give_the_same_result(device):
@@ -108,6 +118,7 @@ BAD_CALLS = {
     r"top from 1 to 64, not \[4, 0\]": lambda layer: {"topk_ids": layer.topk_ids[:, :0]},
     "topk_weights must be float32 or bfloat16, not int32": lambda layer: {"topk_weights": layer.topk_ids},
     r"topk_weights must have shape \[4, 3\]": lambda _: {"topk_weights": torch.ones(4, EXPERTS)},
+    r"weighted_input, topk_weights must have shape \[4, 1\]": lambda _: {"weighted_input": True},
     "topk_weights is on meta": lambda layer: {"topk_weights": layer.topk_weights.to("meta")},
     r"down_bias must have shape \[6, 160\]": lambda _: {"down_bias": torch.ones(K)},
     "up_bias must be a tensor, not float": lambda _: {"up_bias": 1.0},

@@ -68,8 +68,8 @@ PROBLEMS = {
             "sm_80",
         ),
         ("128x24x136x3x3", {"weights": "int4", "activation": "relu2", "gated": "no", "dtype": "fp16"}, "sm_90a"),
-        ("128x128x128x1x1", {}, "sm_90a"),
-        ("1x1064x40x4x2", {"weights": "int4", "group_size": 64}, "sm_89"),
+        ("128x128x128x1x1", {"activation": "situ"}, "sm_90a"),
+        ("1x1064x40x4x2", {"weights": "int4", "group_size": 64, "activation": "swiglustep"}, "sm_89"),
         ("1x32x64x600x17", {"weights": "mxfp4", "dtype": "fp16", "scale_range": "wide"}, "sm_90a"),
     ],
 }

@@ -78,7 +78,7 @@ class Layer:
         x = self.x.to(dtype)
         up = product(x, "up")
         gate, up = (up, 1) if self.gate is None else (product(x, "gate"), up)
-        if self.activation in LIMITS:
+        if self.activation in ("clamped_silu", "gpt_oss"):
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         inner = {
             "silu": lambda: functional.silu(gate) * up,
@@ -86,6 +86,8 @@ class Layer:
             "gelu_tanh": lambda: functional.gelu(gate, approximate="tanh") * up,
             "relu2": lambda: functional.relu(gate) ** 2 * up,
             "gpt_oss": lambda: gate * torch.sigmoid(1.702 * gate) * (up + 1),
+            "situ": lambda: self.limit * torch.tanh(gate / self.limit) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25),
+            "swiglustep": lambda: functional.silu(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit),
         }[self.activation]()
         results, out = rounded(product(rounded(inner), "down")), torch.zeros_like(x)
         for token, ids in enumerate(self.topk_ids.tolist()):

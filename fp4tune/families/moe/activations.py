@@ -4,9 +4,10 @@ import math
 
 from fp4tune.lazy_torch import Tensor
 
-ACTIVATIONS = ("silu", "gelu_tanh", "relu2", "clamped_silu", "gpt_oss")
+ACTIVATIONS = ("silu", "gelu_tanh", "relu2", "clamped_silu", "gpt_oss", "situ", "swiglustep")
 # The activations that clamp, with the limit that their models use. They need a gate.
-LIMITS = {"clamped_silu": 10.0, "gpt_oss": 7.0}
+LIMITS = {"clamped_silu": 10.0, "gpt_oss": 7.0, "situ": 4.0, "swiglustep": 7.0}
+SITU_UP_LIMIT = 25.0  # Kimi K3's activation_situ_linear_beta. Its activation_situ_beta is the limit.
 _STEEPEST = 1.13  # the largest slope of any activation but relu2: that of GELU
 
 
@@ -32,6 +33,10 @@ def curve(activation: str, gate: Tensor, limit: float | None) -> Tensor:
         return gate.relu().square()
     if activation == "gelu_tanh":
         return gate * (math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid()  # 1 + tanh(z) = 2 sigmoid(2 z)
+    if activation == "situ" and limit:
+        return _soft_clamp(gate, min(limit, 1e18)) * gate.sigmoid()
+    if activation == "swiglustep":
+        return (gate * gate.sigmoid()).clamp(max=limit)
     if activation in LIMITS:
         gate = gate.clamp(max=limit)
     return gate * (1.702 * gate if activation == "gpt_oss" else gate).sigmoid()
@@ -41,7 +46,13 @@ def multiplier(activation: str, up: Tensor, limit: float | None) -> Tensor:
     """What the curve is multiplied by. Its slope is at most 1."""
     if activation not in LIMITS or limit is None:
         return up
+    if activation == "situ":
+        return _soft_clamp(up, SITU_UP_LIMIT)
     return up.clamp(-limit, limit) + (activation == "gpt_oss")
+
+
+def _soft_clamp(values: Tensor, limit: float) -> Tensor:
+    return limit * (values / limit).tanh()
 
 
 def steepest(activation: str, gate: Tensor, distance: Tensor) -> Tensor | float:

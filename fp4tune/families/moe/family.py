@@ -14,7 +14,7 @@ from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Sign
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families import wgmma
-from fp4tune.families.moe.activations import ACTIVATIONS, require_activation
+from fp4tune.families.moe.activations import ACTIVATIONS, LIMITS, require_activation
 from fp4tune.families.moe.bulk import MoeBulk
 from fp4tune.families.moe.direct import MoeDirect
 from fp4tune.families.moe.examples import Routing, chosen_experts, cold_cycle, random_layer, with_routing
@@ -109,7 +109,8 @@ class Moe(PackedFamily):
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         up, down = layouts_of(problem)
-        return super().template_values(problem) | {"up_layout": up, "down_layout": down}
+        own = {"up_layout": up, "down_layout": down, "usual_limit": LIMITS.get(problem.option("activation"))}
+        return super().template_values(problem) | own
 
     def flops(self, problem: Problem) -> int:
         return 2 * (2 + is_gated(problem)) * problem["m"] * problem["top"] * problem["n"] * problem["k"]

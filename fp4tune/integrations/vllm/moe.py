@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 from fp4tune.checks import dtype_name
-from fp4tune.families.moe.activations import LIMITS
+from fp4tune.families.moe.activations import LIMITS, SITU_UP_LIMIT
 from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
 from fp4tune.integers import ceil_div, round_up
@@ -18,17 +18,26 @@ from fp4tune.layers.scheme import Scheme
 from fp4tune.layers.shard import Columns
 from fp4tune.layers.staging import Staged
 from fp4tune.layers.workload import LayerLaunch, compile_for
+from fp4tune.runtime.moe import weigh_input
 
 _PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")  # the second only knows more names of tensors
-_ACTIVATIONS = {
-    "silu": "silu",
-    "gelu_tanh": "gelu_tanh",
-    "relu2": "relu2",
-    "swigluoai": "gpt_oss",
-    "silu_no_mul": "silu",
-    "gelu_tanh_no_mul": "gelu_tanh",
-    "relu2_no_mul": "relu2",
-}
+_CLAMPED = {(1, 0): "clamped_silu", (1.702, 1): "gpt_oss"}  # by alpha and beta in g * sigmoid(alpha * g) * (u + beta)
+
+
+def _activation(moe: Any, is_gpt_oss: bool) -> tuple[str, float]:
+    """Our name and limit for what vLLM's `apply_moe_activation` computes."""
+    name, limit, form = moe.activation.value, moe.swiglu_limit, (moe.swiglu_alpha or 1, moe.swiglu_beta or 0)
+    if name == "swigluoai" and is_gpt_oss:
+        return "gpt_oss", limit or LIMITS["gpt_oss"]
+    if name == "swiglustep":
+        return name, limit or LIMITS[name]
+    if name == "situ" and moe.activation_situ_beta and moe.activation_situ_linear_beta == SITU_UP_LIMIT:
+        return name, moe.activation_situ_beta
+    if limit and form in _CLAMPED and (name == "swigluoai_uninterleave" or (name, form) == ("silu", (1, 0))):
+        return _CLAMPED[form], limit
+    if not limit and form == (1, 0) and (plain := name.removesuffix("_no_mul")) in ("silu", "gelu_tanh", "relu2"):
+        return plain, 0
+    raise Declined(f"experts with this form of {name}")
 
 
 class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
@@ -38,26 +47,22 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         self._start(scheme, prefix, quant_config)
         moe, is_gpt_oss = self.moe, scheme.method == "mxfp4"
-        activation = _ACTIVATIONS.get(moe.activation.value, "")
-        if activation == "silu" and moe.is_act_and_mul and layer.swiglu_limit:
-            activation = "clamped_silu"
-        limit = float(layer.swiglu_limit or LIMITS.get(activation, 0))
+        activation, limit = _activation(moe, is_gpt_oss)
         size = moe.intermediate_size_per_partition
         if is_gpt_oss:  # its loader gives each rank whole blocks, and the last one fewer
             size = round_up(ceil_div(moe.intermediate_size, moe.tp_size), 32)
             self.weight_dtype = "mxfp4"  # which that loader reads
         width = Columns(moe.tp_rank * size, size, moe.tp_size * size)
         self.arrangement = Arrangement(
-            moe.hidden_dim, width, moe.experts_per_token, activation, limit, moe.is_act_and_mul, is_gpt_oss
+            moe.hidden_dim, width, moe.experts_per_token, activation, float(limit), moe.is_act_and_mul, is_gpt_oss
         )
-        is_unusual = layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta or (limit and activation not in LIMITS)
         is_own_kind = type(layer).__name__ not in _PLAIN_EXPERTS and not is_gpt_oss
         refusals = {
-            f"experts with this form of {moe.activation.value}": not activation or is_unusual or moe.qat_activation_key,
+            "experts that round their activations": moe.qat_activation_key,
             "experts that the model loads in a way of its own": is_own_kind or moe.tp_shard_with_padding,
             "experts that are padded or shared": moe.intermediate_pad
             or layer.expert_map_manager.num_fused_shared_experts,
-            "experts whose input is weighted": layer.apply_router_weight_on_input,
+            "several weighted inputs to experts": layer.apply_router_weight_on_input and moe.experts_per_token > 1,
             "experts with act-order": scheme.act_order,
             "experts with LoRA": moe.is_lora_enabled,
             "experts that move between ranks (EPLB)": moe.moe_parallel_config.enable_eplb,
@@ -130,4 +135,6 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         packed = {role: layer._parameters[name] for role, name in self.names.items()}
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = weigh_input(x, topk_weights)
         return experts_product(x, topk_ids, topk_weights, packed, self.text, self.arrangement.limit, self.most_tokens)

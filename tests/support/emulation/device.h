@@ -88,5 +88,6 @@ inline int atomicAdd(int* p, int v) { return __atomic_fetch_add(p, v, __ATOMIC_R
 inline unsigned atomicAdd(unsigned* p, unsigned v) { return __atomic_fetch_add(p, v, __ATOMIC_RELAXED); }
 
 #define fmaf __builtin_fmaf
+#define tanhf __builtin_tanhf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf

@@ -48,6 +48,21 @@ struct GptOss : Activation {
   }
 };
 
+// Kimi K3's, which clamps softly. An infinite limit would give infinity times zero.
+struct Situ : Activation {
+  INLINE static float soft_clamp(float v, float limit) { return limit * tanhf(v * rcp_approx(limit)); }
+  template <class Operands> INLINE static float of(const Operands& op, float v) {
+    return soft_clamp(v, at_most(op.limit, 1e18f)) * rcp_approx(1.f + ex2_approx(-1.44269504f * v));
+  }
+  template <class Operands> INLINE static float times_up(const Operands&, float gate, float up) {
+    return gate * soft_clamp(up, 25.f);
+  }
+};
+
+struct Swiglustep : ClampedSilu {
+  template <class Operands> INLINE static float of(const Operands& op, float v) { return at_most(silu(v), op.limit); }
+};
+
 template <class Product, class Function> struct Activate {
   using Bias = LoadedFloat<typename Product::Element>;
   static constexpr bool GATED = Product::MATRICES == 2;
