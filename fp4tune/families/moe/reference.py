@@ -23,7 +23,7 @@ from fp4tune.lazy_torch import Tensor, torch
 # The multiple of that root. It is 8.7 standard deviations if each error is uniform up to its worst case. It is 7 for
 # the products of a small integer and a scale, half of which can be rounding ties.
 RSS_MULTIPLE = 5
-_CHUNK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}  # of weights, or of partial sums, that are expanded at a time
+_CHUNK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 24}  # of weights, or of partial sums, that are expanded at a time
 
 
 class _Matrix(NamedTuple):
