@@ -11,7 +11,7 @@ C = 32  # covers float32 sums in any order, and tensor cores, which truncate as 
 ACCUMULATION = C * 2.0**-24
 _STEEPEST_SILU = 1.1
 _SHOWN = 3  # wrong elements in a message
-_CHUNK_ELEMENTS = 1 << 26  # of weights expanded to float64 at a time
+_CHUNK_ELEMENTS = 1 << 24  # of weights expanded to float64 at a time
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,10 @@ class CudaError(Fp4tuneError):
     """The CUDA driver reported a failure."""
 
 
+class WrongResult(Fp4tuneError):
+    """A kernel does not match the reference."""
+
+
 @cache
 def warn_once(message: str) -> None:
     logging.getLogger("fp4tune").warning("fp4tune: %s", message)

@@ -1,7 +1,7 @@
 """Which config serves a problem. This does not import torch."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,7 @@ T = TypeVar("T")
 StorePath = str | os.PathLike[str] | None
 REACH = 8  # the winner of a shape that is more than this many times off in any dimension is no neighbour
 _NEIGHBOURS = 16
-_STAND_INS = 4
+_STAND_INS = 8
 _PATIENCE = 2.0  # seconds that a first call waits for a writer
 
 _listeners: list[Callable[[], None]] = []
@@ -84,14 +84,15 @@ def choose(problem: Problem, target: Target) -> Choice:
     return next(candidates(problem, target))
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
+def candidates(problem: Problem, target: Target, rejected: Sequence[Config] = ()) -> Iterator[Choice]:
     """The configs that the dispatcher tries until one runs, each of them once.
 
+    `rejected` are those that it has given up, and may grow meanwhile.
     No fault in the store or the shipped winners raises.
     """
     seen: list[Config] = []
-    for choice in choices(_forgiving_store, problem, target):
-        if choice.config not in seen:
+    for choice in choices(_forgiving_store, problem, target, rejected):
+        if choice.config not in (*seen, *rejected):
             seen.append(choice.config)
             if choice.source not in ("tuned", "shipped"):
                 _log_untuned(problem)
@@ -99,7 +100,12 @@ def candidates(problem: Problem, target: Target) -> Iterator[Choice]:
 
 
 def choices(
-    store: Reader | _ForgivingStore, problem: Problem, target: Target, *, recorded: bool = False
+    store: Reader | _ForgivingStore,
+    problem: Problem,
+    target: Target,
+    rejected: Sequence[Config] = (),
+    *,
+    recorded: bool = False,
 ) -> Iterator[Choice]:
     """The legal configs that could serve, in order of preference. The default is last, unless it failed a check."""
     family, key = get_family(problem.family), Key(problem, target)
@@ -131,17 +137,22 @@ def choices(
             yield Choice(winner.config, "nearest", winner)
     if default not in failed:
         yield Choice(default, "default")
-        return
-    for config in islice(_stand_ins(problem, target, failed), _STAND_INS):
+        if default not in rejected:
+            return
+    for config in _stand_ins(problem, target, [*failed, default]):
         yield Choice(config, "default")
     raise Fp4tuneError(f"the default config of {problem} failed its check on this GPU, and no other can serve")
 
 
-def _stand_ins(problem: Problem, target: Target, failed: list[Config]) -> Iterator[Config]:
-    """The templates' configs that may take the place of a default that failed, by their estimates if they have any."""
+def _stand_ins(problem: Problem, target: Target, failed: list[Config]) -> list[Config]:
+    """The templates for a default that failed: the best config of each, since a kernel's configs often fail alike."""
     family = get_family(problem.family)
     configs = [*(config for _, config in family.ranked(problem, target)), *family.space(problem, target)]
-    return (each for each in configs if each not in failed and isinstance(family.kernel(each), TemplateKernel))
+    for kernel in family.kernels:  # even one that no search would try
+        configs += islice((c for c in kernel.configs(problem, target) if not family.illegal(problem, target, c)), 1)
+    configs = [each for each in configs if each not in failed and isinstance(family.kernel(each), TemplateKernel)]
+    firsts = {each["kernel"]: each for each in reversed(configs)}
+    return sorted(configs, key=lambda each: each is not firsts[each["kernel"]])[:_STAND_INS]
 
 
 def suits(problem: Problem, target: Target, config: Config, default: Config) -> bool:

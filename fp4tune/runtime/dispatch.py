@@ -173,7 +173,10 @@ def _look_up(quick_key: tuple[Any, ...], family: str, arguments: Arguments, out:
     described = (None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in operands)
     key = (family, arguments.layout, len(arguments.factors), *described)
     if key not in calls:
-        calls[key] = _prepare(get_family(family), arguments, out)
+        call = _prepare(get_family(family), arguments, out)
+        if call.serving and call.serving.awaits_check:
+            return call
+        calls[key] = call
     indices = [index for index, t in enumerate(operands) if t is not None]
     if fits := _guard([operands[index] for index in indices]):
         present: _Present = itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(1))

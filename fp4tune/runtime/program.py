@@ -66,6 +66,17 @@ def _tma_descriptor(address: int, rows: int, columns: int, box_rows: int) -> byt
     return memory.raw[start : start + 128]
 
 
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """What this thread does meanwhile, such as loading a module, does not spoil the capture of a CUDA graph."""
+    exchange = devices.driver().cuThreadExchangeStreamCaptureMode
+    previous = checked(exchange(devices.driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        exchange(previous)
+
+
 class Program:
     """The launches of a schedule, all given the same `Operands` struct."""
 
@@ -82,7 +93,7 @@ class Program:
         if self._tma:  # the places of its operand and of its row count among a call's values
             self._tma_operand = [each.name for each in signature.inputs].index(self._tma.operand)
             self._tma_rows = list(signature.integers).index(self._tma.rows)
-        with self._made_current(), self._outside_capture():
+        with self._made_current(), outside_capture():
             # Never unloaded: a CUDA graph may refer to it for as long as the process lives.
             module = checked(self._driver.cuModuleLoadData(cubin))
             self._launches = [self._prepare(module, launch) for launch in schedule.launches]
@@ -102,16 +113,6 @@ class Program:
             yield
         finally:
             self._driver.cuCtxPopCurrent()
-
-    @contextlib.contextmanager
-    def _outside_capture(self) -> Iterator[None]:
-        """Loading a module while a stream is being captured must not spoil the capture."""
-        exchange = self._driver.cuThreadExchangeStreamCaptureMode
-        previous = checked(exchange(self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            yield
-        finally:
-            exchange(previous)
 
     def launch(self, pointers: Sequence[int], integers: tuple[int, ...], factors: tuple[float, ...]) -> None:
         """Run on torch's current stream. `pointers` are the inputs and the output."""

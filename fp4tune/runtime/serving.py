@@ -1,4 +1,4 @@
-"""The plan that serves a problem: the most preferred config that compiles, loads and launches.
+"""The plan that serves a problem: the most preferred config that compiles, loads, launches and is right.
 
 All of this may be called from many threads. A thread waits only for another that is working on the same problem.
 """
@@ -13,9 +13,9 @@ import torch
 from fp4tune.codegen.kernel import Config, TemplateKernel, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.errors import CompileError, CudaError, Fp4tuneError, warn_once
+from fp4tune.errors import CompileError, CudaError, Fp4tuneError, WrongResult, warn_once
 from fp4tune.families import get_family
-from fp4tune.runtime import choice
+from fp4tune.runtime import checking, choice
 from fp4tune.runtime.choice import Choice
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.plan import KernelPlan, Plan, load_plan
@@ -40,21 +40,23 @@ class Serving(NamedTuple):
     device: int
     choice: Choice
     plan: Plan
+    awaits_check: bool = False  # it was asked for during a capture, so it serves only that call
 
 
 _serving: dict[tuple[Problem, int], Serving] = {}
 _loaded: dict[tuple[Problem, int, str], Plan] = {}  # kept when choices change, because a cubin is never unloaded
-_failed: set[tuple[Problem, Target, str]] = set()
+_failed: dict[tuple[Problem, Target], list[Config]] = {}
 _locks: dict[Hashable, Any] = {}
 
 
 def plan_for(problem: Problem, device: int) -> Serving:
-    """Choose, compile and load a problem's config on a GPU, unless that has been done."""
+    """Choose, compile, load and check a problem's config on a GPU, unless that has been done."""
     known, target = _serving, local_target(device)  # if choices change meanwhile, the result goes to the old table
     with _locks.setdefault((problem, target), threading.RLock()):
-        if (problem, device) not in known:
-            known[problem, device] = _first_that_works(problem, device)
-        return known[problem, device]
+        serving = known.get((problem, device)) or _first_that_works(problem, device)
+        if not serving.awaits_check:
+            known[problem, device] = serving
+        return serving
 
 
 def _load(problem: Problem, device: int, config: Config) -> Plan:
@@ -92,22 +94,25 @@ def retire(serving: Serving, error: Exception) -> bool:
 
 def _first_that_works(problem: Problem, device: int, fits: Callable[[Config], bool] = bool) -> Serving:
     target = local_target(device)
-    for candidate in choice.candidates(problem, target):
-        if (problem, target, config_text(candidate.config)) in _failed or not fits(candidate.config):
+    for candidate in choice.candidates(problem, target, _failed.setdefault((problem, target), [])):
+        if not fits(candidate.config):
             continue
         try:
-            return Serving(problem, device, candidate, _load(problem, device, candidate.config))
+            plan = _load(problem, device, candidate.config)
+            is_checked = checking.check(problem, target, candidate.config, plan, device)
+            return Serving(problem, device, candidate, plan, not is_checked)
         except Exception as error:
             if not _give_up(problem, target, candidate, error):
                 raise
-    raise AssertionError("the candidates end in an error or in the default config, which is never given up")
+    raise AssertionError("the candidates end in an error, or in a default config that has not been given up")
 
 
 def _give_up(problem: Problem, target: Target, chosen: Choice, error: Exception) -> bool:
-    if chosen.config == get_family(problem.family).default(problem, target) or not _is_fault_of_config(error):
+    is_default = chosen.config == get_family(problem.family).default(problem, target)
+    if not isinstance(error, WrongResult) and (is_default or not _is_fault_of_config(error)):
         return False
     text, reason = config_text(chosen.config), str(error).partition("\n")[0]
-    _failed.add((problem, target, text))
+    _failed.setdefault((problem, target), []).append(chosen.config)
     warn_once(f"the {chosen.source} config of {problem} ({text}) failed, so the next best serves: {reason}")
     return True
 

@@ -1,8 +1,9 @@
-"""A winner that fails gives way to the next source, and one thread's compile holds up no other.
+"""A config that fails or is wrong gives way to the next source, and one thread's compile holds up no other.
 
 Without a GPU, NVRTC compiles as usual and `HostProgram` stands in for the driver.
 """
 
+import contextlib
 import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,16 +21,18 @@ from fp4tune.codegen import compile as compiler
 from fp4tune.codegen.kernel import Schedule
 from fp4tune.db.store import Store
 from fp4tune.errors import CompileError, CudaError, warn_once
-from fp4tune.runtime import choice, dispatch, plan, serving
+from fp4tune.runtime import checking, choice, dispatch, plan, serving
 
 BROKEN, UNLAUNCHABLE, GOOD = toy.config("broken", 32), toy.config("good", 128, spare=1), toy.config("good", 64)
+WRONG = toy.config("half", 128)
 DEFAULT_THREADS = 32
 
 
 class Adder(toy.Adder):
     def schedule(self, problem, target, config):
         (launch,) = super().schedule(problem, target, config).launches
-        return Schedule((replace(launch, grid=(0, 1, 1)) if config["spare"] else launch,))
+        blocks = 0 if config["spare"] else launch.grid[0] // (1 + (config["conduct"] == "half"))
+        return Schedule((replace(launch, grid=(blocks, 1, 1)),))
 
 
 class Library(toy.Library):
@@ -53,13 +56,13 @@ class Toy(toy.Toy):
 class HostProgram:
     def __init__(self, cubin, schedule, signature, device):
         assert cubin.startswith(b"\x7fELF")
-        (self.geometry,), self.signature = schedule.launches, signature
+        (self.geometry,) = schedule.launches
 
     def launch(self, pointers, integers, factors):
         if 0 in self.geometry.grid:
             raise CudaError("the CUDA driver reported CUDA_ERROR_INVALID_VALUE")
         assert pointers[0] % 16 == pointers[1] % 16 == 0
-        floats = ctypes.c_float * (self.signature.output.nbytes // 4)
+        floats = ctypes.c_float * (self.geometry.grid[0] * self.geometry.threads)
         x, y, out = (torch.frombuffer(floats.from_address(each), dtype=torch.float32) for each in pointers)
         out.copy_(x + y + self.geometry.threads / 65536)
 
@@ -80,7 +83,7 @@ class Card:
 
 @pytest.fixture
 def card(device, monkeypatch):
-    monkeypatch.setattr(serving, "_failed", set())
+    monkeypatch.setattr(serving, "_failed", {})
     monkeypatch.setattr(serving, "_loaded", {})
     warn_once.cache_clear()
     if device == "cpu":
@@ -127,6 +130,67 @@ def test_a_winner_is_not_blamed_for_the_state_of_the_gpu(card, error, caplog):
             card.threads_that_serve(256)
     serving._loaded.clear(), choice.look_again()
     assert card.threads_that_serve(256) == 64 and "failed" not in caplog.text
+
+
+@pytest.fixture
+def checks(card, monkeypatch, tmp_path):
+    """Makes the card one that the tests have never run on. It lists the problems whose kernels are checked."""
+    problems, mismatch = [], checking._mismatch
+    monkeypatch.setenv("FP4TUNE_CACHE", str(tmp_path / "cubins"))
+    monkeypatch.setattr(checking, "TESTED_ARCHITECTURES", ())
+    monkeypatch.setattr(checking, "_mismatch", lambda *given: problems.append(given[0]) or mismatch(*given))
+    if card.device == "cpu":
+        monkeypatch.setattr(checking, "_on_gpu", lambda _: contextlib.nullcontext(torch.device("cpu")))
+        monkeypatch.setattr(checking, "_is_capturing", lambda: False)
+    return problems
+
+
+def restart():
+    serving._loaded.clear(), serving._failed.clear(), choice.look_again(), warn_once.cache_clear()
+
+
+def test_on_a_new_card_a_wrong_kernel_is_passed_over_and_each_is_checked_once(card, checks, caplog, tmp_path):
+    card.put(256, WRONG), card.put(512, GOOD)
+    for start in (1, 2):
+        assert card.threads_that_serve(256) == 64
+        assert len(checks) == 2 and caplog.text.count("128 of 256 elements are wrong") == start
+        restart()
+    for verdict in (tmp_path / "cubins").glob("*.checked"):
+        verdict.write_bytes(b"")
+    assert card.threads_that_serve(256) == 64 and len(checks) == 4
+
+
+def test_a_wrong_default_gives_way_and_with_no_right_config_the_call_raises(card, checks, monkeypatch):
+    monkeypatch.setattr(Toy, "default", lambda *_: WRONG)
+    assert card.threads_that_serve(256) == 32 and len(checks) == 2
+    monkeypatch.setattr(Adder, "configs", lambda *_: iter([WRONG, WRONG | {"threads": 64}]))
+    with pytest.raises(fp4tune.Fp4tuneError, match="no other can serve"):
+        card.threads_that_serve(512)
+
+
+def test_nothing_is_checked_during_a_capture_but_the_next_call_is(card, checks, monkeypatch, caplog):
+    card.put(256, WRONG)
+    x, y = torch.ones(2, 256, device=card.device)
+    with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+        if card.device == "cpu":
+            patch.setattr(checking, "_is_capturing", lambda: True)
+        else:
+            stack.enter_context(torch.cuda.graph(torch.cuda.CUDAGraph()))
+        extend.call("toy", x, y)
+    assert not checks and "call precompile before capturing" in caplog.text
+    assert card.threads_that_serve(256) == DEFAULT_THREADS
+
+
+def test_a_kernel_is_not_blamed_if_its_check_does_not_fit(card, checks, monkeypatch, caplog):
+    def fail(*_):
+        raise torch.OutOfMemoryError("full")
+
+    card.put(256, GOOD)
+    with monkeypatch.context() as patch:
+        patch.setattr(Toy, "example", fail)
+        assert card.threads_that_serve(256) == 64 and "too little free memory" in caplog.text
+    restart()
+    assert card.threads_that_serve(256) == 64 and len(checks) == 2
 
 
 def test_a_compile_stalls_only_the_calls_that_need_it(card, monkeypatch, tmp_path):
