@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 import fp4tune
-from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, tune
+from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, trials, tune
 from fp4tune.cli.printing import say
 from fp4tune.cli.variant_flags import with_variant_flags
 from fp4tune.codegen.family import Family
@@ -27,6 +27,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
     "list": store.list_winners,
     "show": show.show,
+    "trials": trials.trials,
+    "remove": store.remove,
     "families": families.families,
     "bench": bench.bench,
     "verify": store.verify,

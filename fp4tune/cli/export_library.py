@@ -20,7 +20,6 @@ from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import format_of
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
-from fp4tune.runtime.explain import explanation
 
 FindTarget = Callable[[Reader, Problem], Target]
 MOST_KERNELS = 5000
@@ -40,7 +39,9 @@ class Contents(NamedTuple):
     ignore_settings: list[str] | None
 
 
-def export_library(contents: Contents, output: Path | None, prefix: str, db: Path | None, find: FindTarget) -> None:
+def export_library(
+    contents: Contents, output: Path | None, prefix: str, db: Path | None, find: FindTarget, choose: o.Chooser
+) -> None:
     if output is None or str(output) == "-":
         raise ValueError("a library is a folder of files: name one with -o")
     require_prefix(prefix)
@@ -54,7 +55,7 @@ def export_library(contents: Contents, output: Path | None, prefix: str, db: Pat
     with Reader(store_path(db)) as store:
         target = _target(store, [problem for own in layers.values() for problem in own], find)
         kernels = {
-            layer: [explanation(store, each, target, with_source=True) for each in own] for layer, own in layers.items()
+            layer: [choose(store, each, target, with_source=True) for each in own] for layer, own in layers.items()
         }
     functions = named_functions(kernels, prefix)
     manifest = layers_of(calls, functions)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +10,12 @@ from typer import Option
 
 from fp4tune.cli.printing import say
 from fp4tune.cli.shape_file import read_shape_file
+from fp4tune.codegen.pins import parse_pins
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Key
-from fp4tune.families import get_family
+from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import bucket
+from fp4tune.runtime.explain import Explanation, explanation
 from fp4tune.runtime.gpu_names import names_gpu
 
 _SHAPE = "The sizes, such as 7168x16384x1 or m=7168,k=16384. Repeat it for more shapes."
@@ -44,11 +47,21 @@ IgnoredSettings = Annotated[
         help="A quantization setting of the model that is unknown to fp4tune, and harmless. It may be repeated.",
     ),
 ]
+Knobs = Annotated[
+    list[str] | None,
+    Option("--config", metavar="KNOBS", help="Pin knobs, as in rows=4,unroll=2 or kernel=mma. It may be repeated."),
+]
+KernelFile = Annotated[Path | None, Option("--kernel", metavar="FILE", help="Take this CUDA file of your own.")]
+Include = Annotated[
+    list[Path] | None, Option("--include", "-I", metavar="FOLDER", help="Where else --kernel's includes are.")
+]
 OnlyFamily = Annotated[str | None, Option("--family", metavar="NAME", help="Include only this family.")]
 OnlyGpu = Annotated[str | None, Option("--gpu", metavar="NAME", help="Include only this GPU, such as h100.")]
 
 # A parameter named `variant` becomes one flag for each option of a family. An option that is not given is None.
 Variant = Mapping[str, str | bool | None]
+Chooser = Callable[..., Explanation]  # takes what `explanation` takes
+KeyFilter = Callable[[Key], bool]
 
 
 def named_problems(shape: list[str] | None, file: Path | None, family: str, variant: Variant) -> list[Problem]:
@@ -68,6 +81,17 @@ def named_problems(shape: list[str] | None, file: Path | None, family: str, vari
     return distinct
 
 
+def chooser(config: list[str] | None, kernel: Path | None, include: list[Path] | None) -> Chooser:
+    """What picks a problem's config: as the dispatcher would, unless knobs are pinned or a kernel is named."""
+    if not (config or kernel or include):
+        return explanation
+
+    from fp4tune.runtime.pinned import pinned_explanation
+    from fp4tune.tuner.api import own_kernel
+
+    return partial(pinned_explanation, pins=parse_pins(*config or ()), own=own_kernel(kernel, include or (), None))
+
+
 def token_counts(text: str) -> list[int]:
     """The counts in a list such as `1-64,2048`. A range stands for every bucket that serves a count in it."""
     counts = []
@@ -82,6 +106,16 @@ def token_counts(text: str) -> list[int]:
     return counts
 
 
-def key_filter(family: str | None, gpu: str | None) -> Callable[[Key], bool]:
+def key_filter(
+    family: str | None, gpu: str | None, shapes: list[str] | None = None, variant: Variant | None = None
+) -> KeyFilter:
+    """A shape stands for one problem: that of the default family and options, unless others are given."""
     name = None if family is None else get_family(family).name
-    return lambda key: name in (None, key.problem.family) and (gpu is None or names_gpu(gpu, key.target.name))
+    problems = [get_family(name or DEFAULT_FAMILY).problem(each, **variant or {}) for each in shapes or ()]
+    if not problems and (given := [option for option, value in (variant or {}).items() if value is not None]):
+        raise ValueError(f"--{given[0].replace('_', '-')} picks the variant of a shape: give --shape too")
+    return lambda key: (
+        name in (None, key.problem.family)
+        and (not problems or key.problem in problems)
+        and (gpu is None or names_gpu(gpu, key.target.name))
+    )

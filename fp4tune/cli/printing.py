@@ -31,6 +31,10 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def time_text(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 def problem_json(problem: Problem) -> dict[str, Any]:
     return {"family": problem.family, "shape": dict(problem.dims), "variant": dict(problem.variant)}
 
@@ -59,7 +63,7 @@ def winner_json(winner: Winner, *, compile: bool = False) -> dict[str, Any]:
         subject_json(winner.key.problem, winner.key.target)
         | {"origin": winner.key.origin, "config": dict(winner.config)}
         | {name: getattr(winner, name) for name in names}
-        | {"stored_at": datetime.fromtimestamp(winner.at, UTC).isoformat(timespec="seconds")}
+        | {"stored_at": time_text(winner.at)}
         | {"resources": resources_json(winner.key.problem, winner.key.target, winner.config, compile=compile)}
     )
 

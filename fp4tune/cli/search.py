@@ -13,8 +13,10 @@ from typer import Exit, Option
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, say, winner_json, winner_lines
 from fp4tune.cli.user_kernel import compile_only, standing_json, standing_lines
+from fp4tune.codegen.kernel import config_text
+from fp4tune.codegen.pins import checked_pins, parse_pins
 from fp4tune.codegen.target import Target
-from fp4tune.families import DEFAULT_FAMILY
+from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.paths import user_path
 from fp4tune.runtime import devices as local
 from fp4tune.tuner.measure import recording
@@ -32,9 +34,11 @@ def search(
     kernel: Annotated[
         Path | None, Option(metavar="FILE", help="Tune this CUDA file of your own, against the built-in winner.")
     ] = None,
-    include: Annotated[
-        list[Path] | None, Option("--include", "-I", metavar="FOLDER", help="Where else --kernel's includes are.")
-    ] = None,
+    include: o.Include = None,
+    config: o.Knobs = None,
+    promote: Annotated[
+        bool, Option("--promote", help="Make the best of --config or --kernel the winner, even if another is faster.")
+    ] = False,
     arch: Annotated[
         str | None, Option(metavar="SM", help="Only compile --kernel, for an architecture such as sm_120a.")
     ] = None,
@@ -78,14 +82,16 @@ def search(
     from fp4tune.tuner import api, campaign, cluster
 
     own = api.own_kernel(kernel, include or (), replay)
-    settings = replace(settings, kernel=own)
+    settings = replace(settings, kernel=own, pins=parse_pins(*config or ()), promote=promote)
     if own and (arch is not None or (ray is None and devices is None and not local.device_count())):
         why = "There is no GPU" if arch is None else "--arch was given"
-        return compile_only(own, problems, Target.for_arch(arch or ARCH_WITHOUT_GPU), why, json)
+        return compile_only(own, problems, Target.for_arch(arch or ARCH_WITHOUT_GPU), settings.pins, why, json)
 
     def run_all(observer: Observer) -> list[Run]:
         if ray is not None:
             for problem in problems:
+                kernels = [own] if own else get_family(problem.family).kernels
+                checked_pins(settings.pins, kernels, own.path if own else problem.family)
                 if own:  # this checks its names and arguments. The GPUs to compile for are not known yet
                     own.scope(problem, Target.for_arch(ARCH_WITHOUT_GPU))
             recorded = None if replay is None else recording.find_recording(replay)
@@ -124,7 +130,8 @@ def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: 
 
     runs, status = watched(run_all)
     if status == 130:
-        kept = "The finished trials" if kernel else "The finished trials and the best so far"
+        narrowed = kernel or any(run.started and run.started.narrowed for run in runs)
+        kept = "The finished trials" if narrowed else "The finished trials and the best so far"
         say(f"Interrupted. {kept} are stored; the same command resumes.")
     results, show = [], say if json else print
     for run in runs:
@@ -136,6 +143,12 @@ def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: 
             lines = [] if json else standing_lines(run, kernel, yours)
         else:
             lines = [] if json else [*winner_lines(winner), f"trials  {run.outcomes_text}"]
+        if pinned := run.final and run.final.pinned:
+            config, us = pinned
+            results[-1]["pinned"] = {"config": dict(config), "us": us}
+            if lines and not kernel:
+                lost = f"{us:.2f} us, {us / winner.us:.2f} x the winner above: {config_text(config)}"
+                lines.append(f"pinned  {'The winner has the pinned knobs.' if config == winner.config else lost}")
         if winner.key.origin == "replayed":
             lines.append("note    These times are recorded. Nothing was measured on this machine.")
             lines.append(f"note    {compile_winner(winner)}")

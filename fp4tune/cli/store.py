@@ -1,12 +1,13 @@
-"""The commands that work on a store: `list`, `report`, `merge` and `verify`."""
+"""The commands that work on a store: `list`, `remove`, `report`, `merge` and `verify`."""
 
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from fp4tune.cli import options as o
-from fp4tune.cli.printing import print_json, print_table, say, winner_json
+from fp4tune.cli.printing import heading, print_json, print_table, say, winner_json
+from fp4tune.codegen.kernel import config_text
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Winner, is_users
@@ -50,6 +51,65 @@ def _row(winner: Winner) -> tuple[str, ...]:
     ]
     subject = (key.problem.family, key.problem.shape_text, key.problem.variant_text or "-", key.target.name)
     return (*subject, key.origin, *figures, winner.status)
+
+
+def remove(
+    *,
+    shape: o.Shapes = None,
+    family: o.OnlyFamily = None,
+    gpu: o.OnlyGpu = None,
+    kernel: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A stored kernel of your own, such as gemv.cu or gemv.cu@8889c327e10cb649."),
+    ] = None,
+    variant: o.Variant,
+    db: o.Db = None,
+) -> None:
+    """Remove a shape's stored winner, or a stored kernel with all its wins. The trials stay."""
+    from fp4tune.db.store import Store
+
+    wanted, path = o.key_filter(family, gpu, shape, variant), store_path(db)
+    if (kernel is None) == (not shape):
+        raise ValueError("name what to remove: either a winner with --shape, or a stored kernel with --kernel")
+    if kernel is not None and (family or gpu):
+        raise ValueError("--kernel removes a kernel for every shape and GPU: leave out --family and --gpu")
+    with Reader(path) as reader:
+        name = None if kernel is None else _stored_kernel(kernel, reader.kernel_names(), path)
+        winners = [each for each in reader.winners() if (each.config["kernel"] == name if name else wanted(each.key))]
+    if not name:
+        winners = _removable(winners, path)
+    with Store(path) as store, store.writing():
+        for winner in winners:
+            store.remove_winner(winner)
+        if name:
+            store.remove_kernel(name)
+    for winner in winners:
+        print(f"Removed the winner of {heading(winner.key.problem, winner.key.target)}: {config_text(winner.config)}")
+    if name:
+        print(f"Removed {name}.")
+
+
+def _stored_kernel(typed: str, names: list[str], path: Path) -> str:
+    found = [name for name in names if PurePath(typed.strip()).name in (name, name.rpartition("@")[0])]
+    if len(found) > 1:
+        raise ValueError(f"{path} holds {len(found)} versions of {typed}: name one of {', '.join(found)}")
+    if not found:
+        raise ValueError(f"{path} holds no kernel {typed!r}: it has {', '.join(names) or 'none'}")
+    return found[0]
+
+
+def _removable(winners: list[Winner], path: Path) -> list[Winner]:
+    if len(gpus := sorted({each.key.target.name for each in winners})) > 1:
+        raise ValueError(f"say which GPU with --gpu: {' or '.join(map(repr, gpus))}")
+    if not winners:
+        raise ValueError(f"{path} has no such winner: `fp4tune list` shows those that it has")
+    for each in winners:
+        if each.state == "failed" and not is_users(each.config):
+            raise ValueError(
+                f"the winner of {each.key.problem} has failed, and its row keeps that config from serving as a default "
+                "or shipped one: search again to replace it"
+            )
+    return winners
 
 
 def report(

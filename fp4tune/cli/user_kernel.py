@@ -6,6 +6,7 @@ from typing import Any
 
 from fp4tune.cli.printing import heading, print_json, resource_lines, resources_json, say, subject_json
 from fp4tune.codegen.kernel import Config, config_text
+from fp4tune.codegen.pins import Pins
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.runtime.building import resources_of
@@ -16,8 +17,10 @@ from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 _WIDTH = 10  # of a line's label
 
 
-def compile_only(kernel: UserKernel, problems: Sequence[Problem], target: Target, why: str, json: bool) -> None:
-    results = [(problem, compile_first(kernel, problem, target)) for problem in problems]
+def compile_only(
+    kernel: UserKernel, problems: Sequence[Problem], target: Target, pins: Pins, why: str, json: bool
+) -> None:
+    results = [(problem, compile_first(kernel, problem, target, pins)) for problem in problems]
     note = f"{why}, so {kernel.path} was only compiled. Nothing was checked, timed or stored."
     if json:
         say(note)

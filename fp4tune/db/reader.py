@@ -84,6 +84,15 @@ class Reader:
             WHERE {_SAME_KEY} AND config = :config AND stamp = :stamp"""
         return replace(winner, held_back=not (self._has("passes") and self._select(len, query, values)))
 
+    def kernel_names(self) -> list[str]:
+        """Of the users' kernels whose source is stored."""
+        query = "SELECT name FROM kernels ORDER BY name"
+        return self._select(lambda row: str(row[0]), query) if self._has("kernels") else []
+
+    def _problem_ids(self, key: Key) -> list[int]:
+        """A key has several if one of its values was retired."""
+        return self._select(lambda row: int(row[0]), f"SELECT id FROM problems WHERE {_SAME_KEY}", _lookup(key))
+
     def unchecked_kernels(self) -> list[str]:
         """The names of the users' kernels that are held back for some key."""
         found = (each for table in ("winners", "waiting") for each in self._winners("config LIKE '%@%'", table=table))

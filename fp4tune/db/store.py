@@ -94,6 +94,21 @@ class Store(Reader):
             self._note_check(winner)
             self._offer(winner)
 
+    def remove_winner(self, winner: Winner) -> None:
+        """Remove a winner, or a kernel that waits for a winner's place, unless another has taken its place."""
+        with self.writing():
+            self._stop_waiting(winner)
+            if (stored := self.winner(winner.key)) and stored.config == winner.config:
+                for problem_id in self._problem_ids(winner.key):
+                    self._db.execute("DELETE FROM winners WHERE problem_id = ?", [problem_id])
+
+    def remove_kernel(self, name: str) -> None:
+        """Remove the source of a user's kernel, and the record of the checks that it passed."""
+        with self.writing():
+            self._make_user_tables()
+            self._db.execute("DELETE FROM kernels WHERE name = ?", [name])
+            self._db.execute("DELETE FROM passes WHERE json_extract(config, '$.kernel') = ?", [name])
+
     def _note_check(self, winner: Winner) -> None:
         """Record whether a user's kernel has passed. Either way it waits no longer."""
         if not is_users(winner.config):

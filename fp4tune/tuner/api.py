@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp4tune.codegen.kernel import Config, TemplateKernel
+from fp4tune.codegen.pins import parse_pins
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
@@ -40,6 +41,7 @@ class SearchResult:
     default_us: float | None  # None if the default config failed
     trials: Mapping[str, int]  # how many had each outcome, resumed ones included
     yours: Standing | None = None  # how the kernel given as `kernel` did, whether or not it won
+    pinned: tuple[Config, float] | None = None  # the best config with the knobs of `config`, and its time
 
 
 @contextlib.contextmanager
@@ -78,6 +80,8 @@ def search(
     db: StorePath = None,
     kernel: str | os.PathLike[str] | None = None,
     include: Sequence[str | os.PathLike[str]] = (),
+    config: Config | str | None = None,
+    promote: bool = False,
     **variant: object,
 ) -> SearchResult:
     """Find the fastest correct config of one shape and store it. Later calls of that shape launch it.
@@ -85,12 +89,15 @@ def search(
     With neither `trials` nor `budget` (seconds, or text such as "2m"), it tries a quarter of the configs within 30 s.
     Trials that are already stored count, and are not measured again unless `fresh` is set.
     `kernel` names a CUDA file of your own to search, and `include` the folders of its includes.
+    `config` pins knobs, and only the others are searched. With `promote`, the best config that has the pins, or is of
+    your kernel, becomes the winner even if another is faster.
     """
     started, problem = time.monotonic(), get_family(family).problem(shape, **variant)
     own = own_kernel(kernel, include, replay)
-    settings = Settings(trials, None if budget is None else parse_budget(budget), seed, sampler, fresh, own)
+    seconds, pins = None if budget is None else parse_budget(budget), parse_pins({} if config is None else config)
+    settings = Settings(trials, seconds, seed, sampler, fresh, own, pins, promote)
     if own and not device_count():
-        compile_first(own, problem, Target.for_arch(ARCH_WITHOUT_GPU))
+        compile_first(own, problem, Target.for_arch(ARCH_WITHOUT_GPU), pins)
         raise NoGpuError(f"no GPU: {own.path} compiles for {ARCH_WITHOUT_GPU}, but cannot be checked or timed here")
     with suggesting_replay(), open_measurers((device,), replay) as measurers:
         (run,) = run_campaign([problem], measurers, settings, db, started=started)
@@ -100,8 +107,9 @@ def search(
         raise run.error
     assert run.winner
     winner, key = run.winner, run.winner.key
+    pinned = run.final.pinned if run.final else None
     times, yours = (winner.us, winner.floor_us, winner.default_us), standing(run, own) if own else None
-    return SearchResult(problem, key.target, key.origin, winner.config, *times, run.outcomes, yours)
+    return SearchResult(problem, key.target, key.origin, winner.config, *times, run.outcomes, yours, pinned)
 
 
 def own_kernel(

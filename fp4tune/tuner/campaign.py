@@ -15,9 +15,10 @@ from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.search.engine import Engine
 from fp4tune.tuner.search.events import Event, Observer, Run
+from fp4tune.tuner.search.pinned_engine import PinnedEngine, history_of, narrowed_space
 from fp4tune.tuner.search.settings import Settings
 from fp4tune.tuner.search.trial_writer import TrialWriter
-from fp4tune.tuner.search.user_engine import UserEngine, history_of
+from fp4tune.tuner.search.user_engine import UserEngine
 from fp4tune.tuner.user_kernels import compile_first
 
 
@@ -38,8 +39,8 @@ def events_of(
 ) -> Iterator[Event | Exception]:
     """The events of a search or, without settings, of a check of the stored winner. An error is the last event."""
     try:
-        if settings and settings.kernel:
-            engine: Engine = UserEngine(measurer, problem, history, settings.kernel)
+        if settings and (settings.kernel or settings.pins):
+            engine: Engine = (UserEngine if settings.kernel else PinnedEngine)(measurer, problem, history, settings)
         else:
             engine = Engine(measurer, problem, history_of(history, None))
         yield from engine.search(settings, started) if settings else engine.verify()
@@ -59,8 +60,10 @@ def run_campaign(
     for measurer in measurers:
         for problem in problems:
             measurer.require(problem)
+            if settings.pins or settings.promote:
+                narrowed_space(measurer, problem, settings)
             if settings.kernel:
-                compile_first(settings.kernel, problem, measurer.target)
+                compile_first(settings.kernel, problem, measurer.target, settings.pins)
     with open_writer(problems, db, observer) as writer:
         starts = dict.fromkeys(measurers, started or time.monotonic())
 

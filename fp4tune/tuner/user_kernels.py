@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.pins import Pins
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.errors import CompileError
 from fp4tune.runtime.building import build
 from fp4tune.runtime.resources import Resources, cannot_launch, resources
 from fp4tune.tuner.search.events import Run
+from fp4tune.tuner.search.pinned_engine import own_space
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
 ARCH_WITHOUT_GPU = "sm_90a"
@@ -36,9 +38,9 @@ class Standing:
     built_in: Entrant | None  # the fastest; None if all failed
 
 
-def compile_first(kernel: UserKernel, problem: Problem, target: Target) -> Compiled:
+def compile_first(kernel: UserKernel, problem: Problem, target: Target, pins: Pins | None = None) -> Compiled:
     """Raise if the declarations, the argument lists or the first config are at fault. This runs nothing."""
-    space = kernel.space(problem, target)
+    space = own_space(kernel, problem, target, pins or {})
     cubin, schedule = build(problem, target, space[0]), kernel.schedule(problem, target, space[0])
     if reason := cannot_launch(cubin, schedule, target):
         raise CompileError(f"{kernel.declared.launches[0].where}: {reason}")

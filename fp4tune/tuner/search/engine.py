@@ -28,6 +28,8 @@ _DRIFT = 1.4  # sharing the GPU with one other process about doubles every time
 
 
 class Engine:
+    _narrowed = False
+
     def __init__(self, measurer: Measurer, problem: Problem, history: History) -> None:
         measurer.begin(problem)
         self._measurer, self._problem, self._history = measurer, problem, history
@@ -74,7 +76,7 @@ class Engine:
         self._search = Search(
             uuid.uuid4().hex, self._key, sampler, seed, space, *floor, measurer.compiler, measurer.driver
         )
-        yield Started(self._search, planned, tuple(self._trials.values()))
+        yield Started(self._search, planned, tuple(self._trials.values()), self._narrowed)
         if percent := measurer.load_of_others():
             yield from self._disturbance(f"the GPU was {percent}% busy before the search began")
 
@@ -220,10 +222,8 @@ class Engine:
             trial = self._trial(error.config, error, binary_hash)
             yield from self._noted(trial)
             return trial
-        yield Final(tuple((config, each.us) for config, each in zip(rivals, times, strict=True)))
-        best = min(range(len(times)), key=lambda i: times[i].us)
-        if self._stored and not (contest and beats(times[best], times[0])):
-            best = 0
+        final, best = self._judged(rivals, times, contest)
+        yield final
         if times[best].spread_us > UNSTEADY * times[best].us:
             yield from self._disturbance("the GPU's times are unsteady")
         if not 1 / _DRIFT < floor_us / (before := self._search.floor_us) < _DRIFT:
@@ -232,6 +232,13 @@ class Engine:
         winner = winner_of(self._search, self._trial(rivals[best], times[best]), default_us)
         yield from self._conclude(replace(winner, floor_us=floor_us), contest)
         return None
+
+    def _judged(self, rivals: list[Config], times: list[Time], contest: bool) -> tuple[Final, int]:
+        """The result of a final, and the place of its winner among the rivals."""
+        best = min(range(len(times)), key=lambda i: times[i].us)
+        if self._stored and not (contest and beats(times[best], times[0])):
+            best = 0
+        return Final(tuple((config, each.us) for config, each in zip(rivals, times, strict=True))), best
 
     def _conclude(self, winner: Winner, contest: bool) -> Iterator[Event]:
         stored = self._stored

@@ -14,6 +14,7 @@ class Started:
     search: Search
     planned: int  # trials in all, the resumed ones included
     resumed: tuple[Trial, ...]
+    narrowed: bool = False  # to pinned knobs or a user's kernel, so the usual configs come in only at the final
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Final:
     """The microseconds of each config in the final. The winner follows."""
 
     times: tuple[tuple[Config, float], ...]
+    pinned: tuple[Config, float] | None = None  # the fastest that has the pinned knobs, if any are pinned
 
 
 # A Winner ends the stream, unless its state is "failed": that withdraws the stored one.

@@ -2,8 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fp4tune.codegen.pins import Pins
 from fp4tune.user_kernels.kernel import UserKernel
 
 SAMPLERS = ("optuna", "random", "exhaustive")
@@ -37,6 +38,8 @@ class Settings:
     sampler: str = SAMPLERS[0]
     fresh: bool = False  # measure again what earlier searches have measured
     kernel: UserKernel | None = None  # to search in the place of the family's own
+    pins: Pins = field(default_factory=dict)  # only the other knobs are searched
+    promote: bool = False  # the best config with the pins, or of the kernel, wins even if another is faster
 
     def __post_init__(self) -> None:
         if self.trials is not None and (type(self.trials) is not int or self.trials < 1):
@@ -45,6 +48,8 @@ class Settings:
             raise ValueError(f"seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}")
         if self.sampler not in SAMPLERS:
             raise ValueError(f"unknown sampler {self.sampler!r}: choose from {', '.join(SAMPLERS)}")
+        if self.promote and not (self.pins or self.kernel):
+            raise ValueError("there is nothing to promote: give a config, or a kernel of your own")
 
     def limits(self, space: int) -> tuple[int, float]:
         """The trials and the seconds at which to stop. A limit that the user sets lifts both default ones."""

@@ -49,9 +49,9 @@ class TrialWriter:
         """For each search that has not ended, store its fastest trial unless the stored winner is as good."""
         for run in self.runs.values():
             ranked = sound_trials(run.trials.values())
-            if run.winner or not run.started or not ranked:
+            if run.winner or not run.started or run.started.narrowed or not ranked:
                 continue
-            if user_kernel(ranked[0].config):  # it has not met the built-in kernels yet
+            if user_kernel(ranked[0].config):  # a stored winner, which only a final can confirm
                 continue
             key = run.started.search.key
             default = run.trials.get(config_id(get_family(key.problem.family).default(key.problem, key.target)))
