@@ -36,6 +36,8 @@ class QuantizedWeight:
     The packed layout is private and may change. `state_dict` and pickles hold the plain one, which does not.
     """
 
+    dtype = torch.float32  # of `dequantize`. peft gives an adapter the dtype of its layer's weight.
+
     def __init__(self, data: Tensor, layout: Layout, permutation: Tensor | None = None, order: str = "") -> None:
         self._data, self._layout, self._layout_text = data, layout, str(layout)
         # Weights with an equal `_wide_text` can meet in one call. It is the call's layout if theirs differ.

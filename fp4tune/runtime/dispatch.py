@@ -133,7 +133,9 @@ def _is_recorded(tensors: Sequence[Tensor]) -> bool:
 def _with_gradient(
     family: str, inputs: tuple[Any, ...], out: Tensor | None, factors: tuple[float, ...], layout: Any
 ) -> Tensor:
-    result = differentiable(lambda given: dispatch(family, given, None, factors, layout, True), family, inputs, layout)
+    result = differentiable(
+        lambda given: dispatch(family, given, None, factors, layout, True), family, inputs, factors, layout
+    )
     return result if out is None else out.copy_(result)
 
 

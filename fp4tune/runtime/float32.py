@@ -24,12 +24,30 @@ def empty_result(x: Tensor, data: Tensor, layout_text: str, backward: bool) -> T
 
 def product(x: Tensor, data: Tensor, layout_text: str, backward: bool) -> Tensor:
     """`x @ weight.T`, or `x @ weight` for the backward pass, with the weight's columns in their stored order."""
-    layout, result = Layout.parse(layout_text), empty_result(x, data, layout_text, backward).zero_()
+    return _multiply(x, data, Layout.parse(layout_text), backward, empty_result(x, data, layout_text, backward))
+
+
+def grouped_product(x: Tensor, data: Tensor, layout_text: str, backward: bool, ids: Tensor) -> Tensor:
+    """The same for a stack, where each row of x meets the expert that its id names."""
+    layout, result = Layout.parse(layout_text), empty_grouped_result(x, data, layout_text, backward, ids)
+    for expert in ids.unique().tolist():
+        rows = (ids == expert).nonzero()[:, 0]
+        result[rows] = _multiply(x[rows], data, layout, backward, result[rows], expert)
+    return result
+
+
+def empty_grouped_result(x: Tensor, data: Tensor, layout_text: str, backward: bool, ids: Tensor) -> Tensor:
+    layout = Layout.parse(layout_text)
+    return x.new_empty(x.shape[0], layout.k if backward else layout.n)
+
+
+def _multiply(x: Tensor, data: Tensor, layout: Layout, backward: bool, result: Tensor, expert: int = 0) -> Tensor:
+    result.zero_()
     step = max(8, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // layout.k)
     with torch.autocast(x.device.type, enabled=False):
         for first in range(0, layout.n, step):
             rows = slice(first, min(layout.n, first + step))
-            weights = packing.values(data, layout, rows, torch.float32)
+            weights = packing.values(data, layout, rows, torch.float32, expert)
             if backward:
                 result += x[..., rows] @ weights
             else:

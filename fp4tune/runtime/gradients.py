@@ -1,6 +1,7 @@
-"""Backward passes. `linear` and `swiglu` have one for x and the bias, in float32. That of any other op raises."""
+"""Backward passes. `linear`, `swiglu` and `moe` have one, in float32, for all but their weights. Any other raises."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,24 +9,32 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fp4tune.errors import Fp4tuneError
+from fp4tune.families.moe.activations import activate
+from fp4tune.families.moe.shapes import Description
 
 Compute = Callable[[tuple[Any, ...]], Tensor]  # from a call's inputs to its result
 
 
-def differentiable(compute: Compute, family: str, inputs: tuple[Any, ...], layout: Any) -> Tensor:
+def differentiable(
+    compute: Compute, family: str, inputs: tuple[Any, ...], factors: Sequence[float], layout: Any
+) -> Tensor:
     """`compute(inputs)`, recorded for autograd if an input needs a gradient."""
     _refuse_tangents(inputs)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+        if family == "moe":
+            return _Moe.apply(compute, factors[0], layout, *inputs)
         return _FUNCTIONS.get(family, _NoGradient).apply(compute, family, layout, *inputs)
     return compute(inputs)
 
 
-def float32_product(x: Tensor, data: Tensor, layout: str, *, backward: bool) -> Tensor:
-    """`float32.product`, recorded for autograd if x needs a gradient."""
+def float32_product(x: Tensor, data: Tensor, layout: str, *, backward: bool, ids: Tensor | None = None) -> Tensor:
+    """`float32.product`, or with `ids` its grouped form, recorded for autograd if x needs a gradient."""
     _refuse_tangents([x])
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Float32Product.apply(x, data, layout, backward)
-    return torch.ops.fp4tune.dense(x, data, layout, backward)
+        return _Float32Product.apply(x, data, layout, backward, ids)
+    if ids is None:
+        return torch.ops.fp4tune.dense(x, data, layout, backward)
+    return torch.ops.fp4tune.grouped(x, data, layout, backward, ids)
 
 
 def _refuse_tangents(inputs: Sequence[Any]) -> None:
@@ -40,14 +49,15 @@ class _Float32Product(torch.autograd.Function):
     """Each direction of the product is the other's gradient, so gradients of any order are right."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, data: Tensor, layout: str, backward: bool, ids: Tensor | None) -> Tensor:
         ctx.layout, ctx.is_backward = layout, backward
-        ctx.save_for_backward(data)
-        return torch.ops.fp4tune.dense(x, data, layout, backward)
+        ctx.save_for_backward(data, ids)
+        return float32_product(x, data, layout, backward=backward, ids=ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return float32_product(grad, ctx.saved_tensors[0], ctx.layout, backward=not ctx.is_backward), None, None, None
+        data, ids = ctx.saved_tensors
+        return float32_product(grad, data, ctx.layout, backward=not ctx.is_backward, ids=ids), None, None, None, None
 
 
 class _Linear(torch.autograd.Function):
@@ -84,6 +94,41 @@ class _Swiglu(torch.autograd.Function):
             float32_product(*pair, ctx.layout, backward=True) for pair in zip(grads, weights, strict=True)
         )
         return None, None, None, by_gate + by_up, None, None
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Compute, limit: float, layout: str, *inputs: Any) -> Tensor:
+        ctx.layer, ctx.limit = Description.parse(layout), limit
+        ctx.save_for_backward(*inputs)
+        return compute(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The kernel keeps nothing, so the layer is computed again, this time by operations that autograd follows."""
+        is_recorded, needs = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        with torch.enable_grad():
+            # Views, so that a gradient is that of one input alone, even if another input was computed from it.
+            inputs = [t.view_as(t) if needed else t for t, needed in zip(ctx.saved_tensors, needs, strict=True)]
+            y = _float32_moe(ctx.layer, ctx.limit, *inputs)
+        grads = iter(torch.autograd.grad(y, list(compress(inputs, needs)), grad.float(), create_graph=is_recorded))
+        return None, None, None, *(next(grads) if needed else None for needed in needs)
+
+
+def _float32_moe(layer: Description, limit: float, *inputs: Any) -> Tensor:
+    x, up, gate, down, ids, weights, gate_bias, up_bias, down_bias = inputs
+    is_chosen = (ids >= 0) & (ids < layer.up.experts)
+    experts = ids.where(is_chosen, 0).flatten()
+
+    def times(rows: Tensor, stack: Tensor, layout: object, bias: Tensor | None) -> Tensor:
+        y = float32_product(rows, stack, str(layout), backward=False, ids=experts)
+        return y if bias is None else y + bias.float()[experts]
+
+    rows = x.float().unsqueeze(-2).where(is_chosen.unsqueeze(-1), 0).flatten(0, -2)  # one for each choice
+    gated = None if gate is None else times(rows, gate, layer.gate, gate_bias)
+    inner = activate(layer.activation, gated, times(rows, up, layer.up, up_bias), limit)
+    y = times(inner, down, layer.down, down_bias).view(*ids.shape, x.shape[-1])
+    return (y * weights.float().where(is_chosen, 0).unsqueeze(-1)).sum(-2)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -37,7 +37,7 @@ def _run(family: str, inputs: Sequence[Any], factors: Sequence[float], layout: s
     def launch(tensors: Sequence[Any]) -> Tensor:
         return torch.ops.fp4tune.launch(family, list(tensors), factors, layout)
 
-    return differentiable(launch, family, tuple(inputs), layout)
+    return differentiable(launch, family, tuple(inputs), factors, layout)
 
 
 def _launch(family: str, inputs: Sequence[Any], factors: Sequence[float], layout: str | None) -> Tensor:
@@ -70,16 +70,10 @@ def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
     return float32_product(x, data, layout_text, backward=False)
 
 
-def _float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
+def _float32() -> Any:
     from fp4tune.runtime import float32
 
-    return float32.product(x, data, layout, backward)
-
-
-def _fake_float32_product(x: Tensor, data: Tensor, layout: str, backward: bool) -> Tensor:
-    from fp4tune.runtime import float32
-
-    return float32.empty_result(x, data, layout, backward)
+    return float32
 
 
 def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family: str) -> Tensor:
@@ -92,7 +86,16 @@ _define(f"run{_CALL}", _run)
 _define(f"launch{_CALL}", _launch, _fake_launch)
 _define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)
 # Saved programs know `float32.product` by this name.
-_define("dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor", _float32_product, _fake_float32_product)
+_define(
+    "dense(Tensor x, Tensor data, str layout, bool backward) -> Tensor",
+    lambda *arguments: _float32().product(*arguments),
+    lambda *arguments: _float32().empty_result(*arguments),
+)
+_define(
+    "grouped(Tensor x, Tensor data, str layout, bool backward, Tensor ids) -> Tensor",
+    lambda *arguments: _float32().grouped_product(*arguments),
+    lambda *arguments: _float32().empty_grouped_result(*arguments),
+)
 # The compiler traces the backward pass along with the forward one, so this must raise only when it really runs.
 _define(
     "no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str family) -> Tensor",

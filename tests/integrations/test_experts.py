@@ -94,14 +94,12 @@ def test_it_is_saved_and_loaded_in_place(options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_it_compiles_and_its_backward_raises(dtype):
-    module, (x, *routing) = split(layer_of(activation="gpt_oss"))
-    x = x.to(dtype).requires_grad_()
-    results = [each(x, *routing) for each in (module, torch.compile(module, fullgraph=True, backend="aot_eager"))]
+def test_it_compiles_and_so_does_its_backward(dtype):
+    module, (x, ids, weights) = split(layer_of(activation="gpt_oss"))
+    x, weights = x.to(dtype).requires_grad_(), weights.requires_grad_()
+    results = [f(x, ids, weights) for f in (module, torch.compile(module, fullgraph=True, backend="aot_eager"))]
     assert torch.equal(*results)
-    for result in results:
-        with pytest.raises(fp4tune.Fp4tuneError, match="moe has no gradient"):
-            result.sum().backward()
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, weights)) for each in results))
 
 
 def test_a_layer_that_cannot_run_is_refused_when_it_is_made():

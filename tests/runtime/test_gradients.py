@@ -1,11 +1,11 @@
-"""`linear`, `swiglu` and the modules against autograd on the dequantized weights. Other ops raise in backward."""
+"""`linear`, `swiglu`, `moe` and the modules against autograd on the dequantized weights. Other ops raise."""
 
 import pytest
 import torch
 import toy
 from blocks import Attention, Mlp, block
 from calls import Call
-from moe_layers import Layer
+from moe_layers import Layer, odd_routings
 from tensors import int4_state, normal
 from torch import nn
 from torch.autograd import forward_ad
@@ -134,16 +134,25 @@ def test_q_may_be_scaled_in_place():
     torch.testing.assert_close(found, gradients(lambda x: scales * attention(x), x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("options", [{"activation": "gpt_oss"}, {"activation": "relu2", "gated": "no"}])
+def test_moe_has_gradients_under_any_routing(device, options):
+    usual = Layer.of((4, 32, 64, 6, 3), device, **options).with_biases(torch.float32)
+    names = ("x", "topk_weights", "up_bias", "down_bias")
+    for layer in (usual, *(odd_routings(usual)[each] for each in ("named twice", "some -1", "out of range"))):
+        inputs = [getattr(layer, name).requires_grad_() for name in names]
+        found, wanted = (torch.autograd.grad(y.sum(), inputs) for y in (layer(), layer.plain()))
+        torch.testing.assert_close(found, wanted, rtol=0.01, atol=1e-3)
+
+
 def ops_without_a_gradient(device):
     """For each, a function of one tensor, and that tensor."""
     int4, gemv = Call.of("int4-gemv", "16x256", device), Call.of("nvfp4-gemv", "16x256", device)
-    dual, layer = Call.of("nvfp4-dual-gemm", "3x16x64", device), Layer.of((4, 96, 160, 6, 3), device)
+    dual = Call.of("nvfp4-dual-gemm", "3x16x64", device)
     one, (weights, scales, x) = torch.ones((), device=device), int4.arguments.inputs
     return {
         "int4-gemv": (lambda x: fp4tune.int4_gemv(weights, scales, x), x),
         "nvfp4-gemv": (lambda alpha: fp4tune.nvfp4_gemv(*gemv.arguments.inputs[:4], alpha=alpha), one),
         "nvfp4-dual-gemm": (lambda alpha: fp4tune.nvfp4_dual_gemm(*dual.arguments.inputs[:6], alpha2=alpha), one),
-        "moe": (lambda topk_weights: layer(topk_weights=topk_weights), layer.topk_weights),
         "toy": (lambda y: extend.call("toy", x, y), x.flip(0)),
     }
 

@@ -21,6 +21,7 @@ from fp4tune.integrations.torch.modules import device_hook
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.replaceable import (
     is_altered,
+    is_float_linear,
     is_linear,
     is_weight_read,
     matrix_of,
@@ -187,7 +188,7 @@ def _is_layer(name: str, module: nn.Module) -> bool:
     """Whether it is a linear layer or a stack of experts, of any kind."""
     has_stack = any(each.dim() == 3 for each in module.parameters(recurse=False))
     is_experts = has_stack and "expert" in f"{name} {type(module).__name__}".lower()
-    return isinstance(module, nn.Linear) or is_linear(module) or is_experts or stacked_experts.is_stacked(module)
+    return is_float_linear(module) or is_linear(module) or is_experts or stacked_experts.is_stacked(module)
 
 
 def _checked_bytes(name: str, module: nn.Module, unit: int) -> int:

@@ -17,7 +17,7 @@ from fp4tune.runtime.moe import arguments_of, checked_limit, moe
 
 
 class Experts(PackedModule):
-    """The experts of one layer, without its router. The arguments are those of `fp4tune.moe`. It has no gradient.
+    """The experts of one layer, without its router. The arguments are those of `fp4tune.moe`.
 
     Its `state_dict` holds the biases, and the plain tensors of the stacks as `gate.codes`, `up.scales` and so on.
     """

@@ -1,5 +1,6 @@
 """The kernel launches of a model's forward pass, read from its packed modules."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from fp4tune.formats.variants import common_variant
 from fp4tune.integrations.torch.converting import joined
 from fp4tune.integrations.torch.experts import Experts
 from fp4tune.integrations.torch.modules import Linear, SwiGLU
-from fp4tune.integrations.torch.projections import Projection
+from fp4tune.integrations.torch.projections import Projection, Projections
 from fp4tune.layers.workload import LayerLaunch
 
 _TOP = ("top_k", "num_experts_per_tok", "moe_topk", "top_k_experts")  # names for the experts that a token chooses
@@ -19,6 +20,10 @@ _TOP = ("top_k", "num_experts_per_tok", "moe_topk", "top_k_experts")  # names fo
 def launches(model: nn.Module, top: int | None = None) -> Iterator[LayerLaunch]:
     """`top` is the number of experts that a token chooses, for a model that does not say."""
     fused: set[nn.Module] = set()
+    projections: dict[Projections, dict[str, Projection]] = defaultdict(dict)  # an adapter may wrap any of them
+    for name, module in model.named_modules():
+        if isinstance(module, Projection):
+            projections[module._shared][name] = module
     for name, module in model.named_modules():
         if module in fused:
             continue
@@ -28,12 +33,9 @@ def launches(model: nn.Module, top: int | None = None) -> Iterator[LayerLaunch]:
             layers = {key: weight._layout for key, weight in zip(names, weights, strict=True)}
             yield LayerLaunch("swiglu", layers, weights[0].device, act_order=bool(weights[0]._order))
         elif isinstance(module, Projection):
-            parent, held = name.rpartition(".")[0], module._shared.weights
-            group = {name: module}
-            if len(held) == 1:
-                siblings: Iterator[tuple[str, Any]] = model.get_submodule(parent).named_children()
-                group = {joined(parent, k): v for k, v in siblings if getattr(v, "_shared", None) is module._shared}
-                fused |= set(group.values())
+            held = module._shared.weights
+            group = projections[module._shared] if len(held) == 1 else {name: module}
+            fused |= set(group.values())
             weight = held[module._index % len(held)]
             layers = {key: replace(weight._layout, n=each.out_features) for key, each in group.items()}
             yield LayerLaunch("linear", layers, weight.device, act_order=bool(weight._order))

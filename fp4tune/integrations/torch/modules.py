@@ -40,13 +40,16 @@ def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-class Linear(PackedModule):
+class Linear(PackedModule, nn.Linear):
     """`torch.nn.Linear` with a 4-bit weight. Gradients reach its input and its bias, never the weight.
 
     Its `state_dict` holds `bias`, and the plain tensors of the weight as `weight.codes`, `weight.scales` and so on.
+    It is a subclass of torch's so that libraries of adapters, such as peft, take it for a linear layer.
     """
 
-    bias: Tensor | None
+    weight: QuantizedWeight  # type: ignore[assignment]
+    bias: Tensor | None  # type: ignore[assignment]
+    _is_hf_initialized = True  # or transformers would try to fill the weight with random numbers
     # This stands for `type(layer) is Linear`, which torch.compile would check in Python on every call.
     _is_linear_itself: ClassVar[bool] = True
 

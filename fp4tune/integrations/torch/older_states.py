@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import stacked_experts
-from fp4tune.integrations.torch.replaceable import is_conv1d, is_linear
+from fp4tune.integrations.torch.replaceable import is_conv1d, is_float_linear, is_linear
 
 # A float parameter's key; whether it is transposed; and the name and the rows of each weight that is made from it.
 FloatSource = tuple[str, bool, dict[str, slice]]
@@ -48,7 +48,7 @@ def convert(
     """Edit `state`, which is torch's copy of the caller's, so that it fits the model."""
     for name in kept:
         key = f"{prefix}{name}.weight"
-        if f"{key}.codes" in state and isinstance(layer := model.get_submodule(name), nn.Linear):
+        if f"{key}.codes" in state and is_float_linear(layer := model.get_submodule(name)):
             plain = {each.rpartition(".")[2]: state.pop(each) for each in list(state) if each.startswith(f"{key}.")}
             state[key] = QuantizedWeight.from_state_dict(plain).dequantize().to(layer.weight.dtype)
     if not (found := [source for source in sources if prefix + source[0] in state]):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from fp4tune.errors import warn_once
 from fp4tune.formats.weight import QuantizedWeight
 
 _REMEDY = "the layer is packed in 4 bits. Give it a QuantizedWeight, or keep it in floats with quantize_model's ignore"
@@ -30,6 +31,17 @@ def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
         return new
     old._data, old._permutation = data, permutation
     return successor
+
+
+def _keep_adapter_off(config: Any, keys: list[str]) -> None:
+    """Refuse an adapter of peft's for packed parameters, unless it is new and peft itself added them to its targets."""
+    hit = {target: key for target in config.target_parameters for key in keys if f".{key}".endswith(f".{target}")}
+    is_implied = r".*\.gate_up_proj" in config.rank_pattern  # from "all-linear", or from the layers' names
+    if hit and (config.inference_mode or not is_implied):
+        raise ValueError(f"an adapter cannot change {min(hit.values())}, which is packed in 4 bits")
+    if hit:
+        warn_once("the experts are packed in 4 bits, so the adapter leaves them out")
+        config.target_parameters = set(config.target_parameters) - set(hit)
 
 
 class _WeightView:
@@ -57,7 +69,7 @@ class PackedModule(nn.Module):
     _floats: ClassVar[tuple[str, ...]] = ()  # parameters of the float module that have no namesake in this one
 
     def __init__(self) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not that of `nn.Linear`, which makes a float weight
         self._fields: dict[str, dict[str, Any] | None] = {}  # the `__dict__` of each weight
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -84,11 +96,8 @@ class PackedModule(nn.Module):
         # It has no hook for asking a module, so its search is told from other callers by name.
         caller = sys._getframe(1)
         if caller.f_code.co_name == "_inject_parameters" and (config := caller.f_locals.get("peft_config")):
-            for key in (
-                f".{caller.f_locals.get('unwrapped_module_name')}.{name}" for name in self._packed + self._floats
-            ):
-                if any(key.endswith(f".{target}") for target in config.target_parameters):
-                    raise ValueError(f"an adapter cannot change {key[1:]}, which is packed in 4 bits")
+            name = caller.f_locals.get("unwrapped_module_name")
+            _keep_adapter_off(config, [f"{name}.{each}" for each in self._packed + self._floats])
         return super().named_parameters(*arguments, **options)
 
     def _traced(self, name: str) -> Any:
@@ -135,6 +144,8 @@ class PackedModule(nn.Module):
         rest, in_place = dict(state_dict), not local_metadata.get("assign_to_params_buffers")
         for key in (prefix + name for name in self._packed + self._floats if prefix + name in state_dict):
             error_msgs.append(f"{key} holds floats, but the layer is packed in 4 bits")  # even if not `strict`
+        if not self._modules and (adapted := [key for key in state_dict if "lora_" in key.removeprefix(prefix)]):
+            error_msgs.append(f"{adapted[0]} is an adapter's, but its layer is packed in 4 bits and has none")
         for name in self._present():
             start = f"{prefix}{name}."
             plain = {key.removeprefix(start): rest.pop(key) for key in state_dict if key.startswith(start)}

@@ -27,11 +27,15 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
+def is_float_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and not isinstance(module, Linear)
+
+
 def is_linear(module: nn.Module) -> bool:
     """Whether calling it is a product with its weight, plus its bias, and no more. Some subclasses route or clamp."""
     if type(module) is nn.Linear or is_conv1d(module):
         return True
-    if not isinstance(module, nn.Linear) or not set(module.state_dict()) <= {"weight", "bias"}:
+    if not is_float_linear(module) or not set(module.state_dict()) <= {"weight", "bias"}:
         return False
     # Small whole numbers, whose products bfloat16 holds exactly, are tried on a copy. So are huge ones in training
     # mode, which show a clamp or a dropout.

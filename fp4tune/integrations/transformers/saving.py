@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, distributed, nn
 from transformers import PretrainedConfig
 
+from fp4tune.integrations.torch.replaceable import is_float_linear
 from fp4tune.integrations.transformers.folder import CALIBRATION_FILE, replacing_model
 from fp4tune.integrations.transformers.names import conversions_of
 from fp4tune.integrations.transformers.stored_layout import stored_layout
@@ -52,7 +53,7 @@ def _require_usual_names(model: nn.Module) -> None:
     """Refuse a layer whose weights would be saved where no loader looks. transformers would load it as random."""
     for name, module in model.named_modules():
         is_wrapped = name.endswith((".base_layer", "._orig_mod"))  # by peft, or by torch.compile
-        if is_wrapped or (isinstance(module, nn.Linear) and "weight" not in module._parameters):
+        if is_wrapped or (is_float_linear(module) and "weight" not in module._parameters):
             raise ValueError(
                 f"cannot save {name}: remove its adapter, pruning, parametrization or compiled wrapper first"
             )
