@@ -9,7 +9,7 @@ import torch
 from fp4tune.checkpoints.checkpoint import FLOATS, Checkpoint, Header
 from fp4tune.checkpoints.layer import CALIBRATION, Expanded, Layer, open_layer, refusing_malformed
 from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader
-from fp4tune.checkpoints.readers import READERS
+from fp4tune.checkpoints.readers import READERS, fp8
 from fp4tune.checkpoints.settings import COMMON, HEADER, unplaced_transforms
 from fp4tune.checkpoints.swizzled import require_plain_scales, some_of
 from fp4tune.checkpoints.tensors import LayerTensors
@@ -109,7 +109,7 @@ def _start_group(key: str, headers: Mapping[str, Header]) -> tuple[str, _Group] 
         return (key, _Group("weight", "_", {"weight": key})) if is_stack else None
     name, codes = match[1] or match[3] or "", match[2] or match[4]
     # These names are common outside quantized layers, so they count only beside their scales.
-    scales = {"weight": ("weight_scale", "weight_scale_inv"), "codes": ("scales",), "blocks": ("scales",)}.get(codes)
+    scales = {"weight": fp8.SCALES, "codes": ("scales",), "blocks": ("scales",)}.get(codes)
     if scales and not any(key.removesuffix(codes) + scale in headers for scale in scales):
         return None
     return name, _Group(codes, "." if match[2] else "_", {codes: key})
@@ -192,7 +192,8 @@ def _require_plain(checkpoint: Checkpoint, key: str) -> None:
         stored.refuse(
             f"{key} is {dtype}, not a float of 16 bits or more. It is damaged, or its weight_scale is missing"
         )
-    narrow = dtype not in (*_WIDE_FLOATS, "I64", "BOOL") and len(shape) > 1 and not is_mask
+    is_table = is_mask or part == "tid2eid"  # DeepSeek V4's experts for each token
+    narrow = dtype not in (*_WIDE_FLOATS, "I64", "BOOL") and len(shape) > 1 and not is_table
     if not narrow and not _SIGNS_OF_QUANTIZATION.fullmatch(part):
         return
     if part == "B":

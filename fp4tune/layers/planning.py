@@ -22,10 +22,12 @@ from fp4tune.layers.workload import LayerLaunch, Use, uses_of
 
 _META = torch.device("meta")
 _FUSED_WITH = {name: names for names in SIDE_BY_SIDE for name in names}
-_LEFT_TO_SERVER = ("lm_head", "embed_tokens")
+_TOP_SETTINGS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
+_VOCABULARY_STEP = 64  # to which a server pads the rows of lm_head
 # In these the SiLU is known to join gate and up. In other models the server's code decides, so both forms are listed.
 _WITH_PLAIN_MLPS = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "relu2"}
+_ACTIVATIONS |= {"situ": "situ", "swigluoai": "gpt_oss"}
 
 
 def activation_dtype(checkpoint: Checkpoint, given: torch.dtype | str | None, *, on_gpu: bool) -> str:
@@ -85,7 +87,10 @@ def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterato
         parent, _, leaf = name.rpartition(".")
         if place := expert_role(layer):
             experts[place[0]][place[1]] += layer.matrices()
-        elif leaf not in _LEFT_TO_SERVER:
+        elif leaf == "lm_head":
+            rows = round_up(layer.layout.n, _VOCABULARY_STEP)
+            yield shard(LayerLaunch("linear", {name: replace(layer.layout, n=rows)}, _META), checkpoint, tp)
+        elif leaf != "embed_tokens":
             dense[parent, _FUSED_WITH.get(leaf, (leaf,))][leaf] = layer
     for (_, order), layers in dense.items():
         yield from _dense(checkpoint, {leaf: layers[leaf] for leaf in order if leaf in layers}, tp)
@@ -136,10 +141,10 @@ def _experts(
     down, setting = roles["down"], checkpoint.setting
     is_gpt_oss, gated = setting("model_type") == "gpt_oss", "gate" in roles or "gate_up" in roles
     stated = setting("mlp_hidden_act") or setting("hidden_activation") or setting("hidden_act") or "silu"
-    activation = "gpt_oss" if is_gpt_oss else _ACTIVATIONS.get(stated)
+    activation = "gpt_oss" if is_gpt_oss or setting("swiglu_alpha") == 1.702 else _ACTIVATIONS.get(stated)
     if activation == "silu" and setting("swiglu_limit"):
         activation = "clamped_silu"
-    top = setting("num_experts_per_tok") or setting("top_k_experts") or setting("moe_topk")
+    top = next(filter(None, map(setting, _TOP_SETTINGS)), None)
     if not down or not activation or not top:
         name = next(layer.name for layers in roles.values() for layer in layers)
         raise ValueError(f"cannot tell how the experts of {name} are called: give their shape to `fp4tune search`")

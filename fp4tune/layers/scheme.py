@@ -46,6 +46,11 @@ class Scheme:
         codes, scales, zeros, *_ = self.storage
         return [codes, scales] + ([] if zeros is None or (self.symmetric and self.storage.omits_zeros) else [zeros])
 
+    @property
+    def unused(self) -> list[str]:
+        """The other tensors that a checkpoint may have for the layer."""
+        return [name for name in self.storage.unused if all(name != part.name for part in self.parts)]
+
     def shape(self, part: StoredTensor, n: int, columns: Columns) -> tuple[int, int]:
         """Every rank loads all the groups of INT4, because its columns may begin or end inside one."""
         groups = 1 if self.group_size == -1 else ceil_div(columns.whole, self.group_size)

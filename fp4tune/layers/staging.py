@@ -54,6 +54,8 @@ class Staging:
                 self.watch(name, loaded_weight)
                 if self._is_reloading:
                     blank(param.data, self.staged[name].is_codes)
+            if param.dtype == torch.uint8 and loaded_weight.is_floating_point():
+                loaded_weight = _as_bytes(loaded_weight)
             return loader(layer, param, loaded_weight, *arguments, **options)
 
         return load
@@ -72,6 +74,11 @@ class Staging:
                 tensors[name].zero_()[used] = kept
         self._is_reloading, self._reached = True, set()
         return tensors
+
+
+def _as_bytes(loaded: Tensor) -> Tensor:
+    """E8M0 scales or FP4 codes that come with a float's type. A copy to uint8 would convert their values."""
+    return (loaded if loaded.element_size() == 1 else loaded.to(torch.float8_e8m0fnu)).view(torch.uint8)
 
 
 def _bits(tensor: Tensor, is_codes: bool) -> tuple[Tensor, int]:

@@ -223,7 +223,7 @@ def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, mo
 @pytest.mark.parametrize(
     ("model_type", "kind", "settings", "cause"),
     [
-        ("llama", "int4", {"quant_method": "fp8", "activation_scheme": "dynamic"}, "this one is fp8"),
+        ("llama", "int4", {"quant_method": "hqq"}, "hqq, which neither vLLM nor fp4tune reads"),
         ("llama", "gptq", {"rotation": "hadamard"}, "rotates activations"),
         ("llama", "gptq", {"checkpoint_format": "marlin"}, "packed for marlin"),
         ("llama", "gptq", {"is_marlin_format": True}, "packed for marlin"),
@@ -331,11 +331,8 @@ def test_vllm_takes_saved_float_experts_for_unquantized(tmp_path):
     assert [should_ignore_layer(f"model.layers.{i}.mlp.experts.0.gate_proj", ignore) for i in (0, 1)] == [True, False]
 
 
-def test_saved_experts_of_an_odd_width_are_served_and_fp4tunes_own_layout_is_refused(tmp_path):
+def test_saved_experts_of_an_odd_width_are_served(tmp_path):
     _, model = write(tmp_path, "qwen3_moe", "int4", dtype="float16", moe_intermediate_size=192)
     fp4tune.quantize_model(model, "int4").save_pretrained(folder := tmp_path / "saved")
     edit_config(folder, dtype="float16")
     assert error_of(ranks_of(folder), model) < CLOSE
-    edit_config(folder, quantization_config={"quant_method": "compressed-tensors", "format": "fp4tune"})
-    with pytest.raises(ValueError, match="load_model reads"):
-        ranks_of(folder)

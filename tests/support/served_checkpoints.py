@@ -8,8 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from tiny_models import _words, compressed_mxfp4, modelopt_nvfp4, tiny, write_checkpoint
+from tiny_models import PROJECTIONS, _words, compressed_mxfp4, modelopt_nvfp4, tiny, write_checkpoint
 
+_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _IGNORED = ["lm_head", "re:.*mlp.gate$", "re:.*router$", "re:.*moe.gate$", "re:.*shared_expert_gate$"]
 
 
@@ -45,13 +46,13 @@ def _gptq(weight, group=128, zero_points=False, order=None):
     return {"qweight": _words(codes).T, "qzeros": _words(zeros.T - 1), "scales": scales.T, "g_idx": groups}, values
 
 
+def _along_n(nibbles, order=_AWQ_ORDER):
+    return _words(nibbles.T.unflatten(1, (-1, 8))[..., list(order)].flatten(1))
+
+
 def _awq(weight):
     codes, scales, zeros, _, values = _integers(weight, 128, True, torch.float16)
-
-    def words(nibbles):
-        return _words(nibbles.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1))
-
-    return {"qweight": words(codes), "qzeros": words(zeros), "scales": scales.T}, values
+    return {"qweight": _along_n(codes), "qzeros": _along_n(zeros), "scales": scales.T}, values
 
 
 def _modelopt(weight):
@@ -72,6 +73,30 @@ def _compressed(format, **weights):
     defaults = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
     groups = {"group_0": {"targets": ["Linear"], "weights": defaults | weights}}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups, "ignore": _IGNORED}
+
+
+def _quark_int4(weight, signed):
+    codes, scales, zeros, _, values = _integers(weight, 128, not signed, torch.float16)
+    order = range(8) if signed else _AWQ_ORDER
+    packed, zeros = (_along_n((each.int() ^ 8 if signed else each), order) for each in (codes, zeros))
+    return {"weight": packed, "weight_zero_point": zeros, "weight_scale": scales.T}, values
+
+
+def flat_mxfp4(weight, codes=torch.uint8, scale="weight_scale", scales=torch.uint8):
+    parts, values = compressed_mxfp4(weight)
+    return {"weight": parts["weight_packed"].view(codes), scale: parts["weight_scale"].view(scales)}, values
+
+
+def _quark(pack_method="reorder", **weight):
+    layer = {"weight": {"qscheme": "per_group", "ch_axis": -1, "group_size": 128, "is_dynamic": False} | weight}
+    export = {"kv_cache_group": [], "pack_method": pack_method, "weight_format": "real_quantized"}
+    others = {"layer_quant_config": {}, "layer_type_quant_config": {}, "exclude": _IGNORED, "export": export}
+    return {"quant_method": "quark", "global_quant_config": layer, **others}
+
+
+def _gptq_v2(weight):
+    parts, values = _gptq(weight, zero_points=True)
+    return parts | {"qzeros": parts["qzeros"] + 0x11111111}, values
 
 
 class Kind(NamedTuple):
@@ -107,13 +132,28 @@ KINDS = {
 }
 DENSE_KINDS = [name for name in KINDS if name != "gpt-oss"]
 EXPERT_KINDS = [name for name in DENSE_KINDS if "act-order" not in name]
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False, "data_type": "int"}
+_ROUNDED_FP4 = _AUTO_ROUND | {"sym": True, "packing_format": "auto_round:llm_compressor", "act_bits": 4}
+# These have the tensors of the kinds above, or nearly, under configs of their own.
+OTHER_KINDS = {
+    "auto-round": Kind(partial(_gptq, zero_points=True), _AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
+    "auto-round-awq": Kind(_awq, _AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+    "auto-round-mxfp4": Kind(compressed_mxfp4, _ROUNDED_FP4 | {"data_type": "mx_fp", "group_size": 32}),
+    "auto-round-v2": Kind(_gptq_v2, _AUTO_ROUND | {"packing_format": "auto_round"}),
+    "auto-round-nvfp4": Kind(_compressed_nvfp4, _ROUNDED_FP4 | {"data_type": "nv_fp", "group_size": 16}),
+    "quark-mxfp4": Kind(
+        partial(flat_mxfp4, scales=torch.float8_e8m0fnu), _quark(dtype="fp4", group_size=32, scale_format="e8m0")
+    ),
+    "quark-int4": Kind(partial(_quark_int4, signed=True), _quark("order", dtype="int4", symmetric=True)),
+    "quark-uint4": Kind(partial(_quark_int4, signed=False), _quark(dtype="uint4", symmetric=False)),
+}
 # Attention kernels want heads of 64. A width of 384 is three groups, so two or four ranks cut through groups.
 _SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384, "vocab_size": 128, "num_hidden_layers": 1}
 _OF_MODEL = {"llama": {"attention_bias": True}, "qwen3_moe": {"moe_intermediate_size": 384, "norm_topk_prob": True}}
 _OF_MODEL["gpt_oss"] = {"intermediate_size": 160}  # five blocks, which ranks share unevenly
 
 
-def write(folder, model_type, kind, *, seed=0, dtype="bfloat16", **changes):
+def write(folder, model_type, kind, *, seed=0, dtype="bfloat16", which=PROJECTIONS, **changes):
     """The checkpoint's folder, and transformers' float32 model with the values that it stands for."""
     model = tiny(model_type, **_SIZES | _OF_MODEL.get(model_type, {}) | changes)
     generator = torch.Generator().manual_seed(seed)
@@ -122,8 +162,8 @@ def write(folder, model_type, kind, *, seed=0, dtype="bfloat16", **changes):
             is_router = name.endswith(("gate.weight", "router.weight"))
             parameter.normal_(std=0.5 if is_router else parameter.shape[-1] ** -0.5, generator=generator)
         parameter.copy_(parameter.to(getattr(torch, dtype)))  # so that casting the other tensors loses nothing
-    pack, settings = KINDS[kind]
-    packed, reference = write_checkpoint(folder, model, "int4" if pack else "openai", pack=pack)
+    pack, settings = kind if isinstance(kind, Kind) else (KINDS | OTHER_KINDS)[kind]
+    packed, reference = write_checkpoint(folder, model, "int4" if pack else "openai", which, pack)
     edit_config(packed, quantization_config=settings, dtype=dtype)
     return packed, reference
 

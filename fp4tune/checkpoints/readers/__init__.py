@@ -4,7 +4,7 @@ A reader serves files and transformers. With a `storage`, it also serves a serve
 """
 
 from fp4tune.checkpoints.parsed import CheckpointReader
-from fp4tune.checkpoints.readers import auto_round, awq, compressed, gpt_oss, gptq, modelopt, own, quark, torchao
+from fp4tune.checkpoints.readers import auto_round, awq, compressed, fp8, gpt_oss, gptq, modelopt, own, quark, torchao
 
 READERS: tuple[CheckpointReader, ...] = (
     compressed.READER,
@@ -12,6 +12,7 @@ READERS: tuple[CheckpointReader, ...] = (
     awq.READER,
     auto_round.READER,
     modelopt.READER,
+    fp8.READER,
     quark.READER,
     torchao.READER,
     gpt_oss.READER,

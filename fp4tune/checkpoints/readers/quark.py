@@ -3,10 +3,13 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+
 from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, mxfp4
 from fp4tune.checkpoints.readers.awq import QUARK_EXPORT, parse_awq
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, refused
+from fp4tune.checkpoints.storage import E8M0_SCALES, FP4_CODES, Storage, StoredTensor
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _TENSOR = known(
@@ -59,7 +62,8 @@ def _parse(stored: LayerTensors) -> Parsed:
     if dtype == "fp4" and along_k and size == 32 and weight.get("scale_format") == "e8m0":
         return mxfp4(stored, "weight", "weight_scale")
     if dtype in ("int4", "uint4") and along_k:
-        settings = {"group_size": size, "pack_method": stored.config.get("export", {}).get("pack_method", "reorder")}
+        order = stored.config.get("export", stored.config).get("pack_method", "reorder")
+        settings = {"group_size": size, "pack_method": order}
         parts = ("weight", "weight_scale", "weight_zero_point")
         if not weight.get("symmetric", True):
             stored.header("weight_zero_point")
@@ -70,4 +74,24 @@ def _parse(stored: LayerTensors) -> Parsed:
     stored.refuse(f"it is Quark's {dtype} {scheme}, and of its 4-bit formats only MXFP4 and INT4 per_group are read")
 
 
-READER = CheckpointReader(("quark",), ("weight",), _SETTINGS, _parse)
+def _config(**weight: Any) -> dict[str, Any]:
+    return {"global_quant_config": {"weight": {"qscheme": "per_group", **weight}}}
+
+
+_STORAGE = {
+    "mxfp4": Storage(
+        FP4_CODES,
+        E8M0_SCALES,
+        unused=("input_scale",),
+        config=lambda *_: _config(dtype="fp4", group_size=32, scale_format="e8m0"),
+    ),
+    "int4": Storage(
+        StoredTensor("weight", torch.int32, row_axis=1, rows=8, columns=1),
+        StoredTensor("weight_scale", torch.float32, row_axis=1),
+        StoredTensor("weight_zero_point", torch.int32, row_axis=1, rows=8),
+        unused=("weight_zero_point",),  # a symmetric layer may have them, as zeros
+        omits_zeros=True,
+        config=lambda size, symmetric, _: _config(dtype="int4" if symmetric else "uint4", group_size=size),
+    ),
+}
+READER = CheckpointReader(("quark",), ("weight",), _SETTINGS, _parse, storage=_STORAGE)

@@ -21,6 +21,7 @@ from fp4tune.checkpoints.storage import StoredTensor
 from fp4tune.checks import dtype_name
 from fp4tune.families.packed import bucket
 from fp4tune.integrations.vllm import releases
+from fp4tune.integrations.vllm.head import load_head
 from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
 from fp4tune.integrations.vllm.options import CACHE_KEY, read_options
 from fp4tune.layers.dense import Handle, pack_dense
@@ -37,8 +38,6 @@ _PLAIN_MLPS = ("LlamaMLP.forward", "MistralMLP.forward", "Qwen3MLP.forward", "Qw
 class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, quant_config: Any) -> None:
         self._start(scheme, prefix, quant_config)
-        if isinstance(layer, ParallelLMHead):
-            raise Declined("the output layer")
         k = getattr(layer, "input_size_per_partition", layer.input_size)
         sizes = getattr(layer, "output_partition_sizes", [layer.output_size])
         if reason := scheme.refusal(sizes, Columns(0, k, layer.input_size)):
@@ -76,6 +75,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
         **attributes: Any,
     ) -> None:
         scheme, storage, loader = self.scheme, self.scheme.storage, attributes["weight_loader"]
+        loader = MethodType(load_head, layer) if isinstance(layer, ParallelLMHead) else loader
         self.sizes, self.columns = list(output_partition_sizes), Columns(0, input_size_per_partition, input_size)
         if self.columns.size < input_size:
             self.columns = self.columns._replace(first=layer.tp_rank * input_size_per_partition)
@@ -95,7 +95,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
             g_idx = nn.Parameter(torch.empty(parts, input_size, dtype=torch.int32), requires_grad=False)
             set_weight_attrs(g_idx, {"weight_loader": MethodType(_load_g_idx, layer)})
             self._stage(layer, storage.g_idx, g_idx, by_part, 0)
-        add_placeholders(layer, storage.unused, load_nothing)
+        add_placeholders(layer, scheme.unused, load_nothing)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         most_tokens, before = bucket(self.config.scheduler_config.max_num_batched_tokens), self.handle
@@ -125,6 +125,9 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
                 text = f"{settings.get(CACHE_KEY)} {self.prefix} {dense}"
                 settings[CACHE_KEY] = hashlib.sha256(text.encode()).hexdigest()
             compile_for(dense.launches(data.device), most_tokens, dtype_name(self.dtype))
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        raise ValueError(f"the config says that {self.prefix} is 4-bit, and also that it is tied to the embeddings")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         assert self.handle is not None, "the model's loader has not let fp4tune pack its weights"

@@ -54,7 +54,8 @@ class PackedMethod:
         self.scheme, self.prefix, self.config = scheme, prefix, get_current_vllm_config()
         self.state: ModelState = quant_config.state
         self.begin_loading: Callable[[], None] = quant_config.begin_loading
-        self.staging = Staging(prefix, partial(_sample_scales, self.state.scales, prefix))
+        samples = self.state.scales if scheme.method == "modelopt" else None
+        self.staging = Staging(prefix, partial(_sample_scales, samples, prefix))
         # Real weights may follow dummy ones, so those get the kernels that serve any checkpoint of their config.
         self.is_dummy = self.config.load_config.load_format == "dummy"
         self.dtype = self.config.model_config.dtype

@@ -58,7 +58,6 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         )
         is_own_kind = type(layer).__name__ not in _PLAIN_EXPERTS and not is_gpt_oss
         refusals = {
-            "experts that round their activations": moe.qat_activation_key,
             "experts that the model loads in a way of its own": is_own_kind or moe.tp_shard_with_padding,
             "experts that are padded or shared": moe.intermediate_pad
             or layer.expert_map_manager.num_fused_shared_experts,
@@ -108,7 +107,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
                 stage(f"{stack}_{name}", data, Staged(), 1, quant_method="tensor")
             if self.moe.has_bias:
                 stage(f"{stack}_bias", torch.empty(num_experts, n, dtype=params_dtype), Staged(used=rows))
-            add_placeholders(layer, (f"{stack}_{name}" for name in scheme.storage.unused), load_nothing)
+            add_placeholders(layer, (f"{stack}_{name}" for name in scheme.unused), load_nothing)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         with self._packing(layer) as tensors:

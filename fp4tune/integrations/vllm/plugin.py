@@ -14,14 +14,11 @@ class Fp4tuneConfig(QuantizationConfig):
     """It has no instances: `from_config` gives a subclass of the config that vLLM itself has for the checkpoint."""
 
     @classmethod
-    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: Any, *_: Any, **more: Any) -> str | None:
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: Any, *_: Any, **__: Any) -> str | None:
         """vLLM asks this about every quantized model."""
         if user_quant != NAME:
             return None
         releases.require_recent()
-        model_type = getattr(more.get("hf_config"), "model_type", None)
-        if hf_quant_cfg.get("quant_method") == "mxfp4" and model_type != "gpt_oss":
-            raise ValueError(f"--quantization {NAME} takes the quant_method mxfp4 for gpt_oss, not for {model_type}")
         return NAME
 
     @staticmethod

@@ -17,6 +17,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.audit import audit
+from fp4tune.integrations.vllm.drafter import pass_flag_to_drafter
 from fp4tune.integrations.vllm.linear import Fp4tuneLinearMethod
 from fp4tune.integrations.vllm.methods import Declined, ModelState
 from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
@@ -54,6 +55,7 @@ class TakesLayers:
             return self.leave_to_vllm(layer, prefix, None)
         if not self.tally:
             audit(self.settings, self.state, get_current_vllm_config())
+            pass_flag_to_drafter(get_current_vllm_config())
         scheme, is_dense = None, not isinstance(layer, RoutedExperts)
         try:
             if (scheme := self.scheme_of(layer, prefix)) is None:

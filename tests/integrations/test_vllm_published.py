@@ -1,0 +1,154 @@
+"""The kinds of checkpoint that people publish, among vLLM's own models and loaders. It needs no GPU."""
+
+import json
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from served_checkpoints import KINDS, OTHER_KINDS, Kind, edit_config, flat_mxfp4, write
+from tiny_models import PROJECTIONS, modelopt_nvfp4
+from vllm_ranks import CLOSE, DEVICE, Rank, edit_tensors, engine_config, error_of, methods, ranks_of
+
+from fp4tune.layers.planning import workload
+
+pytestmark = pytest.mark.usefixtures("vllm")
+EXPERTS, WITH_HEAD = r"experts\.\d+\.\w+", f"({PROJECTIONS}|lm_head)"
+ATTENTION = [f"model.layers.0.self_attn.{part}_proj" for part in "qkvo"]
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8 |= {"ignored_layers": [*ATTENTION, "model.layers.0.mlp.gate", "lm_head"]}
+
+
+def activation_bits(ranks):
+    return {method.scheme.activation_bits for method in methods(ranks[0])}
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_auto_rounds_and_quarks_checkpoints_are_served(tmp_path, kind):
+    folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16")
+    ranks = ranks_of(folder, 1 + kind.startswith("quark"))
+    assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 3
+
+
+def test_auto_rounds_settings_for_single_layers_hold(tmp_path):
+    folder, reference = write(tmp_path, "qwen3_moe", "auto-round", dtype="float16", which=EXPERTS)
+    experts = [f"model.layers.0.mlp.experts.{i}.{role}_proj" for i in range(4) for role in ("gate", "up", "down")]
+    extra = dict.fromkeys(ATTENTION, {"bits": 16}) | dict.fromkeys(experts, {"group_size": 128})  # noqa: RUF024
+    settings = OTHER_KINDS["auto-round"].config | {"group_size": 32, "extra_config": extra}
+    edit_config(folder, quantization_config=settings)
+    assert error_of(ranks_of(folder), reference) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits"),
+    [
+        (Kind(partial(flat_mxfp4, codes=torch.int8, scales=torch.float8_e8m0fnu), FP8 | {"store_dtype": "mxfp4"}), 8),
+        (Kind(flat_mxfp4, KINDS["mxfp4"].config | {"quant_method": "mxfp4"}), None),  # as vLLM renames Kimi K3's
+        (
+            Kind(
+                KINDS["nvfp4"].pack,  # MiniMax M3's
+                {"quant_method": "mxfp8", "ignored_layers": FP8["ignored_layers"], "group_size": 16}
+                | {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"},
+            ),
+            4,
+        ),
+    ],
+)
+def test_experts_are_taken_from_any_config_that_gives_them_a_4_bit_method(tmp_path, kind, bits):
+    folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16", which=EXPERTS)
+    ranks = ranks_of(folder, 2)
+    assert error_of(ranks, reference) < CLOSE and activation_bits(ranks) == {bits}
+    sent = pickle.loads(pickle.dumps(config := engine_config(folder).quant_config))
+    assert type(sent) is type(config) and sent.settings == config.settings
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "bits"),
+    [
+        ("modelopt", {}, 4),
+        ("modelopt", {"quant_algo": "W4A16_NVFP4"}, None),
+        ("nvfp4", {}, None),
+        ("auto-round-mxfp4", {}, 4),
+    ],
+)
+def test_a_scheme_has_the_bits_of_the_activations(tmp_path, kind, changes, bits):
+    folder, _ = write(tmp_path, "qwen3_moe", kind)
+    edit_config(folder, quantization_config=(KINDS | OTHER_KINDS)[kind].config | changes)
+    assert activation_bits(ranks_of(folder)) == {bits}
+
+
+def test_modelopts_layers_may_be_listed_only_beside_the_config(tmp_path):
+    folder, reference = write(tmp_path, "qwen3_moe", "modelopt", dtype="float16", which=EXPERTS)
+    edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"})
+    with pytest.raises(ValueError, match=r"lacks hf_quant_config\.json"):
+        Rank(folder)
+    settings = {"quant_algo": "MIXED_PRECISION"}
+    settings["quantized_layers"] = {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    listing = {"producer": {"name": "modelopt"}, "quantization": settings}
+    (folder / "hf_quant_config.json").write_text(json.dumps(listing))
+    assert error_of(ranks_of(folder), reference) < CLOSE
+
+
+def test_torchaos_swizzled_tensors_are_converted(tmp_path):
+    from fp4tune import swizzle_scales
+
+    def pack(weight):
+        parts, values = modelopt_nvfp4(weight)
+        scales = swizzle_scales(parts["weight_scale"]).view(-1, weight.shape[1] // 4)
+        stored = {"qdata": parts["weight"], "scale": scales, "per_tensor_scale": parts["weight_scale_2"]}
+        return {f"_weight_{part}": tensor for part, tensor in stored.items()}, values
+
+    folder, reference = write(tmp_path, "llama", Kind(pack, {"quant_method": "torchao"}), dtype="float16")
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    text = json.dumps({"_type": "NVFP4Tensor", "_data": {"is_swizzled_scales": True, "new_in_torchao": 1}})
+    described = {key.replace("_weight_qdata", "weight"): text for key in tensors if key.endswith("qdata")}
+    save_file(tensors, folder / "model.safetensors", described)
+    with pytest.raises(ValueError, match=r"new_in_torchao.*fp4tune_ignore_settings"):
+        Rank(folder)
+    ranks = ranks_of(folder, 2, additional_config={"fp4tune_ignore_settings": ["new_in_torchao"]})
+    assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 4
+
+
+def with_head(kind):
+    config = KINDS[kind].config
+    if "config_groups" not in config:
+        return Kind(KINDS[kind].pack, config | ({"ignore": []} if kind == "modelopt" else {"lm_head": True}))
+    group = config["config_groups"]["group_0"] | {"targets": ["Linear", "lm_head"]}
+    return Kind(KINDS[kind].pack, config | {"ignore": [], "config_groups": {"group_0": group}})
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "size"),
+    [("modelopt", 131, 2), ("mxfp4", 67, 4), ("gptq-act-order", 136, 1), ("awq", 136, 2)],
+)
+def test_a_4_bit_output_layer_gives_the_logits(tmp_path, kind, tokens, size):
+    options = {"dtype": "float16", "which": WITH_HEAD, "vocab_size": tokens}
+    folder, reference = write(tmp_path, "llama", with_head(kind), **options)
+    ranks, x = ranks_of(folder, size), torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
+    ranks[-1].reload(folder)
+    heads = [rank.model.lm_head for rank in ranks]
+    logits = torch.cat([head.quant_method.apply(head, x.to(DEVICE).half()) for head in heads], 1)[:, :tokens]
+    torch.testing.assert_close(logits.float().cpu(), reference.lm_head(x), atol=0.01, rtol=0)
+    (launch,) = heads[0].quant_method.handle.dense.launches(None)
+    assert launch.problem(1, "float16") in {use.problem for use in workload(folder, [1], size)}
+
+
+def test_an_output_layer_that_cannot_be_served_is_named(tmp_path):
+    folder, _ = write(tmp_path, "llama", with_head("modelopt"), which=WITH_HEAD)
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight_scale"))
+    with pytest.raises(ValueError, match="lm_head is incomplete"):
+        Rank(folder)
+    edit_config(folder, tie_word_embeddings=True)
+    with pytest.raises(ValueError, match="lm_head is 4-bit, and also that it is tied"):
+        Rank(folder, load_format="dummy")
+
+
+@pytest.mark.parametrize(("own", "taken"), [({}, 4), ({"quantization": "modelopt_fp4"}, 0)])
+def test_a_4_bit_drafter_inherits_the_flag(tmp_path, own, taken):
+    from vllm.model_executor.models.utils import get_draft_quant_config
+
+    drafter, _ = write(tmp_path / "drafter", "qwen3", "modelopt", dtype="float16")
+    speculation = {"model": str(drafter), "method": "draft_model", "num_speculative_tokens": 1, **own}
+    rank = Rank(write(tmp_path, "llama", "int4", dtype="float16")[0], speculative_config=speculation)
+    assert hasattr(get_draft_quant_config(rank.config), "scheme_of") == bool(taken)
