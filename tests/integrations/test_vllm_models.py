@@ -132,12 +132,13 @@ def test_the_comparison_notices_one_wrong_global_scale(tmp_path):
     ],
 )
 def test_gate_up_and_silu_are_one_launch_where_that_is_exact(tmp_path, model_type, kind, changes, fused):
+    hooks = set(torch.nn.modules.module._global_module_registration_hooks)  # of models that were refused
     folder, reference = write(tmp_path, model_type, kind, dtype="float16", **changes)
     ranks = ranks_of(folder, 2)
     assert error_of(ranks, reference) < CLOSE
     assert launched(ranks) == {use.problem for use in workload(folder, [1], 2)}
     assert ("swiglu" in {problem.family for problem in launched(ranks)}) == fused
-    assert not torch.nn.modules.module._global_module_registration_hooks
+    assert set(torch.nn.modules.module._global_module_registration_hooks) == hooks
 
 
 def test_the_silu_can_be_left_to_vllm(tmp_path):

@@ -108,7 +108,8 @@ def test_a_release_that_only_reloads_wrongly_serves_and_refuses_to_reload(tmp_pa
 def test_a_release_that_lacks_an_interface_is_refused_with_its_name(tmp_path, newer, monkeypatch):
     folder, _ = write(tmp_path, "llama", "int4")
     engine_config(folder)
-    monkeypatch.delitem(sys.modules, "fp4tune.integrations.vllm.configs")
+    for name in ("configs", "layouts"):
+        monkeypatch.delitem(sys.modules, f"fp4tune.integrations.vllm.{name}")
     monkeypatch.delattr("vllm.model_executor.layers.quantization.utils.quant_utils.is_layer_skipped")
     with pytest.raises(ValueError, match=r"vLLM 0.99.0: .*is_layer_skipped"):
         engine_config(folder)
