@@ -48,7 +48,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         self._start(scheme, prefix, quant_config)
         moe, is_gpt_oss = self.moe, scheme.method == "mxfp4"
         activation, limit = _activation(moe, is_gpt_oss)
-        size = moe.intermediate_size_per_partition
+        size = moe.intermediate_size_per_partition_unpadded  # Kimi K3 pads a narrow share for vLLM's kernels
         if is_gpt_oss:  # its loader gives each rank whole blocks, and the last one fewer
             size = round_up(ceil_div(moe.intermediate_size, moe.tp_size), 32)
             self.weight_dtype = "mxfp4"  # which that loader reads
