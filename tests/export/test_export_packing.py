@@ -11,6 +11,7 @@ import torch
 from backends import target_for
 from exports import default_of
 
+import fp4tune
 from fp4tune.codegen.target import Target
 from fp4tune.export.single_file import export, launcher_name
 from fp4tune.families import get_family
@@ -105,6 +106,17 @@ def test_mxfp4_scales_are_packed_within_the_kernels_range_and_refused_beyond_it(
         status, packed = pack(library, problem, state)
         assert status == (0 if good else 1)
         assert torch.equal(packed, QuantizedWeight.from_state_dict(state)._data) if good else (packed == GUARD).all()
+
+
+def test_a_global_scale_as_compressed_tensors_stores_it_is_refused(library):
+    problem = next(each for each in PROBLEMS if each.option("weights") == "nvfp4" and each["n"] > 1)
+    matrix = random_normal(torch.Generator().manual_seed(0), problem["n"], problem["k"])
+    for largest in (1e-3, 0.3, 5, 100):
+        state = fp4tune.quantize(matrix / matrix.abs().max() * largest, "nvfp4").state_dict()
+        factor = float(state["global_scale"])
+        for given, good in [(factor, True), (1 / factor, False), (torch.nan, False), (torch.inf, False)]:
+            status, packed = pack(library, problem, state | {"global_scale": given})
+            assert status == (0 if good else 1) and (packed == GUARD).all() != good
 
 
 @pytest.mark.parametrize("family", ["linear", "swiglu"])
