@@ -54,6 +54,9 @@ def export(
         str | None,
         Option(metavar="NAME", help=f"For a library: what its C and CMake names start with. Default: {_PREFIX}."),
     ] = None,
+    with_weights: Annotated[
+        bool, Option("--with-weights", help="For a model's library: also write its packed weights, as one file.")
+    ] = False,
     config: o.Knobs = None,
     kernel: o.KernelFile = None,
     include: o.Include = None,
@@ -75,10 +78,11 @@ def export(
         from fp4tune.cli.export_library import Contents, export_library
 
         counts = o.token_counts(",".join(tokens or [_TOKENS]))
-        contents = Contents(model, shape, shapes, family, variant, tp, counts, ignore_settings)
+        contents = Contents(model, shape, shapes, family, variant, tp, counts, ignore_settings, with_weights)
         find = partial(find_target, gpu=gpu, arch=arch, device=device)
         return export_library(contents, output, _PREFIX if prefix is None else prefix, db, find, choose)
     flags = {"--tokens": tokens, "--tp": tp, "--prefix": prefix, "--ignore-setting": ignore_settings}
+    flags |= {"--with-weights": with_weights or None}
     for what, given in {f"a model ({model})": model, **flags}.items():
         if given is not None:
             raise ValueError(f"{what} goes only with --format library, and one file holds the kernel of a --shape")

@@ -2,9 +2,9 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_table, say
@@ -18,8 +18,12 @@ from fp4tune.export.library.manifest import Call, layers_of
 from fp4tune.export.library.project import library_files
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import format_of
+from fp4tune.lazy_torch import torch
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
+
+if TYPE_CHECKING:
+    from fp4tune.layers.workload import LayerLaunch
 
 FindTarget = Callable[[Reader, Problem], Target]
 MOST_KERNELS = 5000
@@ -37,6 +41,7 @@ class Contents(NamedTuple):
     tp: int | None
     tokens: Sequence[int]
     ignore_settings: list[str] | None
+    with_weights: bool
 
 
 def export_library(
@@ -59,7 +64,7 @@ def export_library(
         }
     functions = named_functions(kernels, prefix)
     manifest = layers_of(calls, functions)
-    write_folder(folder, library_files(list(functions.values()), manifest, target, prefix))
+    write_folder(folder, library_files(list(functions.values()), manifest, target, prefix, calls))
     _show(functions.values(), Counter(layer.function for layer in manifest))
     source = shlex.quote(str(folder))
     say(f"Wrote {output} for {target.name or target.arch}.")
@@ -76,6 +81,8 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
             raise ValueError("there is nothing to export: name a model, or give --shape or --shapes")
         if contents.tp is not None:
             raise ValueError("--tp divides a model's layers: with shapes, give those of one rank")
+        if contents.with_weights:
+            raise ValueError("--with-weights writes a model's weights, and shapes have none: name the model")
         if contents.ignore_settings:
             raise ValueError("--ignore-setting names a setting of a model: with shapes, leave it out")
         return [], o.named_problems(contents.shape, contents.shapes, contents.family, contents.variant)
@@ -86,18 +93,38 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
     if settled:
         raise ValueError(f"the checkpoint decides --{settled[0].replace('_', '-')}: leave it out")
 
+    calls = []
+    for launch, dtype, operands in _launches(contents, contents.model, given.get("dtype")):  # type: ignore[arg-type]
+        problem = launch.problem(min(contents.tokens), dtype)
+        if "scale_range" in given and format_of(problem).has_wide_scales and problem.option("scale_range") != "wide":
+            problem = get_family(problem.family).problem(problem.sizes, **dict(problem.variant) | given)
+        rows = {name: layout.n for name, layout in launch.layers.items()}
+        calls.append(Call(problem, rows, launch.act_order, operands))
+    if not calls:
+        raise ValueError(f"{contents.model} has no 4-bit layer that a kernel would serve")
+    return calls, [call.problem for call in calls]
+
+
+def _launches(contents: Contents, model: str, dtype: str | None) -> Iterator[tuple["LayerLaunch", str, dict[str, Any]]]:
+    """Each with the type of its activations and, if the weights are wanted, its constant operands."""
     from fp4tune.integrations.transformers.planning import planned_launches
 
-    launches, dtype = planned_launches(contents.model, contents.tp or 1, given.get("dtype"), contents.ignore_settings)  # type: ignore[arg-type]
-    if not launches:
-        raise ValueError(f"{contents.model} has no 4-bit layer that a kernel would serve")
-    calls = []
-    for launch in launches:
-        problem = launch.problem(min(contents.tokens), dtype)
-        if "scale_range" in given and format_of(problem).has_wide_scales:
-            problem = get_family(problem.family).problem(problem.sizes, **dict(problem.variant) | given)
-        calls.append(Call(problem, {name: layout.n for name, layout in launch.layers.items()}, launch.act_order))
-    return calls, [call.problem for call in calls]
+    if not contents.with_weights:
+        planned, dtype = planned_launches(model, contents.tp or 1, dtype, contents.ignore_settings)
+        yield from ((launch, dtype, {}) for launch in planned)
+        return
+    if (contents.tp or 1) > 1:
+        raise ValueError("--with-weights writes whole layers, and cannot divide them for --tp: leave one of them out")
+
+    from fp4tune.checkpoints.checkpoint import Checkpoint
+    from fp4tune.integrations.torch.operands import launches_with_operands
+    from fp4tune.integrations.transformers.loading import load_model
+    from fp4tune.layers.planning import activation_dtype
+
+    dtype = dtype or activation_dtype(Checkpoint(model, ignore_settings=contents.ignore_settings), None, on_gpu=True)
+    dtype = get_family("linear").problem((1, 8, 16), dtype=dtype).option("dtype")  # as it is spelled in torch
+    loaded = load_model(model, device="cpu", dtype=dtype, ignore_settings=contents.ignore_settings)
+    yield from ((each, dtype, operands) for each, operands in launches_with_operands(loaded, getattr(torch, dtype)))
 
 
 def _is_shape_file(name: str) -> bool:

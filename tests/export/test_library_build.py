@@ -67,7 +67,8 @@ class Built:
         model = tiny_models.tiny("qwen3_moe", num_hidden_layers=2, mlp_only_layers=[0])
         self.folder, (self.checkpoint, _) = folder, tiny_models.write_checkpoint(folder, model, "mxfp4")
         source, store = folder / "my kernels", folder / "absent.db"
-        self.manifest = export_library(source, self.checkpoint, "--arch", "sm_90a", "--tokens", "1,128", "--db", store)
+        options = ("--arch", "sm_90a", "--tokens", "1,128", "--db", store, "--with-weights")
+        self.manifest = export_library(source, self.checkpoint, *options)
         self.build = cmake(source, folder / "my build", "-DCMAKE_BUILD_TYPE=None")  # unoptimized, to save time
         cache = (self.build / "CMakeCache.txt").read_text()
         include = Path(cache.partition("CUDAToolkit_BIN_DIR:PATH=")[2].splitlines()[0]).parent / "include"
@@ -131,6 +132,7 @@ def test_a_tiny_models_library(built, tmp_path):
         check_refusals(caller)
     assert library.fp4_load() == 0 and callers[0].number("loads").value == 2 * len(callers)
     sizes = check_packing(library, built)
+    check_weights(library, built)
     check_installing(built, sizes, tmp_path)
     listed = run(["ctest", "--test-dir", built.build, "--show-only"]).stdout
     assert all(f": {name}\n" in listed for name in ("fp4_example", *built.manifest["functions"]))
@@ -223,6 +225,23 @@ def check_packing(library, built):
             ]
             sizes[name] = check(f"{function}_pack", f"{function}_packed_bytes", rows_of(*group))
     return sizes
+
+
+def check_weights(library, built):
+    """The file serves from where it is mapped, and from the device."""
+    name, path = "model.layers.0.mlp.down_proj", bytes(built.folder / "my kernels" / "weights.bin")
+    packed = fp4tune.load_model(built.checkpoint).get_submodule(name).weight._data.numpy().tobytes()
+    library.fp4_open_weights.restype, library.fp4_find_layer.restype = ctypes.c_char_p, ctypes.c_void_p
+    library.fp4_operands_of.restype = ctypes.POINTER(ctypes.c_void_p)
+    layer, weights = ctypes.c_void_p(library.fp4_find_layer(name.encode())), ctypes.c_void_p()
+    for on_host in (0, 1):
+        assert library.fp4_open_weights(path, on_host, ctypes.byref(weights)) is None
+        weight, bias = library.fp4_operands_of(weights, layer)[:2]
+        assert (ctypes.string_at(weight, len(packed)), weight % 256, bias) == (packed, 0, None)
+        assert (path in Path("/proc/self/maps").read_bytes()) == on_host
+        assert not library.fp4_operands_of(weights, None)
+        library.fp4_close_weights(weights)
+        assert path not in Path("/proc/self/maps").read_bytes()
 
 
 def check_installing(built, sizes, folder):

@@ -107,17 +107,17 @@ def test_a_record_cannot_name_a_file_outside_the_folder(folder):
 
 
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-@pytest.mark.parametrize("step", ["write_bytes", "rename", "mkdir"])
+@pytest.mark.parametrize("step", ["open", "rename", "mkdir"])
 @pytest.mark.parametrize("is_new", [False, True])
 def test_a_fault_at_any_step_leaves_everything_as_it_was(folder, tmp_path, monkeypatch, fault, step, is_new):
     place, before, real = tmp_path / "new" / "kernels" if is_new else folder, snapshot(tmp_path), getattr(Path, step)
     for failing in itertools.count():
         calls = itertools.count()
 
-        def faulty(*arguments, calls=calls, failing=failing):
-            if next(calls) == failing:
+        def faulty(*arguments, calls=calls, failing=failing, **options):
+            if (step != "open" or "wb" in arguments) and next(calls) == failing:
                 raise fault
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(Path, step, faulty)
         try:

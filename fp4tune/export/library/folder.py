@@ -5,9 +5,11 @@ import hashlib
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+Parts = Sequence[bytes | memoryview]
+Content = str | Parts  # a file whose name ends in .bin is given in parts, as it may be too large to copy
 RECORD = "fp4tune.sha256"  # what the last export wrote, as sha256sum prints it
 _PROJECT = "CMakeLists.txt"
 _HEADING = "# fp4tune wrote these files. It replaces or removes one only while its contents are as listed here."
@@ -20,12 +22,14 @@ def require_folder(folder: Path) -> None:
         raise ValueError(f"{existing} is not a folder: a library is written into one")
 
 
-def write_folder(folder: Path, texts: Mapping[str, str]) -> None:
+def write_folder(folder: Path, contents: Mapping[str, Content]) -> None:
     """Files that would not change are not touched, so that a build after a new export compiles only what is new."""
     require_folder(folder)
-    record, files = _read_record(folder), {name: text.encode() for name, text in texts.items()}
+    record = _read_record(folder)
+    files = {name: [each.encode()] if isinstance(each, str) else each for name, each in contents.items()}
+    digests = {name: _digest(name, parts) for name, parts in files.items()}
     found = {name: _found(folder, name) for name in (*files, *record)}
-    changed = {name: data for name, data in files.items() if found[name] != _digest(data)}
+    changed = {name: parts for name, parts in files.items() if found[name] != digests[name]}
     if foreign := [name for name in changed if found[name] not in (None, record.get(name))]:
         name, others = foreign[0], f" (as are {len(foreign) - 1} more)" if len(foreign) > 1 else ""
         cause = "has been changed since fp4tune wrote it" if name in record else "is not a file that fp4tune wrote"
@@ -34,13 +38,16 @@ def write_folder(folder: Path, texts: Mapping[str, str]) -> None:
             "move it, or name another folder"
         )
     stale = [name for name, digest in record.items() if name not in files and found[name] == digest]
-    lines = [_HEADING, *(f"{_digest(data)}  {name}" for name, data in sorted(files.items()))]
-    _replace(folder, changed | {RECORD: "".join(f"{line}\n" for line in lines).encode()}, stale)
+    lines = [_HEADING, *(f"{digest}  {name}" for name, digest in sorted(digests.items()))]
+    _replace(folder, changed | {RECORD: [f"{line}\n".encode() for line in lines]}, stale)
 
 
-def _digest(data: bytes) -> str:
-    """A checkout that has turned the line endings into CRLF is no edit."""
-    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+def _digest(name: str, parts: Iterable[bytes | memoryview]) -> str:
+    """A checkout that has turned a text's line endings into CRLF is no edit."""
+    digest = hashlib.sha256()
+    for part in parts if name.endswith(".bin") else [b"".join(parts).replace(b"\r\n", b"\n")]:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def _obstacle(folder: Path, name: str) -> Path | None:
@@ -56,7 +63,10 @@ def _found(folder: Path, name: str) -> str | None:
     """The digest of the file that is there, None if its place is free, or an empty string if it is blocked."""
     if _obstacle(folder, name):
         return ""
-    return _digest((folder / name).read_bytes()) if (folder / name).exists() else None
+    if not (folder / name).exists():
+        return None
+    with (folder / name).open("rb") as file:
+        return _digest(name, iter(lambda: file.read(1 << 24), b""))
 
 
 def _read_record(folder: Path) -> dict[str, str]:
@@ -69,7 +79,7 @@ def _read_record(folder: Path) -> dict[str, str]:
     return {name: digest for digest, name in re.findall(r"(?m)^([0-9a-f]{64})  ((?:\w[\w.-]*/)*\w[\w.-]*)$", text)}
 
 
-def _replace(folder: Path, files: Mapping[str, bytes], stale: list[str]) -> None:
+def _replace(folder: Path, files: Mapping[str, Parts], stale: list[str]) -> None:
     """Write drafts, and then only rename. Whatever goes wrong, even Ctrl-C, each step so far is undone."""
     with contextlib.ExitStack() as undo:
 
@@ -88,7 +98,8 @@ def _replace(folder: Path, files: Mapping[str, bytes], stale: list[str]) -> None
         undo.callback(scratch.cleanup)
         drafts = {name: Path(scratch.name, f"new{number}") for number, name in enumerate(files)}
         for name, draft in drafts.items():
-            draft.write_bytes(files[name])
+            with draft.open("wb") as file:
+                file.writelines(files[name])
             if (folder / name).exists():
                 shutil.copymode(folder / name, draft)
         # A kill cannot be undone, and would leave old launchers beside new kernels. So until all the other files are in

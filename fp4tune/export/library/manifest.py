@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import fp4tune
 from fp4tune.codegen.problem import Problem
@@ -18,6 +18,7 @@ class Call(NamedTuple):
     problem: Problem
     layers: Mapping[str, int]
     act_order: bool
+    operands: Mapping[str, Any] = {}  # its packed weights and other constant tensors, if they are to be written
 
 
 class Layer(NamedTuple):

@@ -10,8 +10,9 @@ from fp4tune.codegen import headers
 from fp4tune.codegen.render import Source, render
 from fp4tune.codegen.target import TABLE, Target
 from fp4tune.export.interface import WORKSPACE_ALIGNMENT, Interface, schedule_of
+from fp4tune.export.library.folder import Content
 from fp4tune.export.library.functions import Function, with_tokens
-from fp4tune.export.library.manifest import Layer, manifest
+from fp4tune.export.library.manifest import Call, Layer, manifest
 from fp4tune.export.single_file import export
 from fp4tune.export.text import rendered
 from fp4tune.families.packed import format_of
@@ -24,10 +25,12 @@ _SINGLE_FILE_BLOCKS = ("declarations", "host", "arguments")
 
 
 def library_files(
-    functions: Sequence[Function], layers: Sequence[Layer], target: Target, prefix: str
-) -> dict[str, str]:
-    """The text of each file, by its path in the library's folder."""
-    return _Project(functions, layers, target, prefix).files()
+    functions: Sequence[Function], layers: Sequence[Layer], target: Target, prefix: str, calls: Sequence[Call] = ()
+) -> dict[str, Content]:
+    """The content of each file, by its path in the library's folder. The operands of `calls` go into one too."""
+    project = _Project(functions, layers, target, prefix)
+    weights = project.weight_files(calls) if any(call.operands for call in calls) else {}
+    return {**project.files(), **weights}
 
 
 class _Project:
@@ -36,6 +39,19 @@ class _Project:
         self.package = f"{prefix}_kernels"
         self.interfaces = {each.name: self._interface(each) for each in functions}
         self.headers: dict[str, str] = {}  # of the kernels so far
+        self.weight_values: dict[str, Any] = {"tensors": ()}  # what the templates see of the file of weights
+
+    def weight_files(self, calls: Sequence[Call]) -> dict[str, Content]:
+        from fp4tune.export.library import weights  # late, as it needs torch
+
+        tensors = weights.stored_tensors(calls)
+        self.weight_values = {"weights": weights, "tensors": tensors}
+        data_at, data_bytes = weights.extent(tensors)
+        return {
+            weights.NAME: weights.file_parts(tensors),
+            "src/weights.cpp": self._render("weights.cpp", data_at=data_at, data_bytes=data_bytes),
+            "call_layers.c": self._render("call_layers.c"),
+        }
 
     def files(self) -> dict[str, str]:
         sources = {name: self._render(name) for name in ("runtime.h", "runtime.cpp", "manifest.cpp")}
@@ -90,6 +106,7 @@ class _Project:
             interfaces=self.interfaces,
             layers=self.layers,
             WORKSPACE_ALIGNMENT=WORKSPACE_ALIGNMENT,
+            **self.weight_values,
             **values,
         )
 

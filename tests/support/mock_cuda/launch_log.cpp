@@ -62,6 +62,8 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* image, cudaJ
   return cudaSuccess;
 }
 
+#include "memory.cpp"
+
 cudaError_t cudaLibraryUnload(cudaLibrary_t) { return cudaSuccess; }
 
 cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
