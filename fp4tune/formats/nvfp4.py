@@ -47,12 +47,15 @@ class Nvfp4(WeightFormat):
         return {"codes": codes, "scales": scales, "global_scale": global_scale}
 
 
+def global_scale_for(largest: float) -> float:
+    # From 2^-117 up, its product with any block scale is a normal float32.
+    return max(largest / (6 * _LARGEST_SCALE), 2.0**-117) if largest else 1.0
+
+
 def round_to_nvfp4(tensor: Tensor, global_scale: float | Tensor | None) -> State:
     """The state of a `[..., k]` tensor. Unless a global scale is given, it makes the largest block scale 448."""
     if global_scale is None:
-        largest = largest_magnitude(tensor)
-        # From 2^-117 up, its product with any block scale is a normal float32.
-        global_scale = max(largest / (6 * _LARGEST_SCALE), 2.0**-117) if largest else 1.0
+        global_scale = global_scale_for(largest_magnitude(tensor))
     factor = torch.as_tensor(global_scale, dtype=torch.float32, device=tensor.device).detach()
     if factor.numel() != 1 or not 0 < float(factor) < float("inf"):
         raise ValueError(f"global_scale must be one positive, finite number, not {global_scale}")

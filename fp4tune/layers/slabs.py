@@ -20,6 +20,7 @@ _MOST_TRIED = 14  # weights, of which any may be left out of a slab
 
 class Slabs:
     def __init__(self) -> None:
+        self.size = SLAB_BYTES
         self._layers_to_come = 0
         self._waiting: list[nn.Parameter] = []
 
@@ -31,7 +32,7 @@ class Slabs:
         self._waiting += weights
         self._layers_to_come -= 1
         sizes = list(map(_size, self._waiting))
-        if self._layers_to_come == 0 or sum(sizes) >= SLAB_BYTES:
+        if self._layers_to_come == 0 or sum(sizes) >= self.size:
             staying = _left_out(sizes) if self._layers_to_come else ()
             _move_together([weight for i, weight in enumerate(self._waiting) if i not in staying])
             self._waiting = [self._waiting[i] for i in staying]

@@ -32,6 +32,7 @@ class Staging:
         self.prefix, self.watch = prefix, watch  # `watch` sees the first tensor that each load brings to a parameter
         self.staged: dict[str, Staged] = {}
         self.reload_refusal = ""
+        self.begins_as_zeros = False  # whether the server makes each parameter anew, as it does for a reload
         self._is_reloading = False
         self._reached: set[str] = set()
 
@@ -52,7 +53,7 @@ class Staging:
             if not param.is_meta and name not in self._reached:
                 self._reached.add(name)
                 self.watch(name, loaded_weight)
-                if self._is_reloading:
+                if self.begins_as_zeros:
                     blank(param.data, self.staged[name].is_codes)
             if param.dtype == torch.uint8 and loaded_weight.is_floating_point():
                 loaded_weight = _as_bytes(loaded_weight)
@@ -64,7 +65,7 @@ class Staging:
         """The loaded tensors, with zeros in their padding. It raises ValueError if one has a gap."""
         tensors = {name: getattr(layer, name).data for name in self.staged}
         for name, (is_codes, axis, place, used) in self.staged.items():
-            began_as_zeros = self._is_reloading and name not in self._reached
+            began_as_zeros = self.begins_as_zeros and name not in self._reached
             gaps = gaps_of(tensors[name][used], is_codes, began_as_zeros)
             if gaps.any():
                 first = int(gaps.movedim(axis, 0).reshape(gaps.shape[axis], -1).any(1).nonzero()[0])
@@ -72,7 +73,7 @@ class Staging:
             if used:
                 kept = tensors[name][used].clone()
                 tensors[name].zero_()[used] = kept
-        self._is_reloading, self._reached = True, set()
+        self._is_reloading, self.begins_as_zeros, self._reached = True, True, set()
         return tensors
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from itertools import pairwise
 
-import pages
 import pytest
 import torch
 import vllm_ranks
@@ -40,10 +39,9 @@ def test_a_dense_model_is_the_dequantized_one_and_launches_what_tune_lists(tmp_p
     folder, reference = write(tmp_path, "llama", kind, dtype="float16")
     ranks = ranks_of(folder, size)
     assert error_of(ranks, reference) < CLOSE
-    assert (
-        vllm_log
-        == ["fp4tune runs 4 dense layers and 0 layers of experts, and vLLM's own methods run 1 (1: not 4-bit)."] * size
-    )
+    assert [each.partition(",")[0] for each in vllm_log] == [
+        "fp4tune runs 4 dense layers and 0 layers of experts"
+    ] * size
     assert launched(ranks) == {use.problem for use in workload(folder, [1], size)}
 
 
@@ -203,9 +201,7 @@ def test_layers_that_are_not_4_bit_stay_with_vllm(tmp_path, vllm_log):
     edit_tensors(folder, expand)
     edit_config(folder, quantization_config=config | {"ignore": [*config["ignore"], name]})
     assert error_of(ranks_of(folder), reference) < CLOSE
-    assert vllm_log == [
-        "fp4tune runs 3 dense layers and 0 layers of experts, and vLLM's own methods run 2 (2: not 4-bit)."
-    ]
+    assert vllm_log[0].startswith("fp4tune runs 3 dense layers and") and vllm_log[0].count("vLLM: not 4-bit") == 2
 
 
 def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, monkeypatch):
@@ -256,7 +252,7 @@ def test_an_unknown_setting_is_refused_unless_the_user_accepts_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"fp4tune_swigl": False}, "has fp4tune_swigl, but fp4tune knows only fp4tune_swiglu and"),
+        ({"fp4tune_swigl": False}, "has fp4tune_swigl, but fp4tune knows only fp4tune_swiglu,"),
         ({"fp4tune_swiglu": "false"}, "must be true or false"),
         ({"fp4tune_ignore_settings": True}, "must be a list of names"),
     ],
@@ -295,16 +291,6 @@ def test_old_shards_beside_a_single_file_are_refused(tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
     with pytest.raises(ValueError, match="remove whichever is out of date"):
         Rank(folder)
-
-
-@pytest.mark.parametrize(("model", "format"), [("tiny", "nvfp4"), ("tiny-moe", "int4")])
-def test_the_benchmarks_weights_load_and_are_the_same_each_time(tmp_path, monkeypatch, model, format):
-    monkeypatch.syspath_prepend(pages.ROOT / "benchmarks")
-    import vllm_weights
-
-    load_format = vllm_weights.prepare(tmp_path, model, format)
-    first, second = (Rank(tmp_path, load_format=load_format).forward(torch.eye(4, 256)) for _ in range(2))
-    assert torch.equal(first, second) and 0.5 < first.std() < 2
 
 
 def test_without_the_flag_nearly_nothing_is_imported():

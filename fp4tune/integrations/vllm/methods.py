@@ -41,6 +41,11 @@ class ModelState:
     hooks: list[Any] = field(default_factory=list)  # torch's global ones, which last until loading begins
     reload_refusal: str = ""
     scales: dict[str, Tensor] | None = None  # some of a few layers', by their names, if they may be swizzled
+    layers: dict[str, nn.Module] = field(default_factory=dict)  # ours and vLLM's, until they have been logged
+
+    def __deepcopy__(self, _: Any) -> "ModelState":
+        """vLLM copies GPTQ's config for each layer."""
+        return self
 
 
 class PackedMethod:

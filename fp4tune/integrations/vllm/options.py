@@ -3,22 +3,35 @@
 from typing import Any, NamedTuple
 
 CACHE_KEY = "fp4tune_layers"  # which the plug-in writes itself
+FORMATS = ("nvfp4", "mxfp4", "int4")  # that layers can be rounded to. The first is the default.
 
 
 class Options(NamedTuple):
     swiglu: bool = True  # whether the SiLU may join gate and up's launch
     ignore_settings: tuple[str, ...] = ()  # unknown keys of the checkpoint's config that the user knows to be harmless
+    quantize: str | None = None  # the format that 16-bit layers are rounded to, or "" for none. None if unsaid.
+    quantize_lm_head: str | None = None  # the same for the head
 
 
 def read_options(additional_config: Any) -> Options:
     given = additional_config if isinstance(additional_config, dict) else {}
     names = {f"fp4tune_{name}": name for name in Options._fields}
     if unknown := [key for key in given if str(key).lower().startswith("fp4tune") and key not in (*names, CACHE_KEY)]:
-        raise ValueError(f"--additional-config has {', '.join(unknown)}, but fp4tune knows only {' and '.join(names)}")
-    swiglu, ignored = Options(**{name: given[key] for key, name in names.items() if key in given})
-    if not isinstance(swiglu, bool):
-        raise ValueError(f"fp4tune_swiglu in --additional-config must be true or false, not {swiglu!r}")
-    ignored = (ignored,) if isinstance(ignored, str) else ignored
+        raise ValueError(f"--additional-config has {', '.join(unknown)}, but fp4tune knows only {', '.join(names)}")
+    options = Options(**{name: given[key] for key, name in names.items() if key in given})
+    if not isinstance(options.swiglu, bool):
+        raise ValueError(f"fp4tune_swiglu in --additional-config must be true or false, not {options.swiglu!r}")
+    ignored = (options.ignore_settings,) if isinstance(options.ignore_settings, str) else options.ignore_settings
     if not isinstance(ignored, list | tuple) or not all(isinstance(name, str) for name in ignored):
         raise ValueError(f"fp4tune_ignore_settings in --additional-config must be a list of names, not {ignored!r}")
-    return Options(swiglu, tuple(ignored))
+    quantize = _format("fp4tune_quantize", options.quantize, FORMATS[0])
+    head = _format("fp4tune_quantize_lm_head", options.quantize_lm_head, quantize or FORMATS[0])
+    return options._replace(ignore_settings=tuple(ignored), quantize=quantize, quantize_lm_head=head)
+
+
+def _format(key: str, value: Any, if_true: str) -> str | None:
+    if value is None or isinstance(value, bool):
+        return {None: None, False: "", True: if_true}[value]
+    if str(value).lower() not in FORMATS:
+        raise ValueError(f"{key} in --additional-config must be {', '.join(FORMATS)}, true or false, not {value!r}")
+    return str(value).lower()

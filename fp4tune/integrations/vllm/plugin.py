@@ -23,9 +23,16 @@ class Fp4tuneConfig(QuantizationConfig):
 
     @staticmethod
     def get_config_filenames() -> list[str]:
-        """For checkpoints whose config.json has no quantization_config."""
+        """vLLM would refuse a model that has none of these, and no quantization_config. With no names it calls us."""
+        return []
+
+    def __new__(cls) -> Any:
         releases.require_recent()
-        return ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+        try:
+            from fp4tune.integrations.vllm.floats import Floats
+        except ImportError as error:
+            raise releases.refusal(str(error)) from error
+        return Floats()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:

@@ -1,45 +1,61 @@
 """What our configs for vLLM share: giving each layer to fp4tune or leaving it, and telling the user which."""
 
 import copy
-from collections import Counter
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import vllm
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
+from vllm.compilation import backends
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.models.utils import WeightsMapper
 
+from fp4tune.checks import dtype_name
 from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.audit import audit
 from fp4tune.integrations.vllm.drafter import pass_flag_to_drafter
 from fp4tune.integrations.vllm.linear import Fp4tuneLinearMethod
 from fp4tune.integrations.vllm.methods import Declined, ModelState
 from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
+from fp4tune.integrations.vllm.options import read_options
+from fp4tune.integrations.vllm.rounding import (
+    Fp4tuneRoundedHeadMethod,
+    Fp4tuneRoundedLinearMethod,
+    Fp4tuneRoundedMoEMethod,
+    RoundingMethod,
+)
+from fp4tune.integrations.vllm.summary import DENSE, EXPERTS, NOT_4_BIT, log_summary
+from fp4tune.layers.rounding import ADAPTER, KEPT, TOWER, Rounding, within
 from fp4tune.layers.scheme import Scheme
 
 _logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
-_DENSE, _EXPERTS, _NOT_4_BIT = "dense", "experts", "not 4-bit"
+_FOR_FLOATS = (UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod, type(None))
+_NEVER_ROUNDED = (KEPT, ADAPTER, TOWER, re.compile("score|classifier"))  # the last are the heads of pooling models
 
 
 class TakesLayers:
     """Comes before vLLM's config among a class's bases."""
 
     settings: dict[str, Any]  # the checkpoint's, to be audited
-    tally: dict[str, str]  # for each layer, _DENSE or _EXPERTS, or else why it stays with vLLM
-    reported: int
+    tally: dict[str, str]  # for each layer, DENSE or EXPERTS, or else why it stays with vLLM
     state: ModelState
     tested: set[tuple[Scheme, bool]]  # by the self-test, and whether as dense layers
     packed_modules_mapping: dict[str, list[str]]
+    rounds_to = ""  # the format for 16-bit layers, unless the user names one
 
     def start(self, settings: dict[str, Any]) -> None:
         """In the place of a constructor, since vLLM's `from_config` makes the object."""
-        self.settings, self.tally, self.reported, self.state, self.tested = settings, {}, 0, ModelState(), set()
+        self.settings, self.tally, self.state, self.tested = settings, {}, ModelState(), set()
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         """None for a layer that is not 4-bit. It raises Declined for one that is, but in a way that is not taken."""
@@ -56,18 +72,43 @@ class TakesLayers:
         if not self.tally:
             audit(self.settings, self.state, get_current_vllm_config())
             pass_flag_to_drafter(get_current_vllm_config())
+        if not self.state.layers:
+            self.state.hooks.append(nn.modules.module.register_module_module_registration_hook(self._note_layer))
+        self._list(layer, prefix)
         scheme, is_dense = None, not isinstance(layer, RoutedExperts)
         try:
             if (scheme := self.scheme_of(layer, prefix)) is None:
-                raise Declined(_NOT_4_BIT)
+                self.tally[prefix] = NOT_4_BIT
+                return self._unless_rounded(self.leave_to_vllm(layer, prefix, None), layer, prefix)
             kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
             method = kind(scheme, layer, prefix, self)
         except Declined as reason:
             self.tally[prefix] = str(reason) if scheme is None else f"fp4tune does not take {reason}"
             return self.leave_to_vllm(layer, prefix, scheme)
-        self.tally[prefix] = _DENSE if is_dense else _EXPERTS
+        self.tally[prefix] = DENSE if is_dense else EXPERTS
         if not releases.is_tested() and (scheme, is_dense) not in self.tested:
             self._self_test(scheme, is_dense)
+        return method
+
+    def _unless_rounded(self, vllms_method: Any, layer: nn.Module, prefix: str) -> Any:
+        asked = read_options(get_current_vllm_config().additional_config).quantize
+        format = self.rounds_to if asked is None else asked
+        is_kept = isinstance(layer, ParallelLMHead) or any(within(prefix, each) for each in _NEVER_ROUNDED)
+        if not format or is_kept or not isinstance(vllms_method, _FOR_FLOATS):
+            return vllms_method
+        kind = Fp4tuneRoundedMoEMethod if isinstance(layer, RoutedExperts) else Fp4tuneRoundedLinearMethod
+        return self._rounding(kind, format, layer, prefix) or vllms_method
+
+    def _rounding(self, kind: Any, format: str, layer: Any, prefix: str) -> Any:
+        """None for a layer that stays in floats."""
+        try:
+            if layer.params_dtype not in self.get_supported_act_dtypes():
+                raise Declined(f"layers in {dtype_name(layer.params_dtype)}")
+            method = kind(Rounding.to(format, layer.params_dtype), layer, prefix, self)
+        except Declined as reason:
+            self.tally[prefix] = f"fp4tune does not round {reason}"
+            return None
+        self.tally[prefix] = EXPERTS if isinstance(layer, RoutedExperts) else DENSE
         return method
 
     def _self_test(self, scheme: Scheme, is_dense: bool) -> None:
@@ -86,19 +127,39 @@ class TakesLayers:
         layers = "dense layers" if is_dense else "experts"
         _logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
 
+    def _note_layer(self, _: nn.Module, name: str, layer: Any) -> None:
+        """torch calls this as a module joins its parent, so it also sees the layers that are given no config."""
+        if isinstance(method := getattr(layer, "quant_method", None), RoundingMethod):
+            method.finish(layer)
+        config = get_current_vllm_config_or_none()
+        if config is None or getattr(config.quant_config, "state", None) is not self.state:
+            return
+        is_head = isinstance(layer, ParallelLMHead)
+        # A drafter's head may have no weights of its own, and a pooling model has no use for one.
+        is_main_head = is_head and backends.model_tag == "backbone" and config.model_config.runner_type == "generate"
+        format = read_options(config.additional_config).quantize_lm_head if is_main_head else None
+        is_asked = format and isinstance(layer.quant_method, _FOR_FLOATS)
+        if is_asked and (method := self._rounding(Fp4tuneRoundedHeadMethod, str(format), layer, layer.prefix)):
+            method.take_over(layer)
+        if isinstance(layer, LinearBase) or (isinstance(layer, VocabParallelEmbedding) and "head" in name):
+            self._list(layer, layer.prefix or name)
+
+    def _list(self, layer: nn.Module, prefix: str) -> None:
+        """vLLM calls a module's own hook once every quantization method has done its work."""
+        self.state.layers[prefix] = layer
+        if not hasattr(layer, "process_weights_after_loading"):
+            layer.process_weights_after_loading = self._report  # type: ignore[assignment]
+
+    def _report(self) -> None:
+        self.begin_loading()
+        if self.state.layers:
+            log_summary(self.state.layers, self.tally)
+            self.state.layers.clear()
+
     def begin_loading(self) -> None:
-        """Log how many layers went each way, now that all have been made."""
+        """All layers have been made."""
         while self.state.hooks:
             self.state.hooks.pop().remove()
-        if self.reported == len(self.tally):
-            return
-        self.reported, counts = len(self.tally), Counter(self.tally.values())
-        dense, experts = counts.pop(_DENSE, 0), counts.pop(_EXPERTS, 0)
-        reasons = "; ".join(f"{count}: {reason}" for reason, count in counts.items())
-        _logger.info(
-            "fp4tune runs %d dense layers and %d layers of experts, and vLLM's own methods run %d%s.",
-            *(dense, experts, counts.total(), f" ({reasons})" if reasons else ""),
-        )
 
     def get_checkpoint_weight_mapper(self) -> Any:
         self.begin_loading()
