@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from fp4tune.bench import plot as bench_plot
+from fp4tune.cli import bench_vllm as v
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json
 from fp4tune.codegen.kernel import config_text
@@ -27,11 +28,29 @@ def bench(
     family: o.FamilyName = DEFAULT_FAMILY,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the times: a .png, .svg or .pdf.")] = None,
     device: o.Device = None,
+    vllm: v.Model = None,
+    engine: v.Engine = None,
+    stock: v.Stock = None,
+    ours: v.Ours = None,
+    batches: v.Batches = None,
+    prefill: v.Prefill = None,
+    side_by_side: v.SideBySide = False,
+    limit: v.Limit = None,
+    profile: v.Profile = False,
     variant: o.Variant,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
-    """Time each shape's kernel beside the read floor and other libraries'."""
+    """Time each shape's kernel beside the read floor and other libraries', or a whole model beside stock vLLM."""
+    of_model = {"engine": engine, "stock": stock, "ours": ours, "batches": batches, "prefill": prefill, "limit": limit}
+    given: dict[str, Any] = _given(of_model | {"side_by_side": side_by_side or None, "profile": profile or None})
+    if vllm is not None:
+        of_shapes = {"shape": shape, "shapes": shapes, "plot": plot, "device": device, "db": db, **variant}
+        for name in _given(of_shapes | {"family": None if family == DEFAULT_FAMILY else family}):
+            raise ValueError(f"--{name.replace('_', '-')} does not go with --vllm")
+        raise Exit(v.bench_vllm(vllm, json=json, **given))
+    for name in given:
+        raise ValueError(f"--{name.replace('_', '-')} needs --vllm")
     if plot:
         bench_plot.require_plottable(user_path(plot))
     problems = o.named_problems(shape, shapes, family, variant)
@@ -65,6 +84,10 @@ def bench(
         bench_plot.plot(results, user_path(plot))
         say(f"Wrote {plot}.")
     raise Exit(status)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _print_times(result: dict[str, Any]) -> None:

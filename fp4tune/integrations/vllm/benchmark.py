@@ -1,0 +1,149 @@
+"""Starting vLLM's engines, each in a process of its own, and timing them in turn. This imports no vLLM itself."""
+
+import json
+import multiprocessing
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+Figures = dict[str, Any]
+_ROUNDS = 3
+_KEY = re.compile(r"[\s,]*(?:--)?([A-Za-z_][\w.-]*)\s*=\s*")
+_VALUE = re.compile(r"""'([^']*)'|(\S*?)(?=,?(\s|$))""")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class Workload(NamedTuple):
+    batches: tuple[int, ...]
+    prefill: int  # the tokens of a prompt, or 0 for no such timing
+    side_by_side: bool = False
+
+
+def engine_arguments(*texts: str) -> dict[str, Any]:
+    """Arguments of vllm.LLM, from words such as `dtype=float16 compilation_config.mode=0`. Later ones prevail."""
+    arguments: dict[str, Any] = {}
+    for text in texts:
+        rest = text
+        while rest.strip(" ,\t\r\n"):
+            if not (key := _KEY.match(rest)):
+                raise ValueError(f"cannot read {rest.strip()!r}: write vLLM's arguments as in 'dtype=float16 seed=1'")
+            value, length = _value(key[1], rest[key.end() :])
+            rest, (name, *inner) = rest[key.end() + length :], key[1].split(".")
+            for part in reversed(inner):
+                value = {part: value}
+            arguments = merged(arguments, {name.replace("-", "_"): value})
+    return arguments
+
+
+def _value(key: str, text: str) -> tuple[Any, int]:
+    """The value at the start of a text, and its length."""
+    try:
+        if text.startswith(("{", "[", '"')):
+            return json.JSONDecoder().raw_decode(text)
+        word = _VALUE.match(text)
+        assert word, "the pattern matches any text"
+        if word[1] is not None:
+            return json.loads(word[1]) if word[1].startswith(("{", "[")) else word[1], word.end()
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the value of {key} is not JSON: {error}") from None
+    if not word[2] or "=" in word[2]:
+        raise ValueError(f"{key} needs one value, and a space before the next argument")
+    with suppress(ValueError):
+        return json.loads(word[2]), word.end()
+    return _WORDS.get(word[2].lower(), word[2]), word.end()
+
+
+def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key for key in second if isinstance(first.get(key), dict) and isinstance(second[key], dict)}
+    return {**first, **second, **{key: merged(first[key], second[key]) for key in both}}
+
+
+def compare(engines: Sequence[dict[str, Any]], workload: Workload, limit: float) -> Iterator[Figures]:
+    """The figures for each set of arguments, in order. Those of an engine that failed include an "error".
+
+    An engine has `limit` seconds to start, and as many for each round of timing.
+    """
+    for together in [engines] if workload.side_by_side else [[each] for each in engines]:
+        running = [_Process(arguments, workload, limit) for arguments in together]
+        try:
+            for each in running:
+                each.wait()
+            for _ in range(_ROUNDS):
+                for each in running:
+                    each.ask("time")
+            for each in running:  # last, because the profiler slows a process for good
+                each.ask("profile")
+                yield each.figures
+        finally:
+            for each in running:
+                each.stop()
+
+
+class _Process:
+    def __init__(self, arguments: dict[str, Any], workload: Workload, limit: float) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.figures: Figures = {}
+        self.limit, self.deadline = limit, time.monotonic() + limit
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, arguments, workload))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, request: str) -> None:
+        if "error" not in self.figures:
+            self.deadline = time.monotonic() + self.limit
+            with suppress(OSError):  # `wait` finds that it has died
+                self.pipe.send(request)
+            self.wait()
+
+    def wait(self) -> None:
+        try:
+            has_answered = self.pipe.poll(max(0, self.deadline - time.monotonic()))
+            self.figures |= self.pipe.recv() if has_answered else {"error": f"no answer in {self.limit:g} s"}
+        except (EOFError, OSError):
+            self.process.join()
+            self.figures["error"] = f"its process ended with the status {self.process.exitcode}"
+        if "error" in self.figures:
+            self.stop()
+
+    def stop(self) -> None:
+        """vLLM's workers end with the process that started them."""
+        self.process.kill()
+        self.process.join()
+
+
+def _serve(pipe: Connection, arguments: dict[str, Any], workload: Workload) -> None:
+    started = time.monotonic()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which is for the results
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that stopping this process stops the engine
+    # By default vLLM reports its usage, and connects a socket to a public address to learn its own.
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    try:
+        from fp4tune.integrations.vllm.timed_engine import TimedEngine
+
+        engine = TimedEngine(merged(defaults(workload), arguments), workload.batches, workload.prefill)
+        figures = {"start_s": time.monotonic() - started, **engine.memory()}
+        engine.warm_up()
+        pipe.send(figures)
+        while True:
+            pipe.send(getattr(engine, pipe.recv())())
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send({"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"})
+
+
+def defaults(workload: Workload) -> dict[str, Any]:
+    tokens = max(workload.prefill, 256, *workload.batches)
+    arguments = {"skip_tokenizer_init": True, "language_model_only": True, "enable_prefix_caching": False}
+    sizes = {"max_model_len": tokens + 8, "max_num_batched_tokens": tokens, "max_num_seqs": max(workload.batches)}
+    graphs = {"compilation_config": {"cudagraph_capture_sizes": list(workload.batches)}}
+    # Otherwise each engine would claim most of the card.
+    shared = {"kv_cache_memory_bytes": 7 << 29, "gpu_memory_utilization": 0.05} if workload.side_by_side else {}
+    return {**arguments, **sizes, **graphs, **shared, "disable_log_stats": True}
