@@ -1,9 +1,9 @@
-"""Writing weights in the layout of compressed-tensors, which vLLM and transformers read."""
+"""Writing weights in the layouts of compressed-tensors and gpt-oss, which vLLM and transformers read."""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +39,17 @@ def to_compressed_tensors(
         state = in_variant(state, replace(weight._layout, group_size=unit))
     tensors, scheme = write(state)
     return {part: tensor.contiguous() for part, tensor in tensors.items()}, scheme
+
+
+def to_gpt_oss(stacks: Sequence[QuantizedWeight], biases: Sequence[Tensor]) -> Tensors:
+    """MXFP4 stacks and their biases as one layer of gpt-oss, in which their rows alternate. It is on the CPU."""
+    states = [stack.to("cpu").state_dict() for stack in stacks]
+    parts = {
+        "blocks": [each["codes"].unflatten(-1, (-1, 16)) for each in states],
+        "scales": [each["scales"].view(torch.uint8) for each in states],
+        "bias": [each.detach().cpu() for each in biases],
+    }
+    return {part: torch.stack(tensors, 2).flatten(1, 2) for part, tensors in parts.items()}
 
 
 def compressed_tensors_config(schemes: Mapping[str, Scheme], ignore: Iterable[str] = ()) -> dict[str, Any]:

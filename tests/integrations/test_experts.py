@@ -65,6 +65,38 @@ def test_minimax_m3_as_in_transformers():
     assert_as_in_transformers(layer, model.MiniMaxM3VLExperts(config), state)
 
 
+@pytest.mark.parametrize(
+    ("folder", "name", "settings", "found"),
+    [
+        ("deepseek_v4", "DeepseekV4", {}, ("clamped_silu", 10)),
+        ("minimax_m3_vl", "MiniMaxM3VL", {}, ("gpt_oss", 7)),
+        ("inkling2", "Inkling2", {"mlp_gate_softcap": 3.0}, ("situ", 3)),
+        ("step3p7", "Step3p7", {"swiglu_limits": [5.0]}, ("swiglustep", 5)),
+    ],
+)
+def test_quantize_model_finds_the_activation(folder, name, settings, found):
+    code = vars(pytest.importorskip(f"transformers.models.{folder}.modeling_{folder}"))
+    config = (code.get(f"{name}TextConfig") or code[f"{name}Config"])(**settings)
+    config.hidden_size, config.intermediate_size, config.moe_intermediate_size = K, N, N
+    config.num_local_experts = config.n_routed_experts = EXPERTS
+    config._experts_implementation = "eager"
+    theirs, layer = code[f"{name}Experts"](config, *[0] * (name == "Step3p7")), layer_of()
+    for stack in theirs.parameters():
+        stack.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))
+    (ours,) = fp4tune.quantize_model(torch.nn.Sequential(theirs), "nvfp4")
+    assert (ours.activation, ours.limit) == found
+    state = {"gate_up_proj": torch.cat((ours.gate.dequantize(), ours.up.dequantize()), 1)}
+    layer = layer.but(gate=ours.gate, up=ours.up, down=ours.down, activation=ours.activation, limit=ours.limit)
+    assert_as_in_transformers(layer, theirs, state | {"down_proj": ours.down.dequantize()})
+
+
+def test_it_weights_its_input_as_moe_does():
+    layer = Layer.of((4, N, K, EXPERTS, 1))
+    layer = layer.but(topk_weights=layer.topk_weights / 3)
+    module = fp4tune.nn.Experts(layer.gate, layer.up, layer.down, weighted_input=True)
+    assert torch.equal(module(layer.x, layer.topk_ids, layer.topk_weights), layer(weighted_input=True))
+
+
 def test_it_moves_and_follows_autocast(device):
     layer = layer_of(activation="gpt_oss")
     module, inputs = split(layer)

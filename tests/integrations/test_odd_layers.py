@@ -1,6 +1,7 @@
 """Layers that no kernel takes, or that a model uses in an unusual way."""
 
 import copy
+import pickle
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import fp4tune
+from fp4tune.integrations.torch.launches import launches
 from fp4tune.integrations.torch.stacked_experts import LoopedExperts
 
 transformers = pytest.importorskip("transformers")
@@ -192,12 +194,25 @@ def test_a_subclass_with_code_of_its_own_is_expanded(tmp_path, caplog):
     assert "router" in caplog.text
 
 
-def test_llama_4_with_a_layer_for_each_expert(tmp_path):
-    original = tiny("llama4_text", num_local_experts=2, intermediate_size_mlp=64)
-    block = original.model.layers[0].feed_forward
-    block.experts = transformers.quantizers.base.SequentialLlama4TextExperts(original.config)
-    fp4tune.quantize_model(original, "int4").save_pretrained(tmp_path)
-    load_and_compare(tmp_path, original)
+@pytest.mark.parametrize(("top", "activation"), [(1, "silu"), (2, "silu"), (2, "tanh")])
+def test_llama_4_runs_only_the_experts_that_are_chosen(tmp_path, device, top, activation):
+    """The reference is transformers' own list of MLPs, which is also what the checkpoint is saved from."""
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": top, "intermediate_size_mlp": 64, "hidden_act": activation}
+    original, listed = tiny("llama4_text", **sizes), tiny("llama4_text", **sizes)
+    block, stacks = listed.model.layers[0].feed_forward, original.model.layers[0].feed_forward.experts
+    block.experts = transformers.quantizers.base.SequentialLlama4TextExperts(listed.config)
+    for mlp, gate_up, down in zip(block.experts, stacks.gate_up_proj, stacks.down_proj, strict=True):
+        mlp.gate_proj.weight.data, mlp.up_proj.weight.data, mlp.down_proj.weight.data = *gate_up.T.chunk(2), down.T
+    fp4tune.quantize_model(listed, "int4").save_pretrained(tmp_path)
+    for model in (load_and_compare(tmp_path, listed), fp4tune.quantize_model(original, "int4")):
+        torch.testing.assert_close(model(IDS).logits, listed(IDS).logits, rtol=0, atol=2e-4)
+        if activation == "silu":
+            assert [each.top for each in launches(model) if each.family == "moe"] == [1]
+            model.load_state_dict(listed.state_dict())
+    block, x = pickle.loads(pickle.dumps(model.model.layers[0].feed_forward)), torch.randn(5, 64)
+    wanted, block = block(x)[0], block.to(device, torch.float16)
+    for each in (block, torch.compile(block, fullgraph=activation == "silu", backend="aot_eager")):
+        torch.testing.assert_close(each(x.to(device, torch.float16))[0].float().cpu(), wanted, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize(("value", "reason"), [(float("nan"), "NaN"), (1e6, "values too large for torch.float16")])

@@ -40,7 +40,7 @@ def assert_same_logits(model, other, atol=2e-4):
 
 
 def saved_format(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]["format"]
+    return json.loads((folder / "config.json").read_text())["quantization_config"].get("format")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def saved_format(folder):
         ("qwen3_5_moe", {}, "int4", "pack-quantized"),
         ("gemma3", {}, "nvfp4", "nvfp4-pack-quantized"),
         ("gpt_oss", {}, "mxfp4", "fp4tune"),
-        ("gpt2", GPT2, "int4", "fp4tune"),
+        ("gpt2", GPT2, "int4", "pack-quantized"),
     ],
 )
 def test_quantize_save_and_load_twice(tmp_path, kind, changes, format, layout):
@@ -72,7 +72,9 @@ def test_quantize_save_and_load_twice(tmp_path, kind, changes, format, layout):
     assert read(folder / "model.safetensors")[0].keys() == read(tmp_path / "first/model.safetensors")[0].keys()
 
 
-@pytest.mark.parametrize(("kind", "writer"), [("mixtral", "int4"), ("gemma3", "int4"), ("qwen3_5_moe", "mxfp4")])
+@pytest.mark.parametrize(
+    ("kind", "writer"), [("mixtral", "int4"), ("gemma3", "int4"), ("qwen3_5_moe", "mxfp4"), ("gpt_oss", "openai")]
+)
 def test_a_loaded_model_is_saved_under_the_names_that_it_came_with(tmp_path, kind, writer):
     folder, _ = write_checkpoint(tmp_path, tiny(kind), writer)
     fp4tune.load_model(folder).save_pretrained(tmp_path / "again")
@@ -91,6 +93,7 @@ def test_a_loaded_model_is_saved_under_the_names_that_it_came_with(tmp_path, kin
         ("mixtral", "int4", {}),
         ("qwen3_5_moe", "int4", {"group_size": 32}),
         ("deepseek_v3", "mxfp4", {}),
+        ("gpt_oss", "mxfp4", {"ignore": ["self_attn"]}),
     ],
 )
 def test_transformers_reads_what_is_saved(tmp_path, kind, format, options):
@@ -149,27 +152,22 @@ def test_compressed_tensors_reads_nvfp4_experts_and_transformers_raises(tmp_path
         type(model).from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["conv1d", "stacks"])
+@pytest.mark.parametrize("case", ["gpt2", "granitemoe", "gpt_oss"])
 def test_transformers_refuses_what_it_would_misread(tmp_path, case):
-    model = fp4tune.quantize_model(tiny("gpt2", **GPT2) if case == "conv1d" else tiny("gpt_oss"), "nvfp4")
+    model = fp4tune.quantize_model(tiny(case, **{"gpt2": GPT2, "granitemoe": {"head_dim": 16}}.get(case, {})), "nvfp4")
     model.save_pretrained(tmp_path)
+    assert (saved_format(tmp_path) == "fp4tune") == (case == "gpt_oss")  # vLLM serves the others
     with pytest.raises((ValueError, ImportError), match=r"fp4tune\.load_model|install compressed.tensors"):
         type(model).from_pretrained(tmp_path)
     assert_same_logits(fp4tune.load_model(tmp_path), model)
 
 
-@pytest.mark.parametrize("name", ["Qwen3ForSequenceClassification", "Qwen3Model", "WhisperForConditionalGeneration"])
-def test_other_models_than_language_models_come_back(tmp_path, name):
-    kind, sizes, inputs = getattr(transformers, name), TEXT, {"input_ids": IDS}
-    if "Whisper" in name:
-        sizes = {"d_model": 96, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 8, "vocab_size": 64}
-        sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-        inputs = {"input_features": torch.ones(1, 80, 16), "decoder_input_ids": IDS}
-    model = fp4tune.quantize_model(kind(kind.config_class(**sizes)).eval(), "nvfp4")
-    for variant in (None, "small"):
-        model.save_pretrained(tmp_path, variant=variant)
-        loaded = fp4tune.load_model(tmp_path, variant=variant)
-        assert type(loaded) is kind and torch.equal(loaded(**inputs)[0], model(**inputs)[0])
+def test_a_variant_of_a_classifier_comes_back(tmp_path):
+    kind = transformers.Qwen3ForSequenceClassification
+    model = fp4tune.quantize_model(tiny("qwen3", kind, **TEXT), "nvfp4")
+    model.save_pretrained(tmp_path, variant="small")
+    loaded = fp4tune.load_model(tmp_path, variant="small")
+    assert type(loaded) is kind and torch.equal(loaded(IDS).logits, model(IDS).logits)
 
 
 def test_a_folder_saved_by_the_first_release_loads():
@@ -212,8 +210,8 @@ def test_towers_and_adapters_stay_and_the_log_says_what_was_done(caplog):
 
 
 def test_experts_that_cannot_be_quantized_are_named(caplog):
-    fp4tune.quantize_model(tiny("llama4_text", num_local_experts=2, intermediate_size_mlp=64), "int4")
-    assert "feed_forward.experts are not quantized" in caplog.text
+    fp4tune.quantize_model(tiny("jetmoe", num_local_experts=2, kv_channels=16), "int4")
+    assert "mlp.input_linear are not quantized" in caplog.text
 
 
 def test_a_bad_stack_of_experts_leaves_the_model_whole():

@@ -46,15 +46,16 @@ def auto_class(config):
 
 
 @torch.no_grad()
-def tiny(kind, **changes):
+def tiny(kind, model_class=None, **changes):
     """Its weights are large enough that every layer matters to the logits, and its routers seldom come near a tie."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(ARCHITECTURES.get(kind, TEXT) | changes)))
-    model = auto_class(config).from_config(config, dtype=torch.float32).eval()
+    settings = changes if model_class else ARCHITECTURES.get(kind, TEXT) | changes
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings)))
+    model = (model_class._from_config if model_class else auto_class(config).from_config)(config, dtype=torch.float32)
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 or name.endswith("bias"):
             parameter.normal_(std=1.0 if re.search(r"(gate|router)\.weight", name) else 0.12)
-    return model.requires_grad_(False)
+    return model.eval().requires_grad_(False)
 
 
 def _words(nibbles):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fp4tune.formats import get_format
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
-from fp4tune.integrations.torch import older_states, stacked_experts
+from fp4tune.integrations.torch import llama4, older_states, stacked_experts
 from fp4tune.integrations.torch.fusing import fuse
 from fp4tune.integrations.torch.modules import device_hook
 from fp4tune.integrations.torch.packed import PackedModule
@@ -58,6 +58,8 @@ def install(model: nn.Module, parent: str, children: Mapping[str, nn.Module]) ->
     """Replace children of one module, and fuse those that can be."""
     module = model.get_submodule(parent)
     for name, child in children.items():
+        if llama4.is_experts(getattr(module, name)):
+            llama4.adapt(child, module)
         if name in module._modules and (hook := device_hook(module._modules[name])):
             from accelerate.hooks import add_hook_to_module
 

@@ -1,5 +1,6 @@
 """The torch module of a whole expert layer."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fp4tune.families.moe.family import BIASES, check_biases
 from fp4tune.families.moe.shapes import IN_FLOAT32, Description
+from fp4tune.formats.format import SHARED_BY_EXPERTS
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.modules import _autocast
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.runtime import ops
 from fp4tune.runtime.dispatch import dispatch, traced
-from fp4tune.runtime.moe import arguments_of, checked_limit, moe
+from fp4tune.runtime.moe import arguments_of, checked_limit, moe, weigh_input
 
 
 class Experts(PackedModule):
@@ -27,6 +29,7 @@ class Experts(PackedModule):
     gate_bias: Tensor | None
     up_bias: Tensor | None
     down_bias: Tensor | None
+    weighted_input = False  # for older pickles
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Experts(PackedModule):
         gate_bias: Tensor | None = None,
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        weighted_input: bool = False,
     ) -> None:
         super().__init__()
         stacks = {"up": up, "down": down} | ({} if gate is None else {"gate": gate})
@@ -51,7 +55,7 @@ class Experts(PackedModule):
         for name, stack in stacks.items():
             if stack.device != up.device:
                 raise ValueError(f"{name} is on {stack.device}, but up is on {up.device}: move them to one device")
-        self.gate, self.up, self.down = gate, up, down
+        self.gate, self.up, self.down, self.weighted_input = gate, up, down, weighted_input
         self.activation, self.limit = activation, None if limit is None else checked_limit(activation, limit)
         for name, bias in biases.items():
             self.register_parameter(
@@ -63,11 +67,22 @@ class Experts(PackedModule):
             gate, up, down = self._traced("gate"), self._traced("up"), self._traced("down")
         else:
             gate, up, down = self.gate, self.up, self.down
+        if self.weighted_input:
+            x, topk_weights = weigh_input(x, topk_weights)
         operands = (_autocast(x), gate, up, down, topk_ids, topk_weights)
         if operands[0].dtype != torch.float32:
             return moe(*operands, activation=self.activation, limit=self.limit, **self._biases())
         inputs, factors, description = arguments_of(*operands, self.activation, self.limit, [*self._biases().values()])
         return (traced if is_compiling() else dispatch)("moe", inputs, None, factors, IN_FLOAT32 + description)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        """It also takes a layer for each expert, as in the `state_dict` of a list of MLPs."""
+        state, first = dict(state_dict), re.compile(rf"{re.escape(prefix)}0\.(gate|up|down)_proj\.weight\.(\w+)")
+        for role, part in (match.groups() for match in map(first.fullmatch, state_dict) if match):
+            keys = (f"{prefix}{expert}.{role}_proj.weight.{part}" for expert in range(self.up.shape[0]))
+            stack = torch.stack([state.pop(key) for key in keys if key in state])
+            state[f"{prefix}{role}.{part}"] = stack[0] if part in SHARED_BY_EXPERTS else stack
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _biases(self) -> dict[str, Any]:
         return {"gate_bias": self.gate_bias, "up_bias": self.up_bias, "down_bias": self.down_bias}

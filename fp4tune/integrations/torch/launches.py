@@ -44,7 +44,11 @@ def launches(model: nn.Module, top: int | None = None) -> Iterator[LayerLaunch]:
             yield LayerLaunch("linear", {name: weight._layout}, weight.device, act_order=bool(weight._order))
         elif isinstance(module, Experts):
             up, *_ = common_variant(module._weight(role)._layout for role in ("up", *module._present()))
-            options = (top or _top(model, name), module.activation, module.gate is not None)
+            options = (
+                getattr(module, "_top", None) or top or _top(model, name),
+                module.activation,
+                module.gate is not None,
+            )
             yield LayerLaunch("moe", {name: up}, module.up.device, *options)
 
 

@@ -23,9 +23,9 @@ def sources_of(name: str, module: Any) -> list[FloatSource]:
     """The parameters that 0.1.0 left as floats, of a module that is about to be quantized."""
     if is_linear(module):
         return [] if type(module) is nn.Linear else [(f"{name}.weight", is_conv1d(module), {"weight": slice(None)})]
-    parts = stacked_experts.parts_of(module).items()
+    parts, is_transposed = stacked_experts.parts_of(module).items(), stacked_experts.flag(module, "is_transposed")
     return [
-        (f"{name}.{each}", module.is_transposed, {role: part.rows for role, part in parts if part.parameter == each})
+        (f"{name}.{each}", is_transposed, {role: part.rows for role, part in parts if part.parameter == each})
         for each in stacked_experts.parameters_of(module)
     ]
 

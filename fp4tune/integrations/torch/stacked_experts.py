@@ -13,6 +13,7 @@ from fp4tune.families.moe.activations import ACTIVATIONS, LIMITS, activate
 from fp4tune.families.packed import shared_variant
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.integrations.torch import llama4
 from fp4tune.integrations.torch.experts import Experts
 from fp4tune.integrations.torch.modules import Linear
 from fp4tune.integrations.torch.packed import PackedModule
@@ -25,10 +26,17 @@ class Part(NamedTuple):
     rows: slice
 
 
+def flag(module: nn.Module, name: str) -> bool:
+    """One of the flags of transformers' interface for experts. Llama 4's have none: they lack only a bias."""
+    return bool(getattr(module, name, name != "has_bias"))
+
+
 def is_stacked(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts, and still has its float stacks."""
-    flagged = all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
-    return flagged and all(isinstance(getattr(module, name, None), Tensor) for name in parameters_of(module))
+    """Whether it is a module of transformers' experts that still has its float stacks."""
+    flagged = all(hasattr(module, each) for each in ("has_gate", "has_bias", "is_transposed"))
+    return (flagged or llama4.is_experts(module)) and all(
+        isinstance(getattr(module, name, None), Tensor) for name in parameters_of(module)
+    )
 
 
 def overrides_forward(module: nn.Module) -> bool:
@@ -38,22 +46,23 @@ def overrides_forward(module: nn.Module) -> bool:
 
 
 def parameters_of(module: nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if flag(module, "has_gate") else "up_proj", "down_proj"
 
 
 def stack_of(module: Any, parameter: str) -> Tensor:
     """A view of a parameter as `[experts, n, k]`."""
     stack: Tensor = getattr(module, parameter)
-    return stack.mT if module.is_transposed else stack
+    return stack.mT if flag(module, "is_transposed") else stack
 
 
 def parts_of(module: Any) -> dict[str, Part]:
     """By role: "gate" if the experts have one, "up" and "down"."""
     (first, second), whole = parameters_of(module), slice(None)
-    if not module.has_gate:
+    if not flag(module, "has_gate"):
         return {"up": Part(first, whole), "down": Part(second, whole)}
     half = stack_of(module, first).shape[1] // 2
-    gate, up = (slice(half), slice(half, None)) if module.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
+    halves, alternate = (slice(half), slice(half, None)), (slice(0, None, 2), slice(1, None, 2))
+    gate, up = halves if flag(module, "is_concatenated") else alternate
     return {"gate": Part(first, gate), "up": Part(first, up), "down": Part(second, whole)}
 
 
@@ -73,7 +82,8 @@ def activation_of(module: Any) -> tuple[str, float | None] | None:
         except Exception:  # it has parameters of its own, which are on another device
             return None
     gate, up = x[:, parts["gate"].rows] if "gate" in parts else None, x[:, parts["up"].rows]
-    limits = [float(each) for each in vars(module).values() if isinstance(each, numbers.Real) and float(each) > 0]
+    settings = (value for each in module.modules() for value in vars(each).values())
+    limits = [float(each) for each in settings if isinstance(each, numbers.Real) and float(each) > 0]
     for name in ACTIVATIONS:
         for limit in [None] if name not in LIMITS else limits if gate is not None else []:
             result = activate(name, gate, up, limit)
@@ -83,6 +93,9 @@ def activation_of(module: Any) -> tuple[str, float | None] | None:
 
 
 def _activated(module: Any, x: Tensor) -> Tensor:
+    if llama4.is_experts(module):
+        gate, up = x.chunk(2, -1)
+        return up * module.act_fn(gate)
     y: Tensor = module._apply_gate(x) if module.has_gate else module.act_fn(x)
     return y
 
@@ -100,7 +113,7 @@ def obstacle(module: nn.Module, layouts: Mapping[str, Layout]) -> str | None:
 
 
 def _biases(module: Any) -> dict[str, Tensor]:
-    parts = parts_of(module).items() if module.has_bias else ()
+    parts = parts_of(module).items() if flag(module, "has_bias") else ()
     return {role: getattr(module, f"{name}_bias").detach()[:, rows].contiguous() for role, (name, rows) in parts}
 
 

@@ -128,9 +128,9 @@ class Placement:
             self._refuse(source.name, reason)
 
     def _place_experts(self, name: str, sources: ExpertSources) -> None:
-        module = sources.module
+        module, has_bias = sources.module, stacked_experts.flag(sources.module, "has_bias")
         for source in sources.stored:
-            self._check_bias(source, module.has_bias)
+            self._check_bias(source, has_bias)
         self.skipped.update(source.bias_key for source in sources.stored if source.bias_key)
         is_packed = all(isinstance(each, Layer) for each in sources.stored) and len(sources.matrices) == len(
             sources.parts
@@ -143,7 +143,7 @@ class Placement:
                 if missing := set(range(sources.count)) - set(sources.matrices.get(role, ())):
                     self._refuse(name, f"the {role} matrix of expert {min(missing)} is missing")
             self._provide(key, sources.matrices[roles[0]][0].name)
-            if module.has_bias:
+            if has_bias:
                 self._provide(f"{key}_bias", self._origins[key])
                 self.floats.append(_one_float(f"{key}_bias", [], partial(sources.bias, parameter)))
             if not is_packed:

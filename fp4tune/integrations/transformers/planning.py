@@ -49,12 +49,10 @@ def _planned_model(checkpoint: Checkpoint, plan: CheckpointPlan) -> nn.Module | 
 
     from fp4tune.integrations.transformers.filling import fill
     from fp4tune.integrations.transformers.placement import Placement
-    from fp4tune.integrations.transformers.quantizer import unstack_experts
 
     try:
         config, _ = loading.read_config(checkpoint, str(checkpoint.folder), {"trust_remote_code": False})
         model: nn.Module = loading.empty_model(checkpoint, config)
-        unstack_experts(model, plan)
         placement = Placement(model, get_model_conversion_mapping(model), checkpoint, plan)
     except Exception as error:  # a config may fail in any way, and another loader may still serve the checkpoint
         logging.getLogger("fp4tune").warning(f"fp4tune: the shapes are judged from the layers' names alone: {error}")

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import accelerate_dispatch, get_device
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.plan import CheckpointPlan, plan_checkpoint, require_finite_vectors
+from fp4tune.checkpoints.plan import plan_checkpoint, require_finite_vectors
 from fp4tune.integrations.transformers.filling import fill
 from fp4tune.integrations.transformers.names import skipping
 from fp4tune.integrations.transformers.placement import Placement
@@ -106,7 +106,6 @@ class _Loading:
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint, self.plan = model, checkpoint, plan_checkpoint(checkpoint)
-        unstack_experts(model, self.plan)
 
     def place(self, conversions: list[Any]) -> list[Any]:
         """Match the checkpoint with the model. Return the conversions with which transformers is to load the rest."""
@@ -173,13 +172,3 @@ class _Loading:
         if self.was_tied and not self.model.all_tied_weights_keys:
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False
-
-
-def unstack_experts(model: Any, plan: CheckpointPlan) -> None:
-    """Give each expert its own layers where transformers does so for other quantizers, which today is in Llama 4."""
-    if not any(re.search(r"experts\.\d+\.\w+$", name) for name in plan.layers):
-        return
-    for name, module in list(model.named_modules()):
-        if patch := MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__):
-            with torch.device("meta"):
-                model.set_submodule(name, patch["module_name"](model.config.get_text_config()))

@@ -40,6 +40,7 @@ def save(
     is_renamed = options.pop("save_original_format", True)
     tensors, settings = stored_layout(twin, state_dict, conversions if is_renamed else [], unloaded.tensors)
     _describe(twin.config, unloaded.settings | settings)
+    twin.config.get_text_config().dtype = model.dtype  # transformers updates only that of the whole config
     if options.get("push_to_hub"):
         options.setdefault("repo_id", Path(save_directory).name)
     with replacing_model(Path(save_directory), options.get("variant")) as draft:

@@ -83,11 +83,10 @@ class ExpertSources:
     def dense(self, parameter: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A whole parameter in floats."""
         tensor = torch.empty(getattr(self.module, parameter).shape, dtype=dtype, device=device)
+        stack = tensor.mT if stacked_experts.flag(self.module, "is_transposed") else tensor
         for role in self.roles_in(parameter):
-            for matrix, source in zip(tensor, self.in_order(role), strict=True):
-                (matrix.T if self.module.is_transposed else matrix)[self.parts[role].rows] = source.expand(
-                    dtype, device
-                )
+            for matrix, source in zip(stack, self.in_order(role), strict=True):
+                matrix[self.parts[role].rows] = source.expand(dtype, device)
         return tensor
 
     def bias(self, parameter: str, dtype: torch.dtype, device: torch.device) -> Tensor:

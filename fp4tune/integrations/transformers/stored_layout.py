@@ -1,14 +1,14 @@
 """What `save_pretrained` writes for a model with packed layers.
 
-It is compressed-tensors' layout under the architecture's usual names, which vLLM and transformers read. If some weight
-would not come back right from that, the whole model is in fp4tune's own layout, which other loaders refuse.
+It is compressed-tensors' layout under the architecture's usual names, which vLLM and transformers read. If transformers
+would misread it, the config makes that raise. If the layout cannot hold some weight, the model is in fp4tune's own.
 """
 
 import copy
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from fp4tune.checkpoints.writer import compressed_tensors_config, to_compressed_tensors
+from fp4tune.checkpoints.writer import compressed_tensors_config, to_compressed_tensors, to_gpt_oss
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.experts import Experts
 from fp4tune.integrations.torch.modules import Linear
@@ -27,13 +27,12 @@ from fp4tune.integrations.torch.stacked_experts import LoopedExperts, is_stacked
 
 # transformers only warns of a quant_method that it does not know, and goes on with random weights. It raises if
 # compressed-tensors is missing or does not know a format, and that library's error shows the group's name.
+_ADVICE = "open this with fp4tune.load_model"
 OWN_LAYOUT = {
     "quant_method": "compressed-tensors",
     "format": "fp4tune",
     "quantization_status": "compressed",
-    "config_groups": {
-        "open this with fp4tune.load_model": {"targets": ["Linear"], "format": "fp4tune", "weights": {"num_bits": 4}}
-    },
+    "config_groups": {_ADVICE: {"targets": ["Linear"], "format": "fp4tune", "weights": {"num_bits": 4}}},
 }
 # transformers leaves out the global scales of NVFP4 experts. It decodes all experts by the first group whose pattern
 # mentions them, so this group, which matches no layer, makes it raise. Loaders that match layers never use it.
@@ -42,6 +41,7 @@ _STOP_TRANSFORMERS = {
     "format": "pack-quantized",
     "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128},
 }
+_Stored = tuple[dict[str, Tensor], dict[str, Any]]  # tensors, and their `quantization_config`
 _log = logging.getLogger("fp4tune")
 
 
@@ -51,7 +51,7 @@ class _Matrix(NamedTuple):
     weight: QuantizedWeight
     bias: Tensor | None  # of an expert. That of a dense layer is a parameter like any other.
     obstacle: str | None  # why transformers could not read it from compressed-tensors' layout
-    is_expert: bool = False
+    is_stacked: bool = False  # by transformers, as it loads experts
     widths: int = 0  # of an expert: the greatest common divisor of the k of its matrices
 
 
@@ -87,11 +87,15 @@ class _State:
         module, attribute = self._holders[name]
         return QuantizedWeight.from_state_dict(self._given[name]) if self._given else module._weight(attribute)
 
+    def stack(self, name: str) -> tuple[QuantizedWeight, Any]:
+        """The weights of one role of an `Experts`, and their biases or None."""
+        return self.weight(name), self._biases.get(f"{name}_bias")
+
     def experts(self, name: str, role: str, count: int) -> Iterator[tuple[QuantizedWeight, Tensor | None]]:
         """The weight and bias of each expert."""
         if (start := f"{name}.{role}") not in self._holders:
             return ((self.weight(f"{start}.{i}.weight"), self._biases.get(f"{start}.{i}.bias")) for i in range(count))
-        stack, biases = self.weight(start), self._biases.get(f"{start}_bias")
+        stack, biases = self.stack(start)
         if stack.shape[0] != count:
             raise ValueError(f"state_dict has {stack.shape[0]} experts in {start}, but the model has {count}")
         return ((stack._expert(i), None if biases is None else biases[i]) for i in range(count))
@@ -102,7 +106,7 @@ def stored_layout(
     state_dict: Mapping[str, Tensor] | None,
     conversions: list[Any],
     unloaded: Mapping[str, Tensor | QuantizedWeight],
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+) -> _Stored:
     """The tensors under their stored names, with the packed ones on the CPU, and the `quantization_config`."""
     state, renamings = _State(model, state_dict), [each for each in conversions if isinstance(each, WeightRenaming)]
     # A converter cannot be undone for float tensors whose siblings are packed.
@@ -115,7 +119,7 @@ def stored_layout(
     floats |= _reverted(model, undone, _floats(model, state))
     matrices = partial(_matrices, model, state, renamings, unloaded)
     try:
-        tensors, settings = _compressed(matrices, sorted(ignore))
+        tensors, settings = _gpt_oss(model, state) or _compressed(matrices(), sorted(ignore))
     except ValueError as error:
         tensors, settings = {}, dict(OWN_LAYOUT)
         for matrix in matrices():
@@ -124,26 +128,42 @@ def stored_layout(
     return tensors | floats, settings
 
 
-def _compressed(
-    matrices: Callable[[], Iterator[_Matrix]], ignore: list[str]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _gpt_oss(model: Any, state: _State) -> _Stored | None:
+    """The layout of gpt-oss's own checkpoints, which is the only one in which vLLM reads its experts."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, PackedModule) or is_stacked(each)}
+    if model.config.model_type != "gpt_oss" or not any(isinstance(e, Experts | LoopedExperts) for e in layers.values()):
+        return None
+    tensors = {}
+    for name, module in layers.items():
+        if not isinstance(module, Experts) or state.weight(f"{name}.up").format != "mxfp4":
+            raise ValueError("others read gpt-oss only with all its experts in MXFP4, and self_attn in floats")
+        for leaf, roles in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+            weights, biases = zip(*(state.stack(f"{name}.{role}") for role in roles), strict=True)
+            tensors |= {f"{name}.{leaf}_{part}": each for part, each in to_gpt_oss(weights, biases).items()}
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head", "score"]
+    return tensors, {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+
+
+def _compressed(matrices: Iterator[_Matrix], ignore: list[str]) -> _Stored:
     tensors: dict[str, Tensor] = {}
     schemes: dict[str, Any] = {}
-    kinds_of_experts = set()
-    for matrix in matrices():
+    kinds_of_experts, obstacle = set(), None
+    for matrix in matrices:
         try:
-            if matrix.obstacle:
-                raise ValueError(matrix.obstacle)
             parts, scheme = to_compressed_tensors(matrix.weight, widths=matrix.widths)
         except ValueError as error:
             raise ValueError(f"compressed-tensors' layout cannot hold {matrix.name}: {error}") from None
         tensors |= _named(matrix, parts)
+        obstacle = obstacle or matrix.obstacle
         schemes |= {matrix.stored_name: scheme, matrix.name: scheme}  # vLLM looks for one, transformers for the other
-        kinds_of_experts |= {_kind(scheme)} if matrix.is_expert else set()
+        kinds_of_experts |= {_kind(scheme)} if matrix.is_stacked else set()
     settings = compressed_tensors_config(schemes, ignore=ignore)
     if kinds_of_experts - {_kind(next(iter(settings["config_groups"].values())))}:
-        raise ValueError("its experts are in several formats, and transformers would read all as if they were in one")
-    if any(format.startswith("nvfp4") for format, _ in kinds_of_experts):
+        obstacle = "it would read all experts in the format of most layers"
+    if obstacle:  # vLLM looks at a group's format only if the group matches a layer
+        settings["config_groups"][_ADVICE] = _STOP_TRANSFORMERS | {"targets": ["re:^$"], "format": "fp4tune"}
+        _log.warning(f"fp4tune: load this model with fp4tune.load_model or vLLM. transformers will raise: {obstacle}.")
+    elif any(format.startswith("nvfp4") for format, _ in kinds_of_experts):
         settings["config_groups"]["stop_transformers"] = _STOP_TRANSFORMERS
         _log.warning(
             "fp4tune: load this model with fp4tune.load_model or vLLM. transformers' own loader (5.17 to 5.27 at "
@@ -230,10 +250,11 @@ def _expert_matrices(
     stored_names = (
         [by_number[each] for each in range(len(places))] if is_known else _stored_names(model, renamings, own)
     )
-    obstacle = None if is_known else "transformers reads this architecture's experts only as float stacks"
+    is_unstacked = hasattr(module, "_top")  # as transformers leaves those of Llama 4
+    obstacle = None if is_known or is_unstacked else "it reads this architecture's experts only as float stacks"
     values = (each for role in (*roles, "down") for each in state.experts(name, role, count))
     for each, stored_name, (weight, bias) in zip(own, stored_names, values, strict=True):
-        yield _Matrix(each, stored_name, weight, bias, obstacle, True, math.gcd(*weight.shape))
+        yield _Matrix(each, stored_name, weight, bias, obstacle, not is_unstacked, math.gcd(*weight.shape))
 
 
 def _stored_names(model: Any, renamings: list[Any], modules: list[str]) -> list[str]:
