@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 Figures = dict[str, Any]
 _ROUNDS = 3
+_SECONDS_TO_END = 10
 _KEY = re.compile(r"[\s,]*(?:--)?([A-Za-z_][\w.-]*)\s*=\s*")
 _VALUE = re.compile(r"""'([^']*)'|(\S*?)(?=,?(\s|$))""")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -80,6 +81,10 @@ def compare(engines: Sequence[dict[str, Any]], workload: Workload, limit: float)
             for each in running:  # last, because the profiler slows a process for good
                 each.ask("profile")
                 yield each.figures
+            for each in running:
+                each.pipe.close()  # which tells it to end
+            for each in running:
+                each.process.join(_SECONDS_TO_END)
         finally:
             for each in running:
                 each.stop()
@@ -132,11 +137,17 @@ def _serve(pipe: Connection, arguments: dict[str, Any], workload: Workload) -> N
         figures = {"start_s": time.monotonic() - started, **engine.memory()}
         engine.warm_up()
         pipe.send(figures)
-        while True:
-            pipe.send(getattr(engine, pipe.recv())())
+        for request in _requests(pipe):
+            pipe.send(getattr(engine, request)())
     except Exception as error:
         traceback.print_exc()
         pipe.send({"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"})
+
+
+def _requests(pipe: Connection) -> Iterator[str]:
+    with suppress(EOFError):
+        while True:
+            yield pipe.recv()
 
 
 def defaults(workload: Workload) -> dict[str, Any]:
