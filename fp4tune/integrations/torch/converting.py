@@ -1,7 +1,6 @@
 """Rounding a model's layers to 4 bits, and putting packed modules in their place."""
 
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -28,13 +27,10 @@ from fp4tune.integrations.torch.replaceable import (
     packed_linear,
 )
 from fp4tune.layers.fuse import SIDE_BY_SIDE
+from fp4tune.layers.rounding import ADAPTER, KEPT, TOWER, within
 
 Model = TypeVar("Model", bound=nn.Module)
 Rounding = Callable[[Tensor], QuantizedWeight]
-# These patterns match one part of a module's name.
-_KEPT = re.compile(r"lm_head|gate|router|shared_expert_gate")  # the head, and the routers of mixtures of experts
-_ADAPTER = re.compile(r"lora_\w+|(\w+_)?adapters?")
-_TOWER = re.compile(r"(\w+_)?(vision|visual|audio|image)(_\w+)?|(multi_modal|mm)_projector")
 _ASIDE = "adapters and towers"
 _OWN_CODE = "layers with code of their own"
 _CUSTOMIZED = "layers with hooks, a replaced forward or a parametrization"
@@ -144,9 +140,6 @@ def _reasons_to_keep(model: nn.Module, ignore: list[str]) -> dict[str, str | Non
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
-    def within(name: str, pattern: re.Pattern[str]) -> bool:
-        return any(map(pattern.fullmatch, name.split(".")))
-
     modules = dict(model.named_modules())
     for pattern in ignore:
         if not any(matches(name, pattern) for name in modules):
@@ -155,14 +148,14 @@ def _reasons_to_keep(model: nn.Module, ignore: list[str]) -> dict[str, str | Non
     head = getattr(model, "get_output_embeddings", lambda: None)()
     layers = {name: each for name, each in modules.items() if name and _is_layer(name, each)}
     packed = [name for name, each in modules.items() if isinstance(each, PackedModule)]
-    has_language_model = any(not within(name, _TOWER) and "." in name for name in (*layers, *packed))
+    has_language_model = any(not within(name, TOWER) and "." in name for name in (*layers, *packed))
 
     def reason_to_keep(name: str, module: nn.Module) -> str | None:
         if any(matches(name, pattern) for pattern in ignore):
             return "ignored"
-        if module is head or within(name, _KEPT):
+        if module is head or within(name, KEPT):
             return "the head and routers"
-        if within(name, _ADAPTER) or (has_language_model and within(name, _TOWER)):
+        if within(name, ADAPTER) or (has_language_model and within(name, TOWER)):
             return _ASIDE
         if any(uses[id(each)] > 1 for key, each in module.named_parameters(recurse=False) if key != "bias"):
             return "tied weights"
