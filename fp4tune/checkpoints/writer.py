@@ -21,20 +21,17 @@ Tensors = dict[str, Tensor]
 Scheme = dict[str, Any]
 
 
-def to_compressed_tensors(
-    weight: QuantizedWeight, expert: int | None = None, *, widths: int = 0
-) -> tuple[Tensors, Scheme]:
-    """A matrix, or one `expert` of a stack, as tensors by the last part of their names, on the weight's device.
+def to_compressed_tensors(weight: QuantizedWeight, *, widths: int = 0) -> tuple[Tensors, Scheme]:
+    """A matrix as tensors by the last part of their names, on the weight's device.
 
     It raises ValueError, with the reason, if the layout cannot hold the weight exactly. INT4's groups are made to
     divide `widths` if they can, because vLLM wants one group size for an expert's gate, up and down.
     """
-    if (len(weight.shape) == 3) != (expert is not None):
-        raise ValueError("a stack is written one expert at a time, and only a stack has experts")
+    if len(weight.shape) == 3:
+        raise ValueError("a stack is written one expert at a time")
     if (write := _WRITERS.get(weight.format)) is None:
         raise ValueError(f"compressed-tensors has no {weight.format} format")
-    state = weight.state_dict() if expert is None else weight._expert_state(range(weight.shape[0])[expert])
-    size = weight._layout.group_size
+    state, size = weight.state_dict(), weight._layout.group_size
     if weight.format == "int4" and size and 32 <= (unit := math.gcd(size, widths)) < size:
         state = in_variant(state, replace(weight._layout, group_size=unit))
     tensors, scheme = write(state)

@@ -13,7 +13,6 @@ from operator import itemgetter
 
 import torch
 
-from fp4tune import __version__
 from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import render
@@ -37,7 +36,7 @@ def check(problem: Problem, target: Target, config: Config, plan: Plan, device: 
     """Raise WrongResult if a built-in kernel is wrong on this card. False if the check must wait for a capture."""
     if target.arch in TESTED_ARCHITECTURES or not isinstance(plan, KernelPlan) or user_kernel(config):
         return True
-    case = hashlib.sha256(f"{__version__} {problem} {target}".encode()).hexdigest()[:16]
+    case = hashlib.sha256(f"{problem} {target}".encode()).hexdigest()[:16]
     path = cubin_path(render(problem, target, config).text, target.arch).with_suffix(f".{case}.checked")
     if (fault := read_entry(path)) is None:
         if _is_capturing():

@@ -1,6 +1,7 @@
 """Backward passes. `linear`, `swiglu` and `moe` have one, in float32, for all but their weights. Any other raises."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -20,11 +21,15 @@ def differentiable(
 ) -> Tensor:
     """`compute(inputs)`, recorded for autograd if an input needs a gradient."""
     _refuse_tangents(inputs)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-        if family == "moe":
-            return _Moe.apply(compute, factors[0], layout, *inputs)
-        return _FUNCTIONS.get(family, _NoGradient).apply(compute, family, layout, *inputs)
-    return compute(inputs)
+    if not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in inputs):
+        return compute(inputs)
+    if family == "linear":
+        return _Linear.apply(compute, layout, *inputs)
+    if family == "swiglu":
+        return _Recomputed.apply(compute, partial(_float32_swiglu, layout), *inputs)
+    if family == "moe":
+        return _Recomputed.apply(compute, partial(_float32_moe, Description.parse(layout), factors[0]), *inputs)
+    return _NoGradient.apply(compute, family, *inputs)
 
 
 def float32_product(x: Tensor, data: Tensor, layout: str, *, backward: bool, ids: Tensor | None = None) -> Tensor:
@@ -62,7 +67,7 @@ class _Float32Product(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Compute, _: str, layout: str, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, compute: Compute, layout: str, *inputs: Any) -> Tensor:
         ctx.layout = layout
         ctx.save_for_backward(inputs[1])
         return compute(inputs)
@@ -70,49 +75,36 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd rounds each gradient to the dtype of its input."""
-        (x_needs, _, bias_needs), grad = ctx.needs_input_grad[3:], grad.float()
+        (x_needs, _, bias_needs), grad = ctx.needs_input_grad[2:], grad.float()
         grad_x = float32_product(grad, ctx.saved_tensors[0], ctx.layout, backward=True) if x_needs else None
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if bias_needs else None
-        return None, None, None, grad_x, None, grad_bias
+        return None, None, grad_x, None, grad_bias
 
 
-class _Swiglu(torch.autograd.Function):
+class _Recomputed(torch.autograd.Function):
+    """The kernel keeps none of its products, so `formula` computes them again, by operations that autograd follows."""
+
     @staticmethod
-    def forward(ctx: Any, compute: Compute, _: str, layout: str, *inputs: Any) -> Tensor:
-        ctx.layout = layout
+    def forward(ctx: Any, compute: Compute, formula: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        ctx.formula = formula
         ctx.save_for_backward(*inputs)
         return compute(inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The kernel keeps neither of its two products, so they are computed again."""
-        (x, *weights), grad = ctx.saved_tensors, grad.float()
-        gate, up = (float32_product(x.float(), data, ctx.layout, backward=False) for data in weights)
-        sigmoid = gate.sigmoid()
-        grads = (grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid)
-        by_gate, by_up = (
-            float32_product(*pair, ctx.layout, backward=True) for pair in zip(grads, weights, strict=True)
-        )
-        return None, None, None, by_gate + by_up, None, None
-
-
-class _Moe(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, compute: Compute, limit: float, layout: str, *inputs: Any) -> Tensor:
-        ctx.layer, ctx.limit = Description.parse(layout), limit
-        ctx.save_for_backward(*inputs)
-        return compute(inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The kernel keeps nothing, so the layer is computed again, this time by operations that autograd follows."""
-        is_recorded, needs = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
+        is_recorded, needs = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
         with torch.enable_grad():
             # Views, so that a gradient is that of one input alone, even if another input was computed from it.
             inputs = [t.view_as(t) if needed else t for t, needed in zip(ctx.saved_tensors, needs, strict=True)]
-            y = _float32_moe(ctx.layer, ctx.limit, *inputs)
+            y = ctx.formula(*inputs)
         grads = iter(torch.autograd.grad(y, list(compress(inputs, needs)), grad.float(), create_graph=is_recorded))
-        return None, None, None, *(next(grads) if needed else None for needed in needs)
+        return None, None, *(next(grads) if needed else None for needed in needs)
+
+
+def _float32_swiglu(layout: str, x: Tensor, *weights: Tensor) -> Tensor:
+    x = x.float()
+    gate, up = (float32_product(x, data, layout, backward=False) for data in weights)
+    return torch.nn.functional.silu(gate) * up
 
 
 def _float32_moe(layer: Description, limit: float, *inputs: Any) -> Tensor:
@@ -133,7 +125,7 @@ def _float32_moe(layer: Description, limit: float, *inputs: Any) -> Tensor:
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Compute, family: str, _: Any, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, compute: Compute, family: str, *inputs: Any) -> Tensor:
         ctx.family = family
         ctx.inputs = [(t.shape, t.dtype) if t is not None and t.requires_grad else None for t in inputs]
         return compute(inputs)
@@ -141,7 +133,4 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         refuse = torch.ops.fp4tune.no_gradient
-        return None, None, None, *(each and refuse(grad, *each, ctx.family) for each in ctx.inputs)
-
-
-_FUNCTIONS: dict[str, type[torch.autograd.Function]] = {"linear": _Linear, "swiglu": _Swiglu}
+        return None, None, *(each and refuse(grad, *each, ctx.family) for each in ctx.inputs)

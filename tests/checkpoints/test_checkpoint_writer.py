@@ -52,7 +52,7 @@ def test_each_expert_keeps_the_last_bit_of_its_global_scale():
     state = quantized("nvfp4", (24, 8, 32), {}).state_dict()
     stack = fp4tune.QuantizedWeight.from_state_dict(state | {"global_scale": factors})
     assert (1 / (1 / factors) != factors).any()
-    found = read_back({f"experts.{i}.up_proj": (stack, i) for i in range(24)})
+    found = read_back({f"experts.{i}.up_proj": (stack._expert(i),) for i in range(24)})
     assert torch.equal(torch.stack(list(found.values())), stack.dequantize())
 
 

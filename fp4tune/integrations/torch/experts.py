@@ -75,7 +75,7 @@ class Experts(PackedModule):
         inputs, factors, description = arguments_of(*operands, self.activation, self.limit, [*self._biases().values()])
         return (traced if is_compiling() else dispatch)("moe", inputs, None, factors, IN_FLOAT32 + description)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         """It also takes a layer for each expert, as in the `state_dict` of a list of MLPs."""
         state, first = dict(state_dict), re.compile(rf"{re.escape(prefix)}0\.(gate|up|down)_proj\.weight\.(\w+)")
         for role, part in (match.groups() for match in map(first.fullmatch, state_dict) if match):

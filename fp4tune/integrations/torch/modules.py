@@ -47,7 +47,7 @@ class Linear(PackedModule, nn.Linear):
     It is a subclass of torch's so that libraries of adapters, such as peft, take it for a linear layer.
     """
 
-    weight: QuantizedWeight  # type: ignore[assignment]
+    weight: Any  # a QuantizedWeight
     bias: Tensor | None  # type: ignore[assignment]
     _is_hf_initialized = True  # or transformers would try to fill the weight with random numbers
     # This stands for `type(layer) is Linear`, which torch.compile would check in Python on every call.

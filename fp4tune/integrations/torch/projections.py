@@ -154,7 +154,7 @@ class Projection(Linear):
         self.out_features, self.in_features = layer.out_features, layer.in_features
         self.register_parameter("bias", layer._parameters["bias"])
 
-    @property
+    @property  # type: ignore[override]
     def weight(self) -> QuantizedWeight:
         """These rows as a weight of their own, which takes a copy."""
         return self._shared.part(self._index)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-def is_float_linear(module: nn.Module) -> bool:
+def is_float_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return isinstance(module, nn.Linear) and not isinstance(module, Linear)
 
 
@@ -116,13 +116,13 @@ class ReadableLinear(Linear):
         super().__init__(weight, bias)
         self._dtype = dtype
 
-    @property  # type: ignore[override]
+    @property
     def weight(self) -> Tensor:
         if self._dense is None:
             self._dense = self.packed_weight.dequantize().to(self._dtype)
         return self._dense if is_compiling() else self._dense.as_subclass(_ReadOnly)
 
-    @weight.setter
+    @weight.setter  # type: ignore[override]
     def weight(self, weight: QuantizedWeight) -> None:
         self.packed_weight, self._dense = weight, None
 

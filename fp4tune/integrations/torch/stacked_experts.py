@@ -121,7 +121,7 @@ def fused_experts(module: nn.Module, stacks: Mapping[str, QuantizedWeight]) -> E
     """The replacement for a module that has no `obstacle`."""
     found = activation_of(module)
     assert found
-    biases = {f"{role}_bias": bias for role, bias in _biases(module).items()}
+    biases: dict[str, Any] = {f"{role}_bias": bias for role, bias in _biases(module).items()}
     return Experts(stacks.get("gate"), stacks["up"], stacks["down"], activation=found[0], limit=found[1], **biases)
 
 

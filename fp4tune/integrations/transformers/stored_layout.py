@@ -133,7 +133,7 @@ def _gpt_oss(model: Any, state: _State) -> _Stored | None:
     layers = {name: each for name, each in model.named_modules() if isinstance(each, PackedModule) or is_stacked(each)}
     if model.config.model_type != "gpt_oss" or not any(isinstance(e, Experts | LoopedExperts) for e in layers.values()):
         return None
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, module in layers.items():
         if not isinstance(module, Experts) or state.weight(f"{name}.up").format != "mxfp4":
             raise ValueError("others read gpt-oss only with all its experts in MXFP4, and self_attn in floats")
