@@ -12,6 +12,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.runtime.building import resources_of
 from fp4tune.tuner.search.events import Run
 from fp4tune.tuner.user_kernels import Entrant, Standing, compile_first
+from fp4tune.user_kernels.contract import Contract
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
 _WIDTH = 10  # of a line's label
@@ -35,7 +36,16 @@ def compile_only(
         return
     for problem, each in results:
         lines = [f"compiled  {_knobs(each.config)}, the first of {each.configs} legal configs"]
-        print("\n  ".join([heading(problem, target), *lines, *resource_lines(each.resources, _WIDTH)]))
+        print(
+            "\n  ".join(
+                [
+                    heading(problem, target),
+                    *lines,
+                    *resource_lines(each.resources, _WIDTH),
+                    *_limits(kernel.contract(problem, target)),
+                ]
+            )
+        )
     print(note)
 
 
@@ -77,6 +87,8 @@ def standing_lines(run: Run, kernel: UserKernel, standing: Standing) -> list[str
         lines.append(
             f"{'note':{_WIDTH}}The weights are so small that they stayed in the L2 cache while they were timed."
         )
+    contract = kernel.contract(run.problem, winner.key.target)
+    lines += _limits(contract)
     if run.disturbed:
         verdict = "Not settled, as something else was using the GPU. Search again when it is idle."
     elif winner.config["kernel"] == kernel.name:
@@ -85,6 +97,13 @@ def standing_lines(run: Run, kernel: UserKernel, standing: Standing) -> list[str
         holder = "Your earlier kernel, from the store" if earlier else "The built-in kernel"
         verdict = f"{holder}. Yours takes {best.us / winner.us:.2f} x its time."
     return [*lines, f"{'winner':{_WIDTH}}{verdict}"]
+
+
+def _limits(contract: Contract) -> list[str]:
+    if contract.unserved:
+        return [f"{'serves':{_WIDTH}}No call, as {contract.unserved}. `fp4tune export --kernel` writes it."]
+    limits = [f"{name} is {1 if name in contract.signature.factors else 'null'}" for name in contract.absent]
+    return [f"{'serves':{_WIDTH}}Only calls in which {' and '.join(limits)}."] if limits else []
 
 
 def _knobs(config: Config) -> str:

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any, NamedTuple
 
+from fp4tune.codegen.nvcc import compile_with_nvcc
 from fp4tune.codegen.target import TABLE, capability_of
 from fp4tune.errors import CompileError, Fp4tuneError
 
@@ -17,6 +18,7 @@ class Extras(NamedTuple):
     options: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()  # each with its text
     entries: tuple[str, ...] = ()  # C++ expressions for its kernels, such as `gemv<4>`
+    nvcc: str = ""  # its version, if it is to compile in the place of NVRTC
 
 
 @cache
@@ -69,9 +71,16 @@ def entry_names(cubin: bytes) -> list[str]:
     return names.decode().split() if found else []
 
 
+def _with_entries(code: bytes, names: list[str], arch: str) -> bytes:
+    return code + _ENTRIES + "\n".join(names).encode() if names and arch.startswith("sm_") else code
+
+
 def compile_source(source: str, arch: str, extras: Extras | None = None) -> bytes:
     """A cubin for an `sm_` architecture, or PTX for a `compute_` one."""
-    nvrtc, compiled_as, (more, headers, entries) = _nvrtc(), _compiled_as(arch), extras or Extras()
+    more, headers, entries, nvcc = extras or Extras()
+    if nvcc:
+        return _with_entries(*compile_with_nvcc(source, arch, more, entries), arch)
+    nvrtc, compiled_as = _nvrtc(), _compiled_as(arch)
     # NVRTC looks for includes beside the source. Nothing that it finds there could be stored with a user's kernel.
     name = b"/dev/null/kernel.cu" if extras else b"kernel.cu"
     names, texts = ([header[i].encode() for header in headers] for i in (0, 1))
@@ -86,14 +95,14 @@ def compile_source(source: str, arch: str, extras: Extras | None = None) -> byte
         return bytes(buffer)
 
     try:
-        options = [option.encode() for option in (f"-arch={compiled_as}", *FLAGS, *(more if extras else _QUICK))]
+        options = [option.encode() for option in (f"-arch={compiled_as}", *(more if extras else FLAGS + _QUICK))]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if int(status):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
             note = "" if compiled_as == arch else f" (it knows only {compiled_as}: {_upgrade(arch)})"
             raise CompileError(f"{compiler_version()} could not compile for {arch}{note}: {log or status}")
         code = fetch("CUBIN" if arch.startswith("sm_") else "PTX")
-        mangled = [nvrtc.nvrtcGetLoweredName(program, entry.encode())[1] for entry in entries]
-        return code + _ENTRIES + b"\n".join(mangled) if entries else code
+        mangled = [nvrtc.nvrtcGetLoweredName(program, entry.encode())[1].decode() for entry in entries]
+        return _with_entries(code, mangled, arch)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,6 +1,7 @@
 """The C interface of an exported operation, from its family's signature and export template."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fp4tune.codegen.jinja import TEMPLATES, environment
@@ -8,12 +9,14 @@ from fp4tune.codegen.kernel import Config, Schedule, TemplateKernel
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.export.text import WRITERS, rendered
-from fp4tune.families import get_family
+from fp4tune.families import BUILT_IN, get_family
 from fp4tune.families.packed import PackedFamily, format_of, layout_of
 from fp4tune.formats.layout import Layout
+from fp4tune.user_kernels.contract import SWIZZLED, Contract, signed_scales
 from fp4tune.user_kernels.kernel import alignment_of, user_kernel
 
 WORKSPACE_ALIGNMENT = 256  # what cudaMalloc gives
+_USERS_LINEAR = "export/user/linear.cu.j2"
 _BASE_TEMPLATE = "export/standalone.cu.j2"
 
 
@@ -41,7 +44,14 @@ class Interface:
         self, name: str, problem: Problem, target: Target, config: Config, schedule: Schedule, prefix: str | None = None
     ) -> None:
         family = get_family(problem.family)
-        self.name, self.signature = name, family.signature(problem)
+        self.name, self.signature, self.contract = name, family.signature(problem), None
+        if kernel := user_kernel(config):
+            self.contract = kernel.contract(problem, target)
+            sizes = dict(zip(self.contract.packed, kernel.schedule(problem, target, config).packed_bytes, strict=True))
+            inputs = (
+                replace(each, nbytes=sizes.get(each.name, each.nbytes)) for each in self.contract.signature.inputs
+            )
+            self.signature = replace(self.contract.signature, inputs=tuple(inputs))
         self.pointers = (*self.signature.inputs, self.signature.output)
         self._values = {
             **family.template_values(problem),
@@ -56,7 +66,7 @@ class Interface:
             "schedule": schedule,
             "WORKSPACE_ALIGNMENT": WORKSPACE_ALIGNMENT,
         }
-        own = f"{family.export_folder}/{family.name}.cu.j2"
+        own = _USERS_LINEAR if kernel and family.packed_weights else f"{family.export_folder}/{family.name}.cu.j2"
         template = environment().get_template(own if (TEMPLATES / own).is_file() else _BASE_TEMPLATE)
         declared: Any = template.make_module(WRITERS | self._values)
         self.own_blocks = set(template.blocks) if template.name == own else set()
@@ -67,9 +77,9 @@ class Interface:
         self.used_factors = tuple(getattr(declared, "factors", ()))
         self.layouts = {each.name: each.doc for each in self.pointers} | getattr(declared, "layouts", {})
         self.alignments = {each.name: each.alignment for each in self.pointers} | getattr(declared, "alignments", {})
-        if user_kernel(config):
-            self.alignments |= {each.name: alignment_of(each) for each in self.pointers}
-        is_packed = isinstance(family, PackedFamily)
+        if self.contract:
+            self._restrict(self.contract, problem)
+        is_packed = isinstance(family, PackedFamily) and not kernel
         # An engine calls a library's layers through the manifest's pointers, so all variants of a family have one type.
         self.factors = self.signature.factors if prefix and is_packed else self.used_factors
         self.plain_members = _plain_members(problem) if is_packed else {}
@@ -85,6 +95,38 @@ class Interface:
             "void* workspace",
             "cudaStream_t stream",
         ]
+
+    @property
+    def packing_parameters(self) -> list[str]:
+        """Of the function that runs a user's own packing kernels."""
+        assert self.contract
+        sources = (f"const void* {each.name}" for each in self.contract.sources)
+        return [*sources, *(f"void* {name}" for name in self.contract.packed), "cudaStream_t stream"]
+
+    def _restrict(self, contract: Contract, problem: Problem) -> None:
+        """Fit the parameters, their descriptions and the self-check to what a user's kernel takes."""
+        pointers, absent = (*self.pointers, *contract.sources), contract.absent
+        self.alignments |= {each.name: alignment_of(each) for each in pointers}
+        self.layouts |= dict.fromkeys(absent, "must be null")
+        for each in self.pointers:
+            if each.name.removesuffix(SWIZZLED) in contract.unsigned:
+                self.layouts[each.name] += "; none may be negative"
+        # A factor that the kernel takes only as a number becomes a parameter.
+        numbers = [name for name in self.signature.factors if name not in absent and f"{name}_device" in absent]
+        self.used_factors = tuple(dict.fromkeys([*self.used_factors, *numbers]))
+        if not absent and not contract.unserved:
+            return
+        is_ours = get_family(problem.family) in BUILT_IN  # the self-check of another family knows of no limits
+        check = is_ours and self.render(
+            "export/user/case.cu.j2",
+            usual=self.blocks["check"],
+            contract=contract,
+            numbers=numbers,
+            lost=[name for name in self.signature.factors if {name, f"{name}_device"} <= {*absent}],
+            scales=signed_scales(problem),
+            swizzled=list(dict.fromkeys(each.name for each in pointers if each.name.endswith(SWIZZLED))),
+        )
+        self.blocks = {**self.blocks, "check": check or ""}
 
     def render(self, template: str, **values: Any) -> str:
         """A template that sees this as `interface`, and all that the family's own template sees."""

@@ -13,7 +13,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.export.build_guard import build_guard
 from fp4tune.export.interface import Interface, schedule_of
 from fp4tune.export.submission import Request, submission
-from fp4tune.export.user_kernel import user_code
+from fp4tune.export.user_kernel import user_export
 from fp4tune.families import get_family
 from fp4tune.user_kernels.kernel import user_kernel
 
@@ -34,7 +34,7 @@ def export(
     """The text of the file.
 
     `provenance` is the banner's sentence on where the config came from, and `filename` is what its nvcc line calls the
-    file. A submission can hold the kernels of `others` too. `name` takes the place of the launcher's usual one.
+    file. A submission can hold the kernels of `others` too. A library gives the `name` of the launcher.
     """
     if format not in FORMATS:
         raise ValueError(f"unknown format {format!r}: choose from {', '.join(FORMATS)}")
@@ -44,16 +44,17 @@ def export(
         raise ValueError("a .cu file holds one shape: export each to its own file")
 
     source, schedule = render(problem, target, config), schedule_of(problem, target, config)
-    name, own = name or launcher_name(problem, target), user_kernel(config)
-    return Interface(name, problem, target, config, schedule).render(
-        "export/single_file.cu.j2",
-        source=source,
-        user=own and user_code(own, problem, target, config),
-        provenance=provenance,
-        file=PurePath(filename or f"{name}.cu"),
-        tag=hashlib.sha256(f"{name} {source.hash} {schedule}".encode()).hexdigest()[:8],
-        guard=build_guard(source, schedule, target),
-    )
+    in_library, name = name is not None, name or launcher_name(problem, target)
+    interface = Interface(name, problem, target, config, schedule)
+    values = {
+        "provenance": provenance,
+        "file": PurePath(filename or f"{name}.cu"),
+        "tag": hashlib.sha256(f"{name} {source.hash} {schedule}".encode()).hexdigest()[:8],
+        "guard": build_guard(source, schedule, target),
+    }
+    if own := user_kernel(config):
+        return user_export(interface, own, problem, target, config, in_library=in_library, **values)
+    return interface.render("export/single_file.cu.j2", source=source, **values)
 
 
 def launcher_name(problem: Problem, target: Target) -> str:

@@ -14,23 +14,41 @@ from fp4tune.user_kernels import compiling
 from fp4tune.user_kernels.kernel import user_kernel
 
 
-def _input(problem: Problem, target: Target, config: Config, shaken: bool = False) -> tuple[str, Extras | None]:
-    source = render(problem, target, config).text
-    if not (kernel := user_kernel(config)):
-        return source, None
-    source = kernel.whole_source(problem, target, config, shaken) if shaken else source
-    return source, compiling.extras(source, kernel.schedule(problem, target, config), shaken)
+def _inputs(problem: Problem, target: Target, config: Config, shaken: bool = False) -> list[tuple[str, Extras | None]]:
+    """What to compile. For a user's kernel there may be two ways, of which the first that works counts."""
+    source = render(problem, target, config).text  # this refuses an illegal config
+    if kernel := user_kernel(config):
+        return list(compiling.compiler_inputs(kernel, problem, target, config, shaken))
+    return [(source, None)]
+
+
+def _cached(inputs: list[tuple[str, Extras | None]], arch: str) -> tuple[bytes, str, Extras | None] | None:
+    return next(((cubin, *each) for each in inputs if (cubin := cached_cubin(each[0], arch, each[1]))), None)
+
+
+def _compiled(problem: Problem, target: Target, config: Config, shaken: bool) -> tuple[bytes, str, Extras | None]:
+    inputs = _inputs(problem, target, config, shaken)
+    if found := _cached(inputs, target.arch):
+        return found
+    while True:
+        source, extras = inputs.pop(0)
+        try:
+            return cubin_for(source, target.arch, extras), source, extras
+        except CompileError as error:
+            if not extras or not (kernel := user_kernel(config)):
+                raise
+            if not inputs or not compiling.nvcc_may_mend(error):
+                raise compiling.explained(error, kernel, source, target.arch, extras) from None
 
 
 def build(problem: Problem, target: Target, config: Config, *, shaken: bool = False) -> bytes:
     """Compile a legal config, unless it is in the cache. A `shaken` user's kernel has delays that make races show."""
-    source, extras = _input(problem, target, config, shaken)
-    try:
-        return cubin_for(source, target.arch, extras)
-    except CompileError as error:
-        if extras and (kernel := user_kernel(config)):
-            raise compiling.explained(error, kernel, source, target.arch, extras) from None
-        raise
+    return _compiled(problem, target, config, shaken)[0]
+
+
+def compiler_input(problem: Problem, target: Target, config: Config) -> tuple[str, Extras | None]:
+    """What `build` compiles. Only compiling tells which compiler a user's kernel needs."""
+    return _compiled(problem, target, config, False)[1:] if user_kernel(config) else _inputs(problem, target, config)[0]
 
 
 def resources_of(problem: Problem, target: Target, config: Config, *, compile: bool = True) -> list[Resources] | None:
@@ -40,8 +58,11 @@ def resources_of(problem: Problem, target: Target, config: Config, *, compile: b
     if not isinstance(kernel := family.kernel(config), TemplateKernel):
         return None
     try:
-        source, extras = _input(problem, target, config)
-        cubin = (cubin_for if compile else cached_cubin)(source, target.arch, extras)
+        found = (
+            _compiled(problem, target, config, False)
+            if compile
+            else _cached(_inputs(problem, target, config), target.arch)
+        )
     except Fp4tuneError:
         return None
-    return resources(cubin, kernel.schedule(problem, target, config), target) if cubin else None
+    return resources(found[0], kernel.schedule(problem, target, config), target) if found else None

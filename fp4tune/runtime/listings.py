@@ -9,12 +9,11 @@ from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.errors import Fp4tuneError
-from fp4tune.runtime.building import _input, build
+from fp4tune.runtime.building import build, compiler_input
 
 
 def ptx(problem: Problem, target: Target, config: Config) -> str:
-    build(problem, target, config)  # for its errors, which point into a user's files
-    source, extras = _input(problem, target, config)
+    source, extras = compiler_input(problem, target, config)
     return compile_source(source, target.arch.replace("sm_", "compute_"), extras).partition(b"\0")[0].decode()
 
 

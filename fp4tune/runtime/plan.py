@@ -41,9 +41,12 @@ def load_plan(problem: Problem, config: Config, device: int, cubin: bytes | None
     if isinstance(kernel, LibraryKernel):
         return lambda inputs, out, _, factors: kernel.run(problem, Arguments(inputs, factors), out)
     assert isinstance(kernel, TemplateKernel)
-    cubin, schedule = cubin or build(problem, target, config), kernel.schedule(problem, target, config)
-    program = (UserProgram if isinstance(kernel, UserKernel) else Program)(cubin, schedule, signature, device)
-    return KernelPlan(program, signature.inputs)
+    cubin = cubin or build(problem, target, config)
+    if isinstance(kernel, UserKernel):
+        contract = kernel.contract(problem, target)
+        program = UserProgram(cubin, kernel.schedule(problem, target, config), contract, device)
+        return KernelPlan(program, contract.signature.inputs)
+    return KernelPlan(Program(cubin, kernel.schedule(problem, target, config), signature, device), signature.inputs)
 
 
 def require_aligned(operands: Sequence[Operand], pointers: Sequence[int]) -> None:

@@ -63,9 +63,9 @@ def _load(problem: Problem, device: int, config: Config) -> Plan:
     key = (problem, device, config_text(config))
     if key not in _loaded:
         plan = load_plan(problem, config, device)
-        if user_kernel(config) and isinstance(plan, KernelPlan):
+        if (own := user_kernel(config)) and isinstance(plan, KernelPlan):
             other = cache(partial(_built_in_launcher, problem, device))
-            plan.launch = only_as_checked(plan.launch, other, problem, get_family(problem.family).signature(problem))
+            plan.launch = only_as_checked(plan.launch, other, problem, own.contract(problem, local_target(device)))
         _loaded[key] = plan
     return _loaded[key]
 
@@ -73,7 +73,9 @@ def _load(problem: Problem, device: int, config: Config) -> Plan:
 def _built_in_launcher(problem: Problem, device: int) -> Launcher:
     """What serves the calls that are unlike those on which a user's winner was checked."""
     family, target = get_family(problem.family), local_target(device)
-    warn_once(f"a built-in kernel serves the calls of {problem} whose tensors are not dense and aligned")
+    warn_once(
+        f"a built-in kernel serves the calls of {problem} that are not dense and aligned, or that yours cannot take"
+    )
 
     def is_built_in(config: Config) -> bool:
         return isinstance(family.kernel(config), TemplateKernel) and not user_kernel(config)

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from fp4tune.codegen import cpp
 from fp4tune.user_kernels.expressions import literal, parse
 
-KEYWORDS = ("values", "set", "require", "workspace", "launch")
+# These count even without their colon. The others do not, or prose in a stored kernel could become a declaration.
+_LENIENT = ("values", "set", "require", "workspace", "launch")
+KEYWORDS = (*_LENIENT, "flags", "tma", "scales", "pack", "packed")
+_NO_FORMULAS = ("launch", "flags", "tma", "scales", "pack")
 _MOST_LINES = 200  # that a declaration wraps onto
 _OPENING = re.compile(r"(?<!`)\bfp4tune\b[\s:]*(?!fp4tune)([A-Za-z]+)\s*(:?)", re.I)
 _BARE_KEYWORD = re.compile(rf"({'|'.join(KEYWORDS)})\s*:", re.I)
@@ -50,10 +53,12 @@ def scan(text: str, code: str) -> Iterator[Found | Doubt]:
         keyword, body = match[1].lower(), _without_remark(line.text[match.end() :])
         beside_code = code[code.rfind("\n", 0, line.offset) + 1 : line.offset].strip()
         if not line.before or (beside_code and match[2]):
-            if match[2] or keyword in KEYWORDS or _resembles_declaration(keyword, body):
+            if match[2] or keyword in _LENIENT or _resembles_declaration(keyword, body):
                 yield from _completed(
                     Found(line.offset, keyword, body), lines[index + 1 : index + 1 + _MOST_LINES], code
                 )
+            elif keyword in KEYWORDS and re.match(r"-|unsigned$|.*(=|<<<)", body):
+                yield Doubt(line.offset, f"put a colon after `fp4tune {keyword}`")
         elif _resembles_declaration(keyword, body, colon=bool(match[2])) and not _DISABLED.fullmatch(line.before):
             cure = "start a line of comment with it or, if it is no declaration, put it in `backquotes`"
             yield Doubt(line.offset, f"`fp4tune {keyword}` comes after other words: {cure}")
@@ -70,11 +75,13 @@ def _lines(text: str) -> Iterator[_Line]:
 
 
 def _is_like_a_keyword(word: str) -> bool:
-    return bool(difflib.get_close_matches(word, KEYWORDS, 1, 0.85))
+    return bool(difflib.get_close_matches(word, _LENIENT, 1, 0.85))
 
 
 def _resembles_declaration(word: str, rest: str, colon: bool = False) -> bool:
     """Whether `fp4tune word rest` is more than a sentence about fp4tune."""
+    if colon and word in KEYWORDS:
+        return True
     return _is_like_a_keyword(word) and (colon or bool(re.search(r"\b\d|[<>=%]", rest)))
 
 
@@ -92,7 +99,7 @@ def _completed(found: Found, later: list[_Line], code: str) -> Iterator[Found | 
         more, adjacent = _without_remark(line.text), code.count("\n", last, line.offset) <= 1
         if re.fullmatch(r"[-=*~_#]{3,}|", more):  # empty, or a rule
             continue
-        if _is_unfinished(body) or _goes_on(keyword, body, more, adjacent):
+        if (keyword != "flags" and _is_unfinished(body)) or _goes_on(keyword, body, more, adjacent):
             body = f"{body}{_separator(keyword, body, more)}{more}".strip()
             last = line.offset
             continue
@@ -113,9 +120,13 @@ def _is_unfinished(body: str) -> bool:
 
 def _goes_on(keyword: str, body: str, more: str, adjacent: bool) -> bool:
     """Whether a line can only be the rest of a body that would also be whole without it."""
+    if keyword == "flags":
+        return not body or (adjacent and bool(re.match(r"--?[A-Za-z]", more)))
+    if keyword == "tma":
+        return body.endswith(",")
     if keyword != "values":
         joined_by_operator = re.match(_OPERATOR, more) and (adjacent or more.startswith(("&&", "||")))
-        return keyword != "launch" and bool(joined_by_operator) and _reads_as_expression(f"{body} {more}")
+        return keyword not in _NO_FORMULAS and bool(joined_by_operator) and _reads_as_expression(f"{body} {more}")
     has_comma = body.endswith(",") or more.startswith(",")
     if _is_number_list(body):
         return _is_number_list(more) and (has_comma or adjacent)
@@ -125,8 +136,8 @@ def _goes_on(keyword: str, body: str, more: str, adjacent: bool) -> bool:
 def _may_go_on(keyword: str, body: str, more: str) -> bool:
     if bare := _BARE_KEYWORD.match(more):
         return _resembles_declaration(bare[1].lower(), more)
-    if keyword == "launch":
-        return "<<<" in more
+    if keyword in _NO_FORMULAS:
+        return "<<<" in more or (keyword == "tma" and bool(re.match(r",|(box|strides)\s*\[|swizzle \S+$", more)))
     if keyword != "values":
         condition = re.sub(r"^(and|or)\s", "", more)
         starts_with_operator = re.match(rf"(&&|\|\|)|{_OPERATOR}{{1,2}}\s*[\w(]", more)

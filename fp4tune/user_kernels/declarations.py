@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.kernel import Knob, Launch
+from fp4tune.codegen.kernel import Knob, Launch, Schedule
 from fp4tune.user_kernels.comments import KEYWORDS, Doubt, scan
-from fp4tune.user_kernels.expressions import Expression, Value, literal, parse
+from fp4tune.user_kernels.expressions import Stated, Value, literal, stated
+from fp4tune.user_kernels.flags import Flags
+from fp4tune.user_kernels.tensor_maps import DeclaredMap, TensorMap, read_tensor_map
 
 MOST_ARGUMENTS = 64
 _MOST_VALUES = 1024
@@ -22,15 +24,7 @@ _CONSTANT = re.compile(
 )
 _LAUNCH = re.compile(r"([A-Za-z_][\w:]*)\s*(?:<(?!<)(.*)>\s*)?<<<(.*)>>>\s*\((.*)\)\s*;?")
 _POINTER_CAST = re.compile(r"^\([\w\s:]+\*\s*\)\s*|^\w+_cast\s*<[^<>]*\*\s*>\s*(?=\()")
-_FORM = "write it as in CUDA: function<<<grid, block, shared_bytes>>>(arguments)"
-
-
-class Stated(NamedTuple):
-    """An expression, with its text and its place for messages."""
-
-    expression: Expression
-    text: str
-    where: str
+_FORM = "write it as in CUDA: function<<<grid, block, shared_bytes>>>(arguments), or with `, pdl` after the bytes"
 
 
 class Constant(NamedTuple):
@@ -51,6 +45,8 @@ class DeclaredLaunch(NamedTuple):
     arguments: tuple[Stated, ...]
     offset: int  # of the declaration in the text
     where: str
+    pdl: bool
+    packs: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +54,14 @@ class UserLaunch(Launch):
     """`function` is a C++ expression, such as `gemv<4>`. It takes `arguments`, and not the `Operands` struct."""
 
     block: tuple[int, int, int]
-    arguments: tuple[int | str, ...]  # each a number, or the name of a pointer or a factor
+    arguments: tuple[int | str | TensorMap, ...]  # a string is the name of a pointer or a factor
+    packs: bool = False  # it runs once for each weight, and is no part of a call
+
+
+@dataclass(frozen=True)
+class UserSchedule(Schedule):
+    launches: tuple[UserLaunch, ...]
+    packed_bytes: tuple[int, ...] = ()  # of each input that the kernel packs
 
 
 @dataclass
@@ -70,11 +73,16 @@ class Declarations:
     requirements: list[Stated] = field(default_factory=list)
     workspace: Stated | None = None
     launches: list[DeclaredLaunch] = field(default_factory=list)
+    packed: dict[str, Stated] = field(default_factory=dict)  # the bytes of each input that the kernel packs
+    tensor_maps: dict[str, DeclaredMap] = field(default_factory=dict)
+    unsigned: str | None = None  # where the scales are declared to be
+    flags: Flags = field(default_factory=Flags)
     doubts: list[str] = field(default_factory=list)  # on comments that were taken for prose, and may not be
 
     def expressions(self) -> Iterator[Stated]:
         """All but the launches' arguments, which may also name operands."""
         yield from (*self.formulas.values(), *self.requirements, *filter(None, [self.workspace]))
+        yield from (*self.packed.values(), *(each for tma in self.tensor_maps.values() for each in tma.expressions))
         for launch in self.launches:
             yield from (*launch.grid, *launch.block, launch.shared_bytes)
 
@@ -101,27 +109,45 @@ def read_declarations(text: str, folder: str) -> Declarations:
             if keyword in ("values", "set"):
                 _add_constant(found, code, offset, place, keyword, body)
             elif keyword == "require":
-                found.requirements.append(_stated(body, place))
-            elif keyword == "launch":
-                found.launches.append(_launch(body, code, offset, place))
+                found.requirements.append(stated(body, place))
+            elif keyword in ("launch", "pack"):
+                found.launches.append(_launch(body, code, offset, place, packs=keyword == "pack"))
+            elif keyword in ("tma", "packed"):
+                _add_operand(found, place, keyword, body)
+            elif keyword == "flags":
+                found.flags.add(body)
+            elif keyword == "scales":
+                if body.lower().rstrip(".;") != "unsigned":
+                    raise ValueError("write `fp4tune scales: unsigned`. For swizzled ones, pass sfa_swizzled for sfa")
+                found.unsigned = place
             elif found.workspace:
                 raise ValueError(f"the workspace is declared at {found.workspace.where} already")
             else:
-                found.workspace = _stated(body, place)
+                found.workspace = stated(body, place)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
+    for name in found.constants.keys() & found.flags.macros:
+        raise ValueError(f"{found.constants[name].where}: fp4tune writes {name}, so `fp4tune flags` cannot define it")
     return found
 
 
+def _add_operand(found: Declarations, place: str, keyword: str, body: str) -> None:
+    taken = {*found.packed, *found.tensor_maps}
+    if keyword == "tma":
+        name, found.tensor_maps[name] = read_tensor_map(body, place)
+    elif match := re.fullmatch(r"([A-Za-z_]\w*)\s*=(.+)", body, re.ASCII):
+        name, found.packed[name] = match[1], stated(match[2].strip(), place)
+    else:
+        raise ValueError("give the packed input a name and a size in bytes, as in `qweight = n * k / 2`")
+    if name in taken:
+        raise ValueError(f"{name} is declared already")
+
+
 def _unknown(keyword: str) -> str:
-    if keyword in ("grid", "block", "threads", "shared"):
+    if keyword in ("grid", "block", "threads", "shared", "pdl"):
         return f"`{keyword}` is part of `fp4tune launch`: {_FORM}"
     meant = difflib.get_close_matches(keyword, KEYWORDS, 1) or KEYWORDS
     return f"`fp4tune {keyword}` is no declaration: write {' or '.join(meant)}"
-
-
-def _stated(text: str, place: str) -> Stated:
-    return Stated(parse(text.removesuffix(";")), text, place)
 
 
 def _add_constant(found: Declarations, code: str, offset: int, place: str, keyword: str, body: str) -> None:
@@ -136,7 +162,7 @@ def _add_constant(found: Declarations, code: str, offset: int, place: str, keywo
         raise ValueError(f"{name} is declared at {found.constants[name].where} already")
     found.constants[name] = Constant(name, *match.span(group + 1), place)
     if keyword == "set":
-        found.formulas[name] = _stated(body, place)
+        found.formulas[name] = stated(body, place)
         return
     if name == "kernel":
         raise ValueError("a knob cannot be called `kernel`: rename it")
@@ -166,12 +192,17 @@ def _values(text: str, subject: str = "") -> list[Value]:
     return values
 
 
-def _launch(body: str, code: str, offset: int, place: str) -> DeclaredLaunch:
+def _launch(body: str, code: str, offset: int, place: str, packs: bool) -> DeclaredLaunch:
     if not (match := _LAUNCH.fullmatch(body)):
         raise ValueError(f"cannot read the launch `{body[:200]}`: {_FORM}")
     function, geometry = match[1], cpp.split_list(match[3], "(){}")
-    if len(geometry) not in (2, 3, 4) or (len(geometry) == 4 and geometry[3] not in ("stream", "0", "nullptr")):
-        raise ValueError("a launch has a grid, a block and perhaps the shared bytes: write dim3(x, y) for more axes")
+    pdl = geometry[3:] == ["pdl"]
+    if len(geometry) not in (2, 3, 4) or (geometry[3:] and geometry[3] not in ("stream", "0", "nullptr", "pdl")):
+        raise ValueError(
+            "a launch has a grid, a block, perhaps the shared bytes and then pdl: write dim3(x, y) for more axes"
+        )
+    if pdl and packs:
+        raise ValueError("a launch that packs runs once, and cannot have pdl")
     if not cpp.definitions(code, function.rpartition(":")[2]):
         heads = re.findall(r"__global__([^;{]*)\{", re.sub(r"__\w+__\s*\((?:[^()]|\([^()]*\))*\)", " ", code))
         names = dict.fromkeys(name for head in heads for name in re.findall(r"(\w+)\s*\(", head)[:1])
@@ -184,10 +215,12 @@ def _launch(body: str, code: str, offset: int, place: str) -> DeclaredLaunch:
         tuple(cpp.split_list(match[2] or "", "()")),
         _axes(geometry[0], place),
         _axes(geometry[1], place),
-        _stated(geometry[2] if len(geometry) > 2 else "0", place),
-        tuple(_stated(each, place) for each in arguments),
+        stated(geometry[2] if len(geometry) > 2 else "0", place),
+        tuple(stated(each, place) for each in arguments),
         offset,
         place,
+        pdl,
+        packs,
     )
 
 
@@ -196,4 +229,4 @@ def _axes(text: str, place: str) -> tuple[Stated, ...]:
     sizes = cpp.split_list(match[1] or match[2] or "") if match else [text]
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"`{text}` must have one, two or three sizes")
-    return tuple(_stated(size, place) for size in [*sizes, "1", "1"][:3])
+    return tuple(stated(size, place) for size in [*sizes, "1", "1"][:3])

@@ -109,6 +109,31 @@ class Expression(NamedTuple):
         return value
 
 
+class Stated(NamedTuple):
+    """An expression, with its text and its place for messages."""
+
+    expression: Expression
+    text: str
+    where: str
+
+    def value(self, lookup: Lookup) -> Value:
+        try:
+            return self.expression.value(lookup)
+        except ValueError as error:
+            raise ValueError(f"{self.where}: `{self.text}` has no value: {error}") from None
+
+    def number(self, lookup: Lookup, least: int | None = None) -> int:
+        if isinstance(value := self.value(lookup), str):
+            raise ValueError(f"{self.where}: `{self.text}` has no value: {value} is not a number")
+        if least is not None and value < least:
+            raise ValueError(f"{self.where}: `{self.text}` is less than {least}")
+        return value
+
+
+def stated(text: str, where: str) -> Stated:
+    return Stated(parse(text.removesuffix(";")), text, where)
+
+
 def parse(text: str) -> Expression:
     parser = _Parser(text)
     try:

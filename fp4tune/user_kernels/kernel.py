@@ -4,24 +4,25 @@ import hashlib
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.kernel import CarriedName, Config, Schedule, TemplateKernel
+from fp4tune.codegen.kernel import CarriedName, Config, TemplateKernel
 from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
 from fp4tune.paths import user_path
-from fp4tune.user_kernels.declarations import DeclaredLaunch, Stated, UserLaunch, read_declarations
-from fp4tune.user_kernels.expressions import Lookup, Value, parse
+from fp4tune.user_kernels.contract import Contract
+from fp4tune.user_kernels.declarations import DeclaredLaunch, UserLaunch, UserSchedule, read_declarations
+from fp4tune.user_kernels.expressions import Lookup, Stated, Value, parse
 from fp4tune.user_kernels.reading import plain_name, read_whole
 from fp4tune.user_kernels.scope import Scope
+from fp4tune.user_kernels.tensor_maps import TensorMap
 
-T = TypeVar("T")
 MOST_CONFIGS = 100_000
 _WIDEST_LOAD = 32  # bytes, on Blackwell
 
@@ -62,10 +63,10 @@ class UserKernel(TemplateKernel):
         try:
             lookup = self.scope(problem, target).lookup(config)
             for requirement in self.declared.requirements:
-                if not _number(requirement, lookup):
+                if not requirement.number(lookup):
                     return f"{requirement.where}: `{requirement.text}` is false"
             for formula in self.declared.formulas.values():
-                _located(formula, formula.expression.value, lookup)
+                formula.value(lookup)
             self.schedule(problem, target, config)
         except ValueError as error:
             return str(error)
@@ -77,47 +78,68 @@ class UserKernel(TemplateKernel):
         """This keeps a winner from serving, or being tried on, the shapes near its own."""
         return "a user's kernel serves only the shape that it was checked on"
 
-    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        """The launches whose grids are not empty."""
-        scope, workspace = self.scope(problem, target), self.declared.workspace
-        launches = tuple(launch for _, launch in self.launches(problem, target, config))
-        if not launches:
-            raise ValueError(f"{self.declared.launches[0].where}: the grid has no blocks")
-        return Schedule(launches, _number(workspace, scope.lookup(config), least=0) if workspace else 0)
+    def contract(self, problem: Problem, target: Target) -> Contract:
+        return self.scope(problem, target).contract
 
-    def configured(self, problem: Problem, target: Target, config: Config, shaken: bool = False) -> str:
-        """The file with a config's constants. A `shaken` one has the delays that make races show."""
+    def unserved(self, problem: Problem, target: Target) -> str | None:
+        """Why the dispatcher can never launch this kernel, which is then only timed and exported."""
+        return self.contract(problem, target).unserved
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> UserSchedule:
+        """The launches whose grids are not empty."""
+        launches = tuple(launch for _, launch in self.launches(problem, target, config))
+        if all(launch.packs for launch in launches):
+            raise ValueError(
+                f"{next(each for each in self.declared.launches if not each.packs).where}: the grid has no blocks"
+            )
+        scope = self.scope(problem, target)
+        sizes = scope.sizes(scope.lookup(config))
+        return UserSchedule(launches, sizes["workspace"], tuple(sizes[name] for name in self.declared.packed))
+
+    def configured(
+        self, problem: Problem, target: Target, config: Config, shaken: bool = False, nvcc: bool = False
+    ) -> str:
+        """The file with a config's constants, for NVRTC or nvcc. A `shaken` one has the delays that make races show."""
         from fp4tune.user_kernels.source import filled_in  # late, as choosing a config needs no Jinja
 
-        return filled_in(self.text, self.scope(problem, target), config, shaken)
+        return filled_in(self.text, self.scope(problem, target), config, shaken, nvcc)
 
-    def whole_source(self, problem: Problem, target: Target, config: Config, shaken: bool = False) -> str:
+    def whole_source(
+        self, problem: Problem, target: Target, config: Config, shaken: bool = False, nvcc: bool = False
+    ) -> str:
         from fp4tune.user_kernels.source import parameter_checks
 
         checks = parameter_checks(self.text, self.scope(problem, target), self.launches(problem, target, config))
-        return f"{self.configured(problem, target, config, shaken)}\n{checks}"
+        return f"{self.configured(problem, target, config, shaken, nvcc)}\n{checks}"
 
     def launches(self, problem: Problem, target: Target, config: Config) -> list[tuple[DeclaredLaunch, UserLaunch]]:
         scope = self.scope(problem, target)
         lookup, found = scope.lookup(config), []
+
+        def argument(given: Stated) -> int | str | TensorMap:
+            if tensor := scope.tensor_map(given):
+                return tensor.evaluated(lookup, scope.sizes(lookup)[tensor.operand])
+            return given.expression.head if scope.is_operand(given) else given.number(lookup)
+
         for declared in self.declared.launches:
-            gx, gy, gz = (_number(size, lookup, least=0) for size in declared.grid)
+            gx, gy, gz = (size.number(lookup, least=0) for size in declared.grid)
             if not gx * gy * gz:
                 continue
-            x, y, z = (_number(size, lookup, least=1) for size in declared.block)
+            x, y, z = (size.number(lookup, least=1) for size in declared.block)
             if z > 64:
                 raise ValueError(f"{declared.where}: a block would have {z} threads along z, and the limit is 64")
+            if not target.has("tma") and any(map(scope.tensor_map, declared.arguments)):
+                raise ValueError(f"{declared.where}: {target.arch} has no TMA")
             template = ", ".join(_template_argument(each, scope, lookup) for each in declared.template_arguments)
             launch = UserLaunch(
                 f"{declared.function}<{template}>" if template else declared.function,
                 (gx, gy, gz),
                 x * y * z,
-                _number(declared.shared_bytes, lookup, least=0),
+                declared.shared_bytes.number(lookup, least=0),
+                overlap=declared.pdl and target.has("pdl"),
                 block=(x, y, z),
-                arguments=tuple(
-                    each.expression.head if scope.is_operand(each) else _number(each, lookup)
-                    for each in declared.arguments
-                ),
+                arguments=tuple(map(argument, declared.arguments)),
+                packs=declared.packs,
             )
             found.append((declared, launch))
         return found
@@ -142,20 +164,6 @@ class UserKernel(TemplateKernel):
         written = self.declared.as_written.items()
         first = max(legal, key=lambda config: sum(config[name] == value for name, value in written))
         return [first, *(config for config in legal if config is not first)]
-
-
-def _located(stated: Stated, evaluate: Callable[[Lookup], T], lookup: Lookup) -> T:
-    try:
-        return evaluate(lookup)
-    except ValueError as error:
-        raise ValueError(f"{stated.where}: `{stated.text}` has no value: {error}") from None
-
-
-def _number(stated: Stated, lookup: Lookup, least: int | None = None) -> int:
-    value = _located(stated, stated.expression.number, lookup)
-    if least is not None and value < least:
-        raise ValueError(f"{stated.where}: `{stated.text}` is less than {least}")
-    return value
 
 
 def _template_argument(text: str, scope: Scope, lookup: Lookup) -> str:

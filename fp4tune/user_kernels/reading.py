@@ -11,6 +11,7 @@ from pathlib import Path
 from fp4tune.codegen import cpp
 from fp4tune.files import decoded
 from fp4tune.user_kernels import headers
+from fp4tune.user_kernels.flags import PLAIN_FOLDER
 
 MOST_BYTES = 4 << 20
 _DEEPEST = 100
@@ -22,7 +23,19 @@ def read_whole(path: Path, include_dirs: Sequence[Path] = ()) -> str:
             raise ValueError(f"the include folder {folder} does not exist")
     if not path.is_file():
         raise ValueError(f"{path} is a folder: name a CUDA file" if path.is_dir() else f"there is no file {path}")
-    return _IncludeExpander(path, include_dirs).expanded(path, conditional=False)
+    if path.suffix.lower() in (".py", ".ipynb"):
+        raise ValueError(
+            f"{path} is Python, and --kernel takes a CUDA file: put the CUDA source into a .cu file, "
+            "or check and time this one as it is with `fp4tune bench --against`"
+        )
+    cutlass = [folder for folder in include_dirs if headers.is_cutlass_folder(folder)]
+    own = [folder for folder in include_dirs if folder not in cutlass and not headers.is_toolkit_folder(folder)]
+    text = _IncludeExpander(path, own).expanded(path, conditional=False)
+    if not cutlass or not headers.uses_cutlass(text):
+        return text
+    if not re.fullmatch(PLAIN_FOLDER, found := str(cutlass[0].resolve())):
+        raise ValueError(f"the path {found} has characters that nvcc cannot be given safely: move or copy the folder")
+    return f'{text}\n// fp4tune flags: "-I{found}"\n'  # its headers are too large to be stored
 
 
 def plain_name(name: str) -> str:
@@ -33,7 +46,7 @@ def plain_name(name: str) -> str:
 class _IncludeExpander:
     def __init__(self, main: Path, include_dirs: Sequence[Path]) -> None:
         self._main = main
-        self._include_dirs = [folder for folder in include_dirs if not headers.is_toolkit_folder(folder)]
+        self._include_dirs = include_dirs
         self._open: list[Path] = []
         self._done: set[Path] = set()  # files with an include guard that have been included outside any #if
         self._numbers: dict[Path, int] = {}

@@ -5,6 +5,7 @@ These operands come from fp4tune's own quantizers, and are sized so that each re
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,12 @@ from torch import Tensor
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
 from fp4tune.families.int4_gemv.tiling import GROUP
+from fp4tune.families.packed import format_of, layout_of
 from fp4tune.formats import get_format
+from fp4tune.formats.format import BY_ROW
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.quantize import quantize_nvfp4
+from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integers import ceil_div
 
 _DISTINCT_ROWS = 251  # larger matrices repeat these, so that no matrix is ever whole in float32
@@ -26,7 +30,12 @@ NamedCalls = Iterator[tuple[str, Arguments]]
 
 def real_calls(problem: Problem, generator: torch.Generator) -> NamedCalls:
     """Each call after a few words on its data. A family from another package has none: its example sets the range."""
-    makers = {"nvfp4-gemv": _nvfp4_gemv, "nvfp4-dual-gemm": _nvfp4_dual_gemm, "int4-gemv": _int4_gemv}
+    makers = {
+        "nvfp4-gemv": _nvfp4_gemv,
+        "nvfp4-dual-gemm": _nvfp4_dual_gemm,
+        "int4-gemv": _int4_gemv,
+        "linear": _linear,
+    }
     return makers[problem.family](problem, generator) if problem.family in makers else iter(())
 
 
@@ -104,3 +113,22 @@ def _int4_gemv(problem: Problem, generator: torch.Generator) -> NamedCalls:
         signed = _repeated(state["codes"] ^ 0x88, groups).flatten()[: m * k // 2]
         weights, scales = signed.view(torch.int32).view(m, k // 8), _repeated(state["scales"], groups).flatten()
         yield words, Arguments((weights, scales, (length * x).to(dtype)))
+
+
+def _linear(problem: Problem, generator: torch.Generator) -> NamedCalls:
+    layout, format, dtype = layout_of(problem), format_of(problem), getattr(torch, problem.option("dtype"))
+    small, large = (2.0**-8, 20_000.0) if dtype == torch.float16 else (2.0**-24, 2.0**20)
+    values = _WEIGHT * _normal(generator, layout.n, layout.k)
+    state = format.quantize(values, replace(layout, n=len(values)))
+    state |= {
+        name: _repeated(t.view(torch.uint8), layout.n).view(t.dtype) for name, t in state.items() if name in BY_ROW
+    }
+    bias = torch.zeros(layout.n, dtype=dtype, device=generator.device)
+    weight = QuantizedWeight._from_state(state, format.name)._data
+    for words, largest_x in (
+        ("a trained layer's weights", 8.0),
+        ("large activations", large),
+        ("tiny activations", small),
+    ):
+        x = _repeated(_activations(generator, problem["m"], layout.k, outliers=30), problem["m"])
+        yield words, Arguments(((largest_x / x.abs().max() * x).to(dtype), weight, bias), (), str(layout))

@@ -6,6 +6,7 @@ from fp4tune.user_kernels.kernel import read_kernel
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "gemv.cu"
+AWQ, CUTE, SM120 = (ROOT / "examples" / f"{name}.cu" for name in ("awq_linear", "cute_tma_gemv", "sm120_gemv"))
 INT4 = ROOT / "tests" / "data" / "kernels" / "int4" / "split.cu"
 DUAL = ROOT / "tests" / "data" / "kernels" / "dual_gemm.cu"
 
@@ -24,6 +25,12 @@ HALF_SCALES = (
     "__hmul(__half(a_scales.scale[block]), __half(b_scales.scale[block]))",
 )
 HALF_ALPHA = ("16384 * alpha", "16384 * float(__float2half(alpha))")
+# And one that makes it take no alpha, as the contest's kernels do.
+NO_ALPHA = (
+    *(", alpha, alpha_device)", ")"),
+    *(", float alpha, const float* alpha_device)", ")"),
+    *(" * alpha * (alpha_device ? *alpha_device : 1)", ""),
+)
 
 
 def edited(text, *changes):

@@ -189,7 +189,7 @@ def test_a_winner_serves_no_other_shape_and_is_never_shipped(tmp_path, monkeypat
 def test_only_dense_aligned_calls_reach_a_users_kernel(shape, integers, offsets, own):
     problem, served = GEMV.problem(shape), []
     mine, other = (lambda *_: served.append(True)), (lambda *_: served.append(False))
-    launch = only_as_checked(mine, lambda: other, problem, GEMV.signature(problem))
+    launch = only_as_checked(mine, lambda: other, problem, read_kernel(EXAMPLE).contract(problem, GPU))
     launch([512 + offsets.get(place, 0) for place in range(6)], integers, (1.0,))
     assert served == [own]
 
@@ -337,3 +337,13 @@ def test_a_bad_file_stops_a_search_before_anything_runs(tmp_path, problem, scrip
     kernel_of(tmp_path, MINE, "x[i] +", "z[i] +")
     error = fp4("search", "--family=toy", "--shape=1000", "--kernel", tmp_path / "mine.cu", status=1).err
     assert f"{tmp_path}/mine.cu:6: error" in error and not script.lines() and not store_path().exists()
+
+
+def test_a_kernel_that_can_serve_no_call_is_timed_and_never_wins(tmp_path, problem, script, fp4):
+    packing = "// fp4tune packed: own = 4\n// fp4tune pack: pack<<<1, 1>>>(own)\n__global__ void pack(int* own) {}\n"
+    kernel_of(tmp_path, MINE + packing, "out, n)", "out, n, own)", "int n)", "int n, const int*)")
+    line = ("search", "--family=toy", "--shape=1000", "--kernel", tmp_path / "mine.cu")
+    printed = fp4(*line).out
+    assert "serves    No call, as it takes weights that it packs" in printed and "Yours takes 0.25 x" in printed
+    assert "cannot be the winner" in fp4(*line, "--promote", "--config=threads=64", status=2).err
+    assert not user_kernel(choose(problem, GPU).config)

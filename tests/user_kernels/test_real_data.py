@@ -1,22 +1,22 @@
 """The calls with real data's ranges: sound kernels keep the bound on them, and those that save on bits do not."""
 
-import subprocess
-
-import emulation
 import pytest
 import torch
 from backends import target_for
-from own_kernels import EXAMPLE, HALF_ALPHA, HALF_SCALES, config_of, kernel_of
 
 from fp4tune import extend
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.families import BUILT_IN, get_family
-from fp4tune.user_kernels import headers
 from fp4tune.user_kernels.real_data import real_calls
 
 GEMV, INT4, DUAL = map(get_family, ("nvfp4-gemv", "int4-gemv", "nvfp4-dual-gemm"))
 DTYPES = ("float32", "float16", "bfloat16")
 PROBLEMS = [GEMV.problem("20x1024x2"), DUAL.problem("8x32x256"), *(INT4.problem("20x1024", dtype=d) for d in DTYPES)]
+LAYERS = [
+    get_family("linear").problem("2x300x256", weights=weights, dtype=dtype)
+    for weights in ("int4", "nvfp4", "mxfp4")
+    for dtype in DTYPES[1:]
+]
 TARGET = target_for("sm_90a")
 
 
@@ -30,7 +30,14 @@ def test_every_family_that_takes_users_kernels_has_them():
 
 @pytest.mark.parametrize(
     "problem",
-    [*PROBLEMS, GEMV.problem("1x16"), GEMV.problem("300x48x3"), DUAL.problem("3x300x16x2"), INT4.problem("3x8")],
+    [
+        *PROBLEMS,
+        GEMV.problem("1x16"),
+        GEMV.problem("300x48x3"),
+        DUAL.problem("3x300x16x2"),
+        INT4.problem("3x8"),
+        *LAYERS,
+    ],
     ids=str,
 )
 def test_they_are_dense_calls_of_the_problem_with_results_that_can_be_judged(problem):
@@ -66,51 +73,6 @@ def test_the_dispatched_kernels_pass_at_a_models_sizes(problem):
     for words, call in real_calls(problem, torch.Generator("cuda").manual_seed(0)):
         result = extend.call(problem.family, *call.inputs, factors=call.factors)
         assert get_family(problem.family).expected(call).mismatch(result) is None, words
-
-
-# CUDA's headers have host versions of all that the example uses, but for this one.
-HOST = """
-#include <cstdint>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-#undef __shared__
-#include "device.h"
-__half2 __hfma2(__half2 a, __half2 b, __half2 c) {
-  auto fused = [](__half x, __half y, __half z) { return __double2half(double(float(x)) * float(y) + float(z)); };
-  return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y)};
-}
-"""
-LAUNCH = """
-struct Operands { const Codes *a, *b; const Scales *sfa, *sfb; const float* alpha_device; __half* out;
-                  void* workspace; long long strides[6]; float alpha; };
-const emulation::Launch emulation::LAUNCHES[] = {{[](const void* p) {
-  const Operands& op = *(const Operands*)p;
-  gemv(op.a, op.b, op.sfa, op.sfb, op.out, 20, op.alpha, op.alpha_device); }, {20, 2, 1}, THREADS, 0, 1}};
-const int emulation::LAUNCH_COUNT = 1;
-"""
-
-
-@pytest.mark.parametrize(
-    ("changes", "sound"), [((), True), (HALF_SCALES, False), (HALF_ALPHA, False)], ids=["as it is", "scales", "alpha"]
-)
-def test_the_example_passes_unless_it_keeps_a_factor_in_a_half(emulator, tmp_path, changes, sound):
-    problem, kernel = PROBLEMS[0], kernel_of(tmp_path, EXAMPLE.read_text(), *changes)
-    config, program = config_of(kernel), tmp_path / "gemv"
-    (tmp_path / "gemv.cpp").write_text(HOST + kernel.configured(problem, TARGET, config) + LAUNCH)
-    words = [*(f"-I{folder}" for folder in headers.toolkit_folders()), "-w", "runtime.o", "arithmetic.o", "-o", program]
-    subprocess.run(
-        [*emulation.COMPILER, *emulation.SANITIZERS, f"{program}.cpp", *words], cwd=emulator.folder, check=True
-    )
-
-    def mismatch(call):
-        out, schedule = torch.zeros(2, 1, 20).half().permute(2, 1, 0), kernel.schedule(problem, TARGET, config)
-        numbers = (*GEMV.bind(call, out).integers, *call.factors)
-        emulator.execute(program, schedule, GEMV.signature(problem), call.inputs, out, numbers)
-        return GEMV.expected(call).mismatch(out)
-
-    example = GEMV.example(problem, torch.Generator().manual_seed(0))
-    assert mismatch(example._replace(factors=(0.125,))) is None
-    assert (not any(map(mismatch, calls(problem).values()))) == sound
 
 
 def halved(tensor):

@@ -18,7 +18,7 @@ from fp4tune.families import get_family
 from fp4tune.runtime.building import build
 from fp4tune.runtime.resources import cannot_launch
 from fp4tune.tuner.user_kernels import compile_first
-from fp4tune.user_kernels import expressions, headers, reading
+from fp4tune.user_kernels import compiling, expressions, headers, reading
 from fp4tune.user_kernels.kernel import parsed, read_kernel, user_kernel
 
 H100 = Target("H100", "sm_90a", 132)
@@ -35,6 +35,11 @@ def problem():
 @pytest.fixture(autouse=True)
 def in_the_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def without_nvcc(monkeypatch):
+    monkeypatch.setattr(compiling, "find_nvcc", lambda: None)
 
 
 def write(folder, files):
@@ -73,9 +78,8 @@ def test_each_operations_kernel_compiles_plain_and_shaken(path, problem):
 
 
 @exports.needs_nvcc
-def test_nvcc_compiles_the_example_as_it_is_and_an_export(tmp_path):
+def test_nvcc_compiles_the_example_as_it_is(tmp_path):
     subprocess.run(["nvcc", "-ptx", "-Werror=all-warnings", EXAMPLE, "-o", tmp_path / "plain.ptx"], check=True)
-    exports.build(tmp_path / "export", SPLIT, H100, config_of(read_kernel(INT4)))
 
 
 def test_an_export_holds_the_config_and_the_includes_and_no_host_code():
@@ -271,7 +275,7 @@ def test_a_bad_declaration_is_named(tmp_path, problem, changes, message):
         (("void add", "void __launch_bounds__(32) add"), "has 64 threads, and its __launch_bounds__ allow 32"),
     ],
 )
-def test_what_the_compiler_finds_is_named_at_the_users_line(tmp_path, problem, changes, message):
+def test_what_the_compiler_finds_is_named_at_the_users_line(tmp_path, problem, changes, message, without_nvcc):
     (tmp_path / "mine.cu").write_text(edited(ADD, *changes))
     with pytest.raises(CompileError, match=re.escape(message)) as caught:
         compile_first(read_kernel("mine.cu"), problem, H100)
@@ -286,15 +290,15 @@ def test_static_and_dynamic_shared_memory_count_together(tmp_path, problem):
     assert "needs 236000 bytes of shared memory" in reason
 
 
-def test_missing_cuda_headers_are_named(monkeypatch):
+def test_missing_cuda_headers_are_named(monkeypatch, without_nvcc):
     monkeypatch.setattr(headers, "toolkit_folders", lambda: ())
     with pytest.raises(CompileError, match=r"header cuda_fp16\.h was not found: install"):
         compile_first(read_kernel(EXAMPLE), GEMV, H100)
 
 
-def test_packed_weights_are_refused():
-    with pytest.raises(ValueError, match="linear reads fp4tune's own packed weights"):
-        read_kernel(EXAMPLE).space(get_family("linear").problem("1x256x256"), H100)
+def test_an_operation_on_several_packed_weights_is_refused():
+    with pytest.raises(ValueError, match=r"swiglu .* takes no kernel of yours"):
+        read_kernel(EXAMPLE).space(get_family("swiglu").problem("1x256x256"), H100)
 
 
 INCLUDES = {
@@ -325,7 +329,7 @@ def test_lines_are_right_in_and_after_includes(tmp_path, problem, name, old, pla
 
 def test_a_file_in_the_working_folder_is_not_compiled_unstored(tmp_path, problem):
     write(tmp_path, {"src/mine.cu": f'#include "here.cuh"\n{ADD}', "here.cuh": ""})
-    with pytest.raises(CompileError, match="cannot open source file"):
+    with pytest.raises(CompileError, match=r"src/mine\.cu:1: .*here\.cuh"):
         compile_first(read_kernel("src/mine.cu"), problem, H100)
 
 
@@ -356,6 +360,9 @@ def test_what_is_no_source_file_is_refused(tmp_path, monkeypatch):
     (tmp_path / "mine.cubin").write_bytes(b"\x7fELF\0\0\0" * 9)
     write(tmp_path, {"big.cu": '#include "part.cuh"\n' * 3, "part.cuh": "int a;" * 100})
     monkeypatch.setattr(reading, "MOST_BYTES", 1500)
+    write(tmp_path, {"submission.py": f'SOURCE = """{ADD}"""'})
+    with pytest.raises(ValueError, match=r"submission\.py is Python, .* `fp4tune bench --against`"):
+        read_kernel("submission.py")
     for name, cause in (("gone.cu", "no file"), (".", "a folder"), ("mine.cubin", "not text"), ("big.cu", "larger")):
         with pytest.raises(ValueError, match=cause):
             read_kernel(name)

@@ -1,5 +1,4 @@
 // What checks.cu.j2 asks about a kernel's parameters. It comes before the user's code, out of reach of its macros.
-#pragma once
 
 struct __half;
 struct __nv_bfloat16;

@@ -61,6 +61,7 @@ class GpuSide:
     def _checked(self, candidate: Candidate) -> tuple[ProblemData, Plan]:
         data = self._data = self._data or ProblemData(self._problem)
         plan = load_plan(self._problem, candidate.config, self._device, candidate.cubin)
+        data = data.fitted(plan)
         if reason := self._stressed(data, plan, candidate) or data.mismatch(plan):
             self._data = self._stress = None  # a wrong kernel may have written over the test data too
             raise Refusal(Rejected("wrong", reason))
@@ -73,7 +74,8 @@ class GpuSide:
         shaken = load_plan(self._problem, candidate.config, self._device, candidate.shaken)
         assert isinstance(plan, KernelPlan) and isinstance(plan.program, UserProgram)
         assert isinstance(shaken, KernelPlan) and isinstance(shaken.program, UserProgram)
-        self._stress = self._stress or StressTest(data)
+        if not self._stress or self._stress.contract != plan.program.contract:
+            self._stress = StressTest(data, plan.program.contract)
         return self._stress.mismatch(plan.program, shaken.program)
 
     def measure(self, candidate: Candidate, best_us: float | None) -> Time:
@@ -102,7 +104,7 @@ def _hopeless_time(data: ProblemData, plan: Plan, limit_us: float) -> float | No
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        plan(data.arguments.inputs, data.out, data.binding.integers, data.arguments.factors)
+        data.run(plan)
         end.record()
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))

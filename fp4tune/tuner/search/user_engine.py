@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fp4tune.codegen.kernel import config_text
+from fp4tune.codegen.kernel import Config, config_text
 from fp4tune.db.records import Trial
 from fp4tune.errors import Fp4tuneError
-from fp4tune.tuner.measure.measurer import RACE
-from fp4tune.tuner.search.events import Event, Notice
+from fp4tune.tuner.measure.measurer import RACE, Time
+from fp4tune.tuner.search.engine import Engine
+from fp4tune.tuner.search.events import Event, Final, Notice
 from fp4tune.tuner.search.pinned_engine import PinnedEngine
 from fp4tune.tuner.search.ranking import fastest_first
 from fp4tune.tuner.search.settings import Settings
@@ -23,6 +24,16 @@ class UserEngine(PinnedEngine):
         assert self._settings.kernel
         return self._settings.kernel
 
+    def _judged(self, rivals: list[Config], times: list[Time], contest: bool) -> tuple[Final, int]:
+        """A kernel that the dispatcher cannot launch is timed beside the others, and one of those wins."""
+        final, best = super()._judged(rivals, times, contest)
+        if not self._kernel.unserved(self._problem, self._key.target):
+            return final, best
+        if not (others := [place for place, each in enumerate(rivals) if each["kernel"] != self._kernel.name]):
+            raise Fp4tuneError(f"every built-in config of {self._problem} in the final failed its check")
+        _, best = Engine._judged(self, [rivals[i] for i in others], [times[i] for i in others], contest)
+        return final, others[best]
+
     def _noted(self, trial: Trial) -> Iterator[Event]:
         yield from super()._noted(trial)
         yield from self._refuse_races()
@@ -34,6 +45,8 @@ class UserEngine(PinnedEngine):
             )
 
     def _explore(self, settings: Settings, started: float) -> Iterator[Event]:
+        if settings.promote and (reason := self._kernel.unserved(self._problem, self._key.target)):
+            raise ValueError(f"{self._kernel.path} cannot be the winner, since {reason}: export it with --kernel")
         yield from self._refuse_races()  # among the stored trials
         yield from super()._explore(settings, started)
 
