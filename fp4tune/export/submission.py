@@ -1,9 +1,12 @@
 """Kernels as a `submission.py` for GPU MODE's harness."""
 
+import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fp4tune.codegen.compile import entry_names
 from fp4tune.codegen.jinja import TEMPLATES
 from fp4tune.codegen.kernel import Config, Schedule
 from fp4tune.codegen.operands import Signature
@@ -13,9 +16,13 @@ from fp4tune.codegen.target import ARCHITECTURES, Target
 from fp4tune.export.interface import schedule_of
 from fp4tune.export.text import rendered
 from fp4tune.families import get_family
-from fp4tune.user_kernels.kernel import user_kernel
+from fp4tune.families.nvfp4_operands import Nvfp4Family
+from fp4tune.runtime.building import build
+from fp4tune.user_kernels.kernel import UserKernel, user_kernel
+from fp4tune.user_kernels.tensor_maps import PARAMETER_BYTES
 
 Request = tuple[Problem, Config, str]  # with a sentence on where the config came from
+_HOST_IO = re.compile(r"(?m)^[ \t]*#[ \t]*include[ \t]*<\w*stream>.*\n")  # which served the host code that is left out
 
 
 class _Entry(NamedTuple):
@@ -26,6 +33,17 @@ class _Entry(NamedTuple):
     signature: Signature
     source: Source
     schedule: Schedule
+
+
+class _OwnEntry(NamedTuple):
+    """The same of a user's kernel."""
+
+    problem: Problem
+    provenance: str
+    source: str
+    cubin: str
+    schedule: Schedule
+    scratch: dict[str, int]
 
 
 def submission(requests: Sequence[Request], target: Target) -> str:
@@ -39,21 +57,46 @@ def submission(requests: Sequence[Request], target: Target) -> str:
             raise ValueError(f"one file cannot hold both {family.name} and {problem.family}")
         if (first := by_shape.setdefault(problem.dims, problem)) != problem:
             raise ValueError(f"a submission finds a kernel by its shape, so it cannot hold both {first} and {problem}")
-        if own := user_kernel(config):
-            cure = "export it as cu, or name a store without it"  # the harness passes operands that are not dense
-            raise ValueError(f"the winner is your own {own.file}, which a submission cannot hold: {cure}")
-    entries = [_entry(request, target) for request in requests]
+        if user_kernel(config) and not isinstance(family, Nvfp4Family):
+            raise ValueError(f"a submission for {family.name} cannot hold a kernel of your own: export it as cu")
+    built_in = [request for request in requests if not user_kernel(request[1])]
+    own = [_own_entry(kernel, request, target) for request in requests if (kernel := user_kernel(request[1]))]
+    entries = [_entry(request, target) for request in built_in]
     if any(launch.boxes for entry in entries for launch in entry.schedule.launches):
         raise ValueError("the kernel takes a TMA descriptor, which a submission cannot pass: export it as cu")
 
     def is_same_on(other: Target) -> bool:
-        legal = not any(family.illegal(problem, other, config) for problem, config, _ in requests)
-        return legal and [_entry(request, other) for request in requests] == entries
+        legal = not any(family.illegal(problem, other, config) for problem, config, _ in built_in)
+        return legal and [_entry(request, other) for request in built_in] == entries
 
-    architectures = [
-        each for each in dict.fromkeys((*ARCHITECTURES, target.arch)) if is_same_on(replace(target, arch=each))
-    ]
-    return rendered(template, family=family, target=target, kernels=entries, architectures=architectures)
+    others = dict.fromkeys((*ARCHITECTURES, target.arch))
+    text = rendered(
+        template,
+        family=family,
+        target=target,
+        kernels=entries,
+        own=own,
+        architectures=[target.arch] if own else [each for each in others if is_same_on(replace(target, arch=each))],
+        factors=family.signature(requests[0][0]).factors,
+        MAP_BYTES=PARAMETER_BYTES,
+    )
+    if lines := list(dict.fromkeys(line.strip()[:120] for line in text.splitlines() if "stream" in line.lower())):
+        quoted = "".join(f"\n  {line}" for line in lines[:8])
+        raise ValueError(f'GPU MODE rejects a submission that has the word "stream", and these lines would:{quoted}')
+    return text
+
+
+def _own_entry(kernel: UserKernel, request: Request, target: Target) -> _OwnEntry:
+    problem, config, provenance = request
+    cubin, schedule = build(problem, target, config), kernel.schedule(problem, target, config)
+    named = zip(schedule.launches, entry_names(cubin), strict=True)
+    # A harness passes new weights at each call, so a kernel that packs them does so each time.
+    launches = sorted((replace(launch, function=name) for launch, name in named), key=lambda each: not each.packs)
+    sizes = dict(zip(kernel.contract(problem, target).packed, schedule.packed_bytes, strict=True))
+    scratch = {name: size for name, size in (sizes | {"workspace": schedule.workspace_bytes}).items() if size}
+    source = _HOST_IO.sub("", kernel.configured(problem, target, config)).strip() + "\n"
+    ordered = replace(schedule, launches=tuple(launches))
+    return _OwnEntry(problem, provenance, source, zlib.compress(cubin).hex(), ordered, scratch)
 
 
 def _entry(request: Request, target: Target) -> _Entry:

@@ -75,15 +75,6 @@ def test_the_submission_is_right(family, template, tmp_path):
         data, expected = contest_data(problem, "cuda")
         assert expected.mismatch(submission["custom_kernel"](data)) is None
 
-    # With the scales on the GPU it can be captured.
-    data = [t.cuda() if t is not None and not t.is_cuda else t for t in data]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        submission["custom_kernel"](data)
-    data[-1].fill_(float("nan"))
-    graph.replay()
-    assert expected.mismatch(data[-1]) is None
-
     data, expected = contest_data(problem_of(family, m=130, n=24, k=272, l=3), "cuda")
     with pytest.warns(UserWarning, match="plain torch"):
         assert expected.mismatch(submission["custom_kernel"](data)) is None

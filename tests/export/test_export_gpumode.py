@@ -14,6 +14,7 @@ from exports import CONTESTS, contest_data, default_of, elaborate_configs, load_
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
+from fp4tune.export.single_file import export
 from fp4tune.families import get_family
 
 HOPPER = Target.for_arch("sm_90a")
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.parametrize("family", CONTESTS)
 class Driver:
     """The real module's types, with calls that succeed."""
 
-    def __init__(self, signature):
-        self.signature, self.launches, self.contexts, self.shared = signature, [], 0, {}
+    def __init__(self):
+        self.launches, self.contexts, self.shared = [], 0, {}
 
     def __getattr__(self, name):
         real = getattr(driver, name)
@@ -51,28 +52,23 @@ class Driver:
         self.shared[function] = value
         return (0,)
 
-    def cuLaunchKernelEx(self, config, function, parameters, extra):
-        assert self.contexts == 1 and int(config.hStream) == 77 and config.sharedMemBytes <= self.shared[function]
-        layout = self.signature.struct_format
-        fields = struct.unpack(
-            layout, ctypes.string_at(ctypes.c_void_p.from_address(parameters), struct.calcsize(layout))
-        )
-        # The attribute as the driver would see it: its id, and its value 8 bytes on.
-        attribute = config.numAttrs and ctypes.string_at(ctypes.c_void_p.from_address(config.getPtr() + 40), 12)
-        overlap = bool(attribute) and struct.unpack("i4xi", attribute) == (6, 1)
-        grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        assert (config.blockDimY, config.blockDimZ) == (1, 1)
-        self.launches.append((function, grid, config.blockDimX, config.sharedMemBytes, overlap))
-        self.on_launch(fields)
+    def cuLaunchKernel(self, function, *numbers):
+        *sizes, shared, stream, parameters, extra = numbers
+        assert self.contexts == 1 and (stream, extra) == (0, 0) and shared <= self.shared[function]
+        self.launches.append((function, tuple(sizes[:3]), tuple(sizes[3:]), shared))
+        self.on_launch(lambda i, form: struct.unpack(form, _parameter(parameters, i, struct.calcsize(form))))
         return (0,)
 
 
-def with_driver(submission, problem, monkeypatch, arch="sm_90a"):
+def _parameter(parameters, index, size):
+    return ctypes.string_at(ctypes.c_void_p.from_address(parameters + 8 * index), size)
+
+
+def with_driver(submission, problem, arch="sm_90a"):
     """Have a submission take the CPU for a GPU, where a launch runs the reference on the fields it is given."""
     family = get_family(problem.family)
     signature = family.signature(problem)
-    submission["driver"], submission["architecture"] = Driver(signature), lambda device: arch
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=77))
+    submission["driver"], submission["architecture"] = Driver(), lambda device: arch
     like, l = family.example(problem, torch.Generator()), problem["l"]
 
     def at(address, dtype, shape, strides):
@@ -80,7 +76,8 @@ def with_driver(submission, problem, monkeypatch, arch="sm_90a"):
         memory = (ctypes.c_char * span).from_address(address)
         return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).as_strided(shape, strides)
 
-    def on_launch(values):
+    def on_launch(parameter):
+        values = parameter(0, signature.struct_format)
         names = [*(operand.name for operand in signature.inputs), "out", "workspace"]
         fields = dict(zip((*names, *signature.integers, *signature.factors), values, strict=True))
         inputs = []
@@ -109,38 +106,38 @@ def l_fastest(tensor):
 
 
 @pytest.mark.filterwarnings("error")
-def test_it_launches_the_schedule_on_the_tensors_of_a_harness(family, tmp_path, monkeypatch):
+def test_it_launches_the_schedule_on_the_tensors_of_a_harness(family, tmp_path):
     problem = problem_of(family, **SIZES)
     config = elaborate_configs(problem, HOPPER)[0]
     submission = load_submission(tmp_path / "submission.py", problem, HOPPER, config)
     assert [kernel.source for kernel in submission["KERNELS"].values()] == [render(problem, HOPPER, config).text]
-    fake, schedule = with_driver(submission, problem, monkeypatch), schedule_of(problem, HOPPER, config)
+    fake, schedule = with_driver(submission, problem), schedule_of(problem, HOPPER, config)
     for rearrange in (lambda tensor: tensor, shifted, l_fastest):
         (*inputs, out), expected = contest_data(problem)
         out = out.contiguous() if rearrange is l_fastest else out
         assert submission["custom_kernel"]((*(t if t is None else rearrange(t) for t in inputs), out)) is out
         assert expected.mismatch(out) is None
-    assert fake.launches == 3 * [(x.function, x.grid, x.threads, x.shared_bytes, x.overlap) for x in schedule.launches]
+    assert fake.launches == 3 * [(x.function, x.grid, (x.threads, 1, 1), x.shared_bytes) for x in schedule.launches]
     assert fake.workspace and fake.contexts == 0
 
 
 @pytest.mark.filterwarnings("error")
-def test_it_can_hold_several_shapes(family, tmp_path, monkeypatch):
+def test_it_can_hold_several_shapes(family, tmp_path):
     first, second = problem_of(family, **SIZES), problem_of(family, **SMALL)
     others = [(second, default_of(second, HOPPER), "the second's origin")]
     submission = load_submission(tmp_path / "submission.py", first, HOPPER, default_of(first, HOPPER), others)
     assert "# Config: the second's origin" in (tmp_path / "submission.py").read_text()
     for problem in (second, first):
-        fake, (data, expected) = with_driver(submission, problem, monkeypatch), contest_data(problem)
+        fake, (data, expected) = with_driver(submission, problem), contest_data(problem)
         assert expected.mismatch(submission["custom_kernel"](data)) is None
         assert fake.launches[0][1] == schedule_of(problem, HOPPER, default_of(problem, HOPPER)).launches[0].grid
 
 
 @pytest.mark.parametrize(("sizes", "arch"), [(SMALL, "sm_90a"), (SIZES, "sm_80")], ids=["shape", "gpu"])
-def test_another_shape_or_gpu_is_still_right_and_warns(family, sizes, arch, tmp_path, monkeypatch):
+def test_another_shape_or_gpu_is_still_right_and_warns(family, sizes, arch, tmp_path):
     exported, called = problem_of(family, **SIZES), problem_of(family, **sizes)
     submission = load_submission(tmp_path / "submission.py", exported, HOPPER, elaborate_configs(exported, HOPPER)[0])
-    fake, (data, expected) = with_driver(submission, exported, monkeypatch, arch), contest_data(called)
+    fake, (data, expected) = with_driver(submission, exported, arch), contest_data(called)
     with pytest.warns(UserWarning, match=f"plain torch.*export {sizes['m']}x.* for {arch}"):
         assert expected.mismatch(submission["custom_kernel"](data)) is None
     assert not fake.launches
@@ -167,12 +164,19 @@ def test_it_needs_only_torch_and_what_torch_brings(family, tmp_path):
     assert imported - sys.stdlib_module_names == {"torch", "cuda.bindings"}
 
 
-def test_a_card_that_is_newer_than_nvrtc_gets_plain_torch(family, tmp_path, monkeypatch):
+def test_a_card_that_is_newer_than_nvrtc_gets_plain_torch(family, tmp_path):
     problem, target = problem_of(family, **SMALL), Target.for_arch("sm_121a")
     submission = load_submission(tmp_path / "submission.py", problem, target, default_of(problem, target))
-    recorded = with_driver(submission, problem, monkeypatch, arch=target.arch)
+    recorded = with_driver(submission, problem, arch=target.arch)
     submission["nvrtc"] = SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, [80, 90, 100, 101, 120]))
     data, expected = contest_data(problem)
     with pytest.warns(UserWarning, match="install an NVRTC that knows sm_121a"):
         assert expected.mismatch(submission["custom_kernel"](data)) is None
     assert not recorded.launches
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+def test_no_kernel_of_ours_has_the_word_that_the_contest_rejects(family, arch):
+    problem, target = problem_of(family, **SIZES), Target.for_arch(arch)
+    for config in elaborate_configs(problem, target):
+        assert "stream" not in export(problem, target, config, format="gpumode", provenance="a test").lower()
