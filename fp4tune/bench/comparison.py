@@ -1,14 +1,15 @@
 """The dispatched kernel beside the read floor and the baselines: each is checked, and then all are timed in turns."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from fp4tune.bench import humming_experts
+from fp4tune.bench import humming_experts, python_kernel
 from fp4tune.bench.baselines import BASELINES, Baseline
+from fp4tune.bench.entries import Comparison, Entry, Located, Rivals
 from fp4tune.bench.matmuls import Matmul, matmuls
+from fp4tune.bench.queued import Queued
 from fp4tune.codegen.kernel import Config
 from fp4tune.errors import Fp4tuneError, NoGpuError
 from fp4tune.runtime import devices
@@ -16,27 +17,11 @@ from fp4tune.runtime.explain import Explanation
 from fp4tune.runtime.plan import load_plan
 from fp4tune.tuner.measure import timing
 from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.user_kernels.kernel import user_kernel
 
 ROUNDS = 16  # enough that all are timed at the clock that the power limit settles on
-
-
-@dataclass
-class Entry:
-    name: str
-    kind: str  # "fp4tune", "floor" or "baseline"
-    us: float | None = None
-    spread_us: float | None = None
-    note: str = ""  # what was timed, or why there is no time
-
-
 # An entry, with the function that checks its kernel and captures it for timing, or None if it cannot run.
 Contestant = tuple[Entry, Callable[[], timing.Replay] | None]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    entries: list[Entry]  # the dispatched kernel's is first
-    cold_l2: bool
 
 
 def use_device(device: int) -> None:
@@ -46,12 +31,21 @@ def use_device(device: int) -> None:
     torch.cuda.set_device(device)
 
 
-def compare(chosen: Explanation, device: int) -> Comparison:
+def compare(chosen: Explanation, device: int, rivals: Rivals | None = None) -> Comparison:
     torch.cuda.empty_cache()  # what earlier graphs reserved, which torch cannot release during a capture
     try:
         with torch.no_grad():
             data = ProblemData(chosen.problem)
-            return Comparison(time_in_turns(contestants(data, chosen, device)), data.cold_l2)
+            field = list(contestants(data, chosen, device))
+            if rivals and rivals.served:
+                entry = Entry("fp4tune, as served", "fp4tune", note=f"{rivals.served.source} config")
+                field.insert(1, (entry, partial(checked_replay, data, rivals.served.config, device)))
+            if rivals and rivals.function:
+                entry = Entry(f"{field[0][0].name}, queued", "fp4tune", note="outside a CUDA graph, as the next one is")
+                field.append((entry, partial(_queued_replay, data, chosen.config, device)))
+                entry = Entry(rivals.function.name, "yours")
+                field.append((entry, partial(_function_replay, data, rivals.function, entry)))
+            return Comparison(time_in_turns(field), data.cold_l2)
     except torch.OutOfMemoryError:
         raise Fp4tuneError(f"{chosen.target.name} has too little free memory to time {chosen.problem}") from None
 
@@ -59,10 +53,11 @@ def compare(chosen: Explanation, device: int) -> Comparison:
 def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator[Contestant]:
     """Our kernel, the floor, and other libraries' kernels."""
     problem, family = chosen.problem, data.family
-    ours = Entry("fp4tune", "fp4tune", note=f"{chosen.source} config")
+    name = own.file if chosen.source == "pinned" and (own := user_kernel(chosen.config)) else "fp4tune"
+    ours = Entry(name, "fp4tune" if name == "fp4tune" else "yours", note=f"{chosen.source} config")
     yield ours, partial(checked_replay, data, chosen.config, device)
     plain = {**chosen.config, "overlap": 0}
-    if chosen.config.get("overlap") and not family.illegal(problem, chosen.target, plain):
+    if chosen.config.get("overlap") and not user_kernel(plain) and not family.illegal(problem, chosen.target, plain):
         note = "without PDL: each launch waits for the last, as the others' do"
         yield Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, data, plain, device)
     yield Entry("read floor", "floor", note="only reads the operands"), data.floor
@@ -88,8 +83,11 @@ def time_in_turns(field: Iterable[Contestant], rounds: int = ROUNDS) -> list[Ent
             timed += [(entry, make_replay())] if make_replay else []
         except Exception as error:  # another library may raise anything
             entry.note = f"failed: {_first_line(error)}"
-    for (entry, _), result in zip(timed, timing.time_together([replay for _, replay in timed], rounds), strict=True):
+    times = timing.time_together([replay for _, replay in timed], rounds)
+    for (entry, replay), result in zip(timed, times, strict=True):
         entry.us, entry.spread_us = result.us, result.spread_us
+        if isinstance(replay, Queued) and replay.waited_for_host:
+            entry.note = "; ".join(filter(None, (entry.note, "the GPU waited for the host, and that time counts")))
     return entries
 
 
@@ -98,6 +96,40 @@ def checked_replay(data: ProblemData, config: Config, device: int = 0) -> timing
     if reason := data.mismatch(plan):
         raise Fp4tuneError(reason)
     return data.replay(plan)
+
+
+def profiled_call(chosen: Explanation, device: int) -> str | None:
+    """Make one call while the profiler is on. Returns how it failed, or None if its result is right."""
+    plan = load_plan(chosen.problem, chosen.config, device)
+    data = ProblemData(chosen.problem).fitted(plan)
+    data.out.fill_(float("nan"))
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.profiler.profile():
+            data.run(plan)
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return _first_line(error)
+    return data.expected.mismatch(data.out)
+
+
+def _queued_replay(data: ProblemData, config: Config, device: int) -> Queued:
+    plan = load_plan(data.problem, config, device)
+    data = data.fitted(plan)
+    if reason := data.mismatch(plan):
+        raise Fp4tuneError(reason)
+    return Queued(partial(data.run, plan), len(data.copies))
+
+
+def _function_replay(data: ProblemData, located: Located, entry: Entry) -> Queued:
+    try:
+        kernel = python_kernel.PythonKernel(
+            *python_kernel.load(located, data.family.name), data.problem, data.out.device
+        )
+        entry.note = kernel.check()
+        return kernel.replay()
+    except (Exception, SystemExit) as error:
+        raise RuntimeError(python_kernel.explained(error, located.path)) from None
 
 
 def _baseline_replay(baseline: Baseline, batch: Sequence[Matmul]) -> timing.Replay:

@@ -11,7 +11,7 @@ from fp4tune.families import get_family
 from fp4tune.files import require_output, write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
-_COLOURS = {"fp4tune": "#c8442c", "floor": "#33475b", "baseline": "#9db2c6"}
+_COLOURS = {"fp4tune": "#c8442c", "yours": "#2c8c5a", "floor": "#33475b", "baseline": "#9db2c6"}
 
 
 def require_plottable(path: Path) -> None:

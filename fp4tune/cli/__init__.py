@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 import fp4tune
-from fp4tune.cli import bench, doctor, export, families, search, ship, show, store, trials, tune
+from fp4tune.cli import bench, doctor, export, families, launch, search, ship, show, store, trials, tune
 from fp4tune.cli.printing import say
 from fp4tune.cli.variant_flags import with_variant_flags
 from fp4tune.codegen.family import Family
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "remove": store.remove,
     "families": families.families,
     "bench": bench.bench,
+    "run": launch.run,
     "verify": store.verify,
     "report": store.report,
     "merge": store.merge,

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from fp4tune.bench import plot as bench_plot
+from fp4tune.bench.entries import Comparison, Rivals, locate
 from fp4tune.cli import bench_vllm as v
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, print_table, say, subject_json
@@ -18,7 +19,7 @@ from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.paths import user_path
 from fp4tune.runtime import devices
 from fp4tune.runtime.choice import store_path
-from fp4tune.runtime.explain import explanation
+from fp4tune.runtime.explain import Explanation, explanation
 
 
 def bench(
@@ -27,6 +28,15 @@ def bench(
     shapes: o.ShapesFile = None,
     family: o.FamilyName = DEFAULT_FAMILY,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the times: a .png, .svg or .pdf.")] = None,
+    config: o.Knobs = None,
+    kernel: o.KernelFile = None,
+    include: o.Include = None,
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Also check and time a GPU MODE submission, or a function: FILE.py or FILE.py:NAME."
+        ),
+    ] = None,
     device: o.Device = None,
     vllm: v.Model = None,
     engine: v.Engine = None,
@@ -45,7 +55,15 @@ def bench(
     of_model = {"engine": engine, "stock": stock, "ours": ours, "batches": batches, "prefill": prefill, "limit": limit}
     given: dict[str, Any] = _given(of_model | {"side_by_side": side_by_side or None, "profile": profile or None})
     if vllm is not None:
-        of_shapes = {"shape": shape, "shapes": shapes, "plot": plot, "device": device, "db": db, **variant}
+        of_shapes: dict[str, Any] = {
+            "shape": shape,
+            "shapes": shapes,
+            "plot": plot,
+            "device": device,
+            "db": db,
+            **variant,
+        }
+        of_shapes |= {"config": config, "kernel": kernel, "include": include, "against": against}
         for name in _given(of_shapes | {"family": None if family == DEFAULT_FAMILY else family}):
             raise ValueError(f"--{name.replace('_', '-')} does not go with --vllm")
         raise Exit(v.bench_vllm(vllm, json=json, **given))
@@ -54,18 +72,14 @@ def bench(
     if plot:
         bench_plot.require_plottable(user_path(plot))
     problems = o.named_problems(shape, shapes, family, variant)
+    choose, function = o.chooser(config, kernel, include), None if against is None else locate(against)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
-        choices = [explanation(store, problem, target) for problem in problems]
-
-    from fp4tune.bench import comparison
-
-    comparison.use_device(device or 0)
+        choices = [(choose(store, problem, target), explanation(store, problem, target)) for problem in problems]
     results, status = [], 0
-    for chosen in choices:
+    for chosen, served in choices:
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they compile
-                found = comparison.compare(chosen, device or 0)
+            found = _compared(chosen, device or 0, Rivals(served if chosen != served else None, function))
         except Fp4tuneError as error:
             say(f"error: {error}")
             status = 1
@@ -86,18 +100,31 @@ def bench(
     raise Exit(status)
 
 
+def _compared(chosen: Explanation, device: int, rivals: Rivals) -> Comparison:
+    if any(rivals):
+        from fp4tune.bench import isolated
+
+        return isolated.compare(chosen, device, rivals)
+
+    from fp4tune.bench import comparison
+
+    comparison.use_device(device)
+    with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they compile
+        return comparison.compare(chosen, device)
+
+
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
 def _print_times(result: dict[str, Any]) -> None:
-    ours = result["kernels"][0]["us"]
+    first, ours = (result["kernels"][0][field] for field in ("name", "us"))
 
     def row(name: str, us: float | None, spread_us: float | None, note: str, **_: object) -> list[str]:
         figures = (us, spread_us, us / ours if us and ours else None)
         return [name, *("-" if figure is None else f"{figure:.2f}" for figure in figures), note]
 
-    print_table(("kernel", "us", "spread", "x fp4tune", "note"), [row(**kernel) for kernel in result["kernels"]])
+    print_table(("kernel", "us", "spread", f"x {first}", "note"), [row(**kernel) for kernel in result["kernels"]])
     if not result["cold_l2"]:
         print("The weights are so small that they stayed in the L2 cache while they were timed.")
     print(flush=True)

@@ -21,6 +21,7 @@ from fp4tune.families.packed import format_of
 from fp4tune.lazy_torch import torch
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
+from fp4tune.user_kernels.kernel import user_kernel
 
 if TYPE_CHECKING:
     from fp4tune.layers.workload import LayerLaunch
@@ -62,6 +63,9 @@ def export_library(
         kernels = {
             layer: [choose(store, each, target, with_source=True) for each in own] for layer, own in layers.items()
         }
+    for each in (each for own in kernels.values() for each in own):
+        if (theirs := user_kernel(each.config)) and (reason := theirs.unserved(each.problem, target)):
+            raise ValueError(f"a library cannot hold {theirs.file}, since {reason}: export it as cu")
     functions = named_functions(kernels, prefix)
     manifest = layers_of(calls, functions)
     write_folder(folder, library_files(list(functions.values()), manifest, target, prefix, calls))

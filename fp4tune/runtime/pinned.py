@@ -41,7 +41,7 @@ def pinned_explanation(
     origin, trials = _stored_trials(store, problem, target)
     trials = [each for each in trials if not family.illegal(problem, target, each.config)]
     latest = {config_id(each.config): each for each in trials if fits(each.config)}
-    lead = f"Pinned to {' with '.join(filter(None, [own and own.file, config_text(pins)]))}"
+    lead = f"Pinned to {' with '.join(filter(None, [own.file if own else '', config_text(pins)]))}"
     if own and any(each.outcome == "wrong" and each.config["kernel"] == own.name for each in trials):
         lead += ", which gave wrong results in some trials"
     for trial in sorted((each for each in latest.values() if each.us), key=lambda each: (each.disturbed, each.us)):

@@ -173,3 +173,13 @@ def test_ptx_and_sass_have_standard_output_to_themselves(fp4, more):
     assert "rows=2" in printed.err.lower()
     found = shown(fp4, f"{GEMV} {more} --ptx --sass")
     assert found["ptx"] == printed.out and "LDG.E" in found["sass"] and "EXIT" in found["sass"]
+
+
+def test_a_library_takes_pins_and_a_kernel_that_it_can_call(fp4, tmp_path):
+    line = f"export {GEMV} --format library -o kernels"
+    fp4(f"{line} --config rows=2")
+    assert "ROWS = 2;" in (tmp_path / "kernels/src/fp4_nvfp4_gemv_7168x16384x1/kernel.cu").read_text()
+    fp4(f"{line} --kernel {EXAMPLE} --config ROWS=8")
+    assert "ROWS = 8;" in (tmp_path / "kernels/src/fp4_nvfp4_gemv_7168x16384x1.cu").read_text()
+    kernel_of(tmp_path, f"// fp4tune scales: unsigned\n{EXAMPLE.read_text()}")
+    assert "cannot hold mine.cu, since it takes only unsigned" in fp4(f"{line} --kernel mine.cu", status=2).err

@@ -6,7 +6,7 @@ import typer
 from fp4tune import cli
 
 COMMANDS = typer.main.get_command(cli.app).commands
-LISTS = {"--shape", "--tokens", "--include", "--ignore-setting", "--config"}
+LISTS = {"--shape", "--tokens", "--include", "--ignore-setting", "--config", "--engine", "--stock", "--ours"}
 
 
 def refusal(capsys, *words):
