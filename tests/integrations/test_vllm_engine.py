@@ -4,27 +4,19 @@ All the engines that the selected tests need start side by side, so run this fil
 """
 
 import json
-import os
 import re
-import signal
-import socket
-import subprocess
-import sys
 import time
-import tomllib
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import pages
 import pytest
-import torch
 import vllm_engine
+from engines import UNITS, free_port, log_of, require_logprobs, results_of, starting
 from served_checkpoints import write
 from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY
-from vllm_ranks import OFFLINE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 LIMIT = 480  # seconds for all the engines
@@ -45,48 +37,6 @@ CASES = [
     "qwen3_moe awq prefetch",
     "gpt_oss gpt-oss bfloat16",
 ]
-
-
-def require_logprobs(sequences, reference, dtype):
-    """Other weights are off by about 1. A few tokens may be too, because rounding tips their choice of experts."""
-    errors = []
-    for tokens, logprobs in sequences:
-        ids = torch.tensor(tokens)
-        expected = reference(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-len(logprobs) :, 0]
-        errors.append((torch.tensor(logprobs) - expected).abs())
-    unit = 0.06 if dtype == "bfloat16" else 0.01
-    assert torch.cat(errors).mean() < unit and torch.cat(errors).quantile(0.95) < 3 * unit
-    assert all(each.median() < 3 * unit for each in errors)
-
-
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    """Starts a Python process that finds the plug-in by the entry point in pyproject.toml."""
-    site = tmp_path_factory.mktemp("site")
-    points = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    (info := site / "fp4tune-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: fp4tune\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(
-        f"[vllm.general_plugins]\nfp4tune = {points['vllm.general_plugins']['fp4tune']}"
-    )
-    path = os.pathsep.join(filter(None, [str(site), str(pages.ROOT), os.environ.get("PYTHONPATH")]))
-
-    @contextmanager
-    def running(folder, arguments):
-        own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
-        own |= {"TORCHINDUCTOR_COMPILE_THREADS": "2", "FP4TUNE_DB": str(folder / "store.db")}
-        with (folder / "log").open("w") as log:
-            options = {"stdout": log, "stderr": log, "env": os.environ | OFFLINE | own, "start_new_session": True}
-            process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-    with ExitStack() as stack:
-        yield lambda folder, *arguments: stack.enter_context(running(folder, arguments))
 
 
 def start_engine(start, folder, case):
@@ -118,8 +68,7 @@ def start_server(start, folder):
     model, reference = write(folder, "qwen3_moe", "int4", dtype="float16")
     words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(128)}, "w0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     settings = ARGUMENTS | {"host": "127.0.0.1", "port": port, "compilation_config": json.dumps(COMPILED)}
     flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
     process = start(folder, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags)
@@ -127,34 +76,28 @@ def start_server(start, folder):
 
 
 @pytest.fixture(scope="module")
-def started(request, start, tmp_path_factory):
+def started(request, tmp_path_factory):
     deadline, running = time.monotonic() + LIMIT, {}
-    for item in request.session.items:
-        if item.module is request.module:
-            case, folder = item.callspec.params["case"], tmp_path_factory.mktemp("engine")
-            running[case] = start_server(start, folder) if case == "serve" else start_engine(start, folder, case)
-            running[case].deadline = deadline
-    return running
-
-
-def log_of(engine):
-    return (engine.folder / "log").read_text(errors="replace")
+    with starting(tmp_path_factory.mktemp("site")) as start:
+        for item in request.session.items:
+            if item.module is request.module:
+                case, folder = item.callspec.params["case"], tmp_path_factory.mktemp("engine")
+                running[case] = start_server(start, folder) if case == "serve" else start_engine(start, folder, case)
+                running[case].deadline = deadline
+        yield running
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     engine = started[case]
-    with suppress(subprocess.TimeoutExpired):
-        engine.process.wait(max(0, engine.deadline - time.monotonic()))
-    path = engine.folder / "results.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
+    results = results_of(engine.process, engine.folder, engine.deadline - time.monotonic())
     for stage, reference in engine.references.items():
-        assert stage in results, f"the engine was never {stage}:\n{log_of(engine)[-3000:]}"
-        require_logprobs(results[stage], reference, engine.dtype)
+        assert stage in results, f"the engine was never {stage}:\n{log_of(engine.folder)[-3000:]}"
+        require_logprobs(results[stage], reference, UNITS[engine.dtype])
     model_type, _, *words = case.split()
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
-    assert log_of(engine).count(f"fp4tune runs {dense} dense layers and {experts}") == 1
-    passed = re.findall(r"self-test of (.*) has passed", log_of(engine))
+    assert len(results["taken"]) == dense + experts
+    passed = re.findall(r"self-test of (.*) has passed", log_of(engine.folder))
     assert "newer" not in words or passed == ["dense layers", "experts"]
     weights, addresses, on_gpu = results["placement"]
     assert weights == dense + 2 * experts and addresses == weights // engine.layers
@@ -181,8 +124,8 @@ def test_a_server_answers_concurrent_requests_of_mixed_lengths(started, case):
         return prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     while not is_up():
-        assert server.process.poll() is None and time.monotonic() < server.deadline, log_of(server)[-3000:]
+        assert server.process.poll() is None and time.monotonic() < server.deadline, log_of(server.folder)[-3000:]
         time.sleep(1)
     with ThreadPoolExecutor(30) as pool:
-        require_logprobs(list(pool.map(complete, 3 * vllm_engine.prompts())), server.reference, "float16")
-    assert "fp4tune runs 2 dense layers and 1" in log_of(server)
+        require_logprobs(list(pool.map(complete, 3 * vllm_engine.prompts())), server.reference, UNITS["float16"])
+    assert "fp4tune runs 2 dense layers and 1" in log_of(server.folder)

@@ -213,8 +213,8 @@ def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, mo
 
     module = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors"
     monkeypatch.setattr(f"{module}.CompressedTensorsMoEMethod.get_moe_method", stock)
-    with pytest.raises(Chosen, match="does not take experts with LoRA"):
-        Rank(write(tmp_path, "qwen3_moe", "int4")[0], enable_lora=True)
+    with pytest.raises(Chosen, match="experts that --lora-target-modules lists"):
+        Rank(write(tmp_path, "qwen3_moe", "int4")[0], enable_lora=True, lora_target_modules=["experts"])
 
 
 @pytest.mark.parametrize(

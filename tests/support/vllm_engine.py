@@ -3,6 +3,7 @@
 After each stage it adds to results.json the sequences that it generated, each with its tokens' log-probabilities.
 """
 
+import faulthandler
 import json
 import os
 import random
@@ -17,23 +18,30 @@ NO_ASSERTS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts
 COMPILED, GRAPHS_ONLY = {"inductor_compile_config": NO_ASSERTS}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
-def prompts():
+def prompts(longest=LENGTHS[-1]):
     draw = random.Random(0)
-    return [draw.choices(range(3, 128), k=length) for length in LENGTHS]
+    return [draw.choices(range(3, 128), k=length) for length in LENGTHS if length <= longest]
 
 
-def generate(llm):
+def generate(llm, **options):
+    """Ranks of data parallelism get different numbers of tokens, and so each is sometimes left with none."""
     from vllm import SamplingParams
+
+    config = llm.llm_engine.vllm_config
+    rank, texts = config.parallel_config.data_parallel_rank, prompts(config.model_config.max_model_len - 20)
+    texts = texts[::-1] if rank % 2 else texts
 
     def run(tokens):
         settings = {"temperature": 0, "logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True, "detokenize": False}
-        sampling = [SamplingParams(max_tokens=2 + index, **settings) for index in range(len(tokens))]
-        for result in llm.generate([{"prompt_token_ids": each} for each in tokens], sampling, use_tqdm=False):
+        sampling = [SamplingParams(max_tokens=2 + index + rank, **settings) for index in range(len(tokens))]
+        for result in llm.generate(
+            [{"prompt_token_ids": each} for each in tokens], sampling, use_tqdm=False, **options
+        ):
             sequence = [*result.prompt_token_ids, *result.outputs[0].token_ids]
             tables = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
             yield sequence, [table[token].logprob for token, table in zip(sequence[1:], tables, strict=True)]
 
-    return [*run(prompts()), *(sequence for prompt in prompts() for sequence in run([prompt]))]
+    return [*run(texts), *(sequence for prompt in texts for sequence in run([prompt]))]
 
 
 def placement(model):
@@ -45,14 +53,35 @@ def placement(model):
     return len(packed), len(set(packed)), sum(any(address in each for each in segments) for address in packed)
 
 
+def taken(model):
+    methods = ((name, getattr(module, "quant_method", None)) for name, module in model.named_modules())
+    return list({id(method): name for name, method in methods if type(method).__name__.startswith("Fp4tune")}.values())
+
+
+def try_adapters(llm, job, results):
+    from vllm.lora.request import LoRARequest
+
+    try:
+        llm.llm_engine.add_lora(LoRARequest("of experts", 1, job["adapter of experts"]))
+    except ValueError as error:
+        results["refusal"] = str(error)
+    return {"lora_request": LoRARequest("of attention", 2, job["adapter"])}
+
+
 def main(folder):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the engine sees the patch below
+    job, results = json.loads((folder / "job.json").read_text()), {}
+    faulthandler.dump_traceback_later(job.get("seconds", 450))  # to show where an engine is that never ends
+    import one_card
     import torch
     import vllm
 
     from fp4tune.runtime import serving
 
-    job, results = json.loads((folder / "job.json").read_text()), {}
+    if job.get("quickly"):
+        one_card.start_quickly()
+    if job["arguments"].get("distributed_executor_backend") == "external_launcher":
+        one_card.share_with_other_ranks()
     vllm.__version__ = job.get("version", vllm.__version__)
     llm = vllm.LLM(job["first"], skip_tokenizer_init=True, enable_prefix_caching=False, **ARGUMENTS | job["arguments"])
 
@@ -60,13 +89,23 @@ def main(folder):
         os.write(2, f"{problem} was compiled during a request\n".encode())
         os._exit(1)  # an exception would only make fp4tune try another config
 
-    def note(stage):
-        results[stage] = generate(llm)
+    def note(stage, **options):
+        results[stage] = generate(llm, **options)
+        if "speculative_config" in job["arguments"]:
+            counts = {each.name: each.value for each in llm.get_metrics() if hasattr(each, "value")}
+            results["drafts"] = [counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]
+            (results["taken of the drafter"],) = llm.collective_rpc(lambda worker: taken(worker.get_draft_model()))
+        print(stage, flush=True)
         (folder / "results.json").write_text(json.dumps(results))
 
     serving.load_plan = too_late
     (results["placement"],) = llm.apply_model(placement)
+    (results["taken"],) = llm.apply_model(taken)
     note("started")
+    if "adapter" in job:
+        note("adapted", **try_adapters(llm, job, results))
+    if "load_format" in job["arguments"]:
+        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
     if "second" in job:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": job["second"]})
         note("reloaded")

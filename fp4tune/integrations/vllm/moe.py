@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -43,6 +44,10 @@ def _activation(moe: Any, is_gpt_oss: bool) -> tuple[str, float]:
 class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
     """vLLM routes, adds the shared experts and sums over the ranks. Its loader reads meaning into this class's name."""
 
+    # `apply` exchanges tokens itself. vLLM's fallback would do so before routing, and leave the tokens' ids behind.
+    supports_internal_mk = True
+    refuses_adapters = True
+
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, quant_config: Any) -> None:
         super().__init__(layer.moe_config)
         self._start(scheme, prefix, quant_config)
@@ -56,6 +61,9 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         self.arrangement = Arrangement(
             moe.hidden_dim, width, moe.experts_per_token, activation, float(limit), moe.is_act_and_mul, is_gpt_oss
         )
+        parallel, lora = moe.moe_parallel_config, self.config.lora_config
+        self.gathers = moe.dp_size > 1 or parallel.use_all2all_kernels
+        is_all_to_all = parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels
         is_own_kind = type(layer).__name__ not in _PLAIN_EXPERTS and not is_gpt_oss
         refusals = {
             "experts that the model loads in a way of its own": is_own_kind or moe.tp_shard_with_padding,
@@ -63,9 +71,9 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
             or layer.expert_map_manager.num_fused_shared_experts,
             "several weighted inputs to experts": layer.apply_router_weight_on_input and moe.experts_per_token > 1,
             "experts with act-order": scheme.act_order,
-            "experts with LoRA": moe.is_lora_enabled,
-            "experts that move between ranks (EPLB)": moe.moe_parallel_config.enable_eplb,
-            "experts behind an all-to-all backend": moe.moe_parallel_config.use_all2all_kernels,
+            "experts that --lora-target-modules lists": moe.is_lora_enabled and lora.target_modules is not None,
+            "experts that move between ranks (EPLB)": parallel.enable_eplb,
+            f"experts behind {parallel.all2all_backend}": is_all_to_all or parallel.use_passthrough_all2all,
             "this number of experts": not 0 < moe.num_local_experts <= MOST_EXPERTS or moe.experts_per_token > MOST_TOP,
         }
         reason = next((text for text, applies in refusals.items() if applies), None)
@@ -74,6 +82,11 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         )
         if reason:
             raise Declined(reason)
+        if lora:
+            from fp4tune.integrations.vllm.lora import refuse_adapters_of_experts
+
+            refuse_adapters_of_experts()
+            moe.is_lora_enabled = False  # so vLLM wraps only the other layers
         # With data parallelism, the experts get the tokens of all ranks.
         self.most_tokens = bucket(self.config.scheduler_config.max_num_batched_tokens * moe.dp_size * moe.pcp_size)
         self.description: Description | None = None
@@ -136,4 +149,8 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         packed = {role: layer._parameters[name] for role, name in self.names.items()}
         if layer.apply_router_weight_on_input:
             x, topk_weights = weigh_input(x, topk_weights)
-        return experts_product(x, topk_ids, topk_weights, packed, self.text, self.arrangement.limit, self.most_tokens)
+        if self.gathers:
+            own = (each.contiguous() for each in (x, topk_weights, topk_ids))
+            x, topk_weights, topk_ids = get_ep_group().dispatch(*own, self.moe.is_sequence_parallel)
+        y = experts_product(x, topk_ids, topk_weights, packed, self.text, self.arrangement.limit, self.most_tokens)
+        return get_ep_group().combine(y, self.moe.is_sequence_parallel) if self.gathers else y
