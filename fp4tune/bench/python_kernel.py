@@ -1,11 +1,10 @@
 """A kernel that Python calls, for `bench --against`: finding it in its file, its operands, and its check."""
 
-import importlib.machinery
-import importlib.util
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,7 +29,7 @@ from fp4tune.user_kernels.contract import contract_of, plain_signature, swizzled
 from fp4tune.user_kernels.fitting import accepted, operands
 
 ENTRY = "custom_kernel"  # of a GPU MODE submission
-# What submissions import from the contest's harness, where those files are not beside them.
+# What submissions import from the contest's harness, where those files cannot be found.
 _HARNESS: dict[str, dict[str, Any]] = {
     "task": {"input_t": tuple, "output_t": Tensor, "TestSpec": dict},
     "utils": {"make_match_reference": lambda *_, **__: None},
@@ -41,13 +40,11 @@ def load(located: Located, family: str) -> tuple[str, Callable[..., Any]]:
     """Run the file, as an import from its own folder would. Returns the function, with its name."""
     sys.path.insert(0, str(located.path.resolve().parent))
     for name, members in _HARNESS.items():
-        if name not in sys.modules and not importlib.machinery.PathFinder.find_spec(name, sys.path[:1]):
+        if name not in sys.modules and not find_spec(name):
             vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
-    loader = importlib.machinery.SourceFileLoader("submission", str(located.path))
-    spec = importlib.util.spec_from_file_location(loader.name, located.path, loader=loader)
-    assert spec
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    module = sys.modules["submission"] = ModuleType("submission")
+    module.__file__ = str(located.path)
+    exec(compile(located.path.read_bytes(), located.path, "exec"), vars(module))
     names = [located.function] if located.function else [ENTRY, family.replace("-", "_")]
     if not (name := next((each for each in names if callable(getattr(module, each, None))), "")):
         raise RuntimeError(f"it has no function {' or '.join(names)}: name one, as in {located.path.name}:my_kernel")
