@@ -168,6 +168,14 @@ def test_the_program_passes_the_dispatchers_operands(kind, tmp_path):
 
 
 @needs_cmake
+def test_experts_that_weight_their_input_say_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(fp4tune.nn.Experts, "weighted_input", property(lambda _: True, lambda *_: None))
+    echo = Echo("gpt_oss", tmp_path)
+    done = call_layers(echo.program, echo.weights, echo.calls[-1:])
+    assert (done.returncode, done.stderr) == (1, b"error: this program does not weight inputs\n")
+
+
+@needs_cmake
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(tmp_path):
     echo, path = Echo("ct_nvfp4", tmp_path), tmp_path / "my weights"
     good, done = echo.weights.read_bytes(), call_layers(echo.program, echo.weights, echo.calls)

@@ -17,7 +17,7 @@ Operands = dict[str, QuantizedWeight | Tensor]  # by the names of the operation'
 
 
 def launches_with_operands(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[LayerLaunch, Operands]]:
-    """Biases have `dtype`, and an activation's `limit` is one float32."""
+    """Biases have `dtype`. An expert layer's `limit` is one float32, and its `weighted_input` one int32."""
     for launch in launches(model):
         # Some models list k before q, but the rows of their one weight are always those of q, k and v.
         names = sorted(launch.layers, key=lambda name: getattr(model.get_submodule(name), "_index", 0))
@@ -33,6 +33,8 @@ def _operands(model: nn.Module, launch: LayerLaunch, dtype: torch.dtype) -> Oper
         found |= {name: bias.detach().to(dtype) for name, bias in first._biases().items() if bias is not None}
         if limit := first.limit or LIMITS.get(first.activation):
             found["limit"] = torch.tensor([limit], dtype=torch.float32)
+        if first.weighted_input:
+            found["weighted_input"] = torch.ones(1, dtype=torch.int32)
         return found
     if launch.family == "swiglu":
         found |= {"gate": first.weight, "up": modules[1].weight}
