@@ -2,10 +2,13 @@
 
 import json
 import pickle
+import sys
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from large_models import LARGE, write_large
 from safetensors.torch import load_file, save_file
 from served_checkpoints import KINDS, OTHER_KINDS, Kind, edit_config, flat_mxfp4, write
 from tiny_models import PROJECTIONS, modelopt_nvfp4
@@ -110,6 +113,12 @@ def test_torchaos_swizzled_tensors_are_converted(tmp_path):
     assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 4
 
 
+def test_llama_4s_zero_points_are_refused_since_vllm_would_misplace_them(tmp_path):
+    folder, _ = write(tmp_path, "llama4_text", "int4-zero-points", which="[qkv]_proj", num_local_experts=2)
+    with pytest.raises(ValueError, match=r"weight_zero_point of model.layers.0.self_attn.qkv_proj in a wrong order"):
+        Rank(folder)
+
+
 def with_head(kind):
     config = KINDS[kind].config
     if "config_groups" not in config:
@@ -152,3 +161,32 @@ def test_a_4_bit_drafter_inherits_the_flag(tmp_path, own, taken):
     speculation = {"model": str(drafter), "method": "draft_model", "num_speculative_tokens": 1, **own}
     rank = Rank(write(tmp_path, "llama", "int4", dtype="float16")[0], speculative_config=speculation)
     assert hasattr(get_draft_quant_config(rank.config), "scheme_of") == bool(taken)
+
+
+@pytest.mark.parametrize("kind", LARGE)
+def test_the_largest_models_own_code_loads_their_experts(tmp_path, monkeypatch, kind):
+    """Their other layers are built, but need kernels of vLLM's that are not here, and so get no weights."""
+
+    def only_experts(model, *_):
+        (layer,) = (each for each in model.modules() if type(each).__name__ == "RoutedExperts")
+        layer.quant_method.process_weights_after_loading(layer)
+        layers.append(layer)
+
+    layers, (gate, up, down) = [], write_large(tmp_path, kind)
+    monkeypatch.setattr("vllm.model_executor.model_loader.base_loader.process_weights_after_loading", only_experts)
+    monkeypatch.setattr("vllm.model_executor.layers.quantization.fp8.init_fp8_linear_kernel", MagicMock())
+    for name in ("Event", "Stream") if DEVICE == "cpu" else ():
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    for name in ("common.mm_preprocess", "nvidia.ops"):  # which need torchvision and the CuTe DSL
+        absent = MagicMock(**{"dense_gemm1_mxfp8.can_fuse_gemm1.return_value": False})
+        monkeypatch.setitem(sys.modules, f"vllm.models.minimax_m3.{name}", absent)
+    if kind == "kimi-k3":
+        monkeypatch.setattr("vllm.models.kimi_k3.nvidia.model.maybe_init_gemm_rs_ar", lambda *_, **__: False)
+    ranks_of(tmp_path, 2)
+    generator, ids = torch.Generator().manual_seed(0), torch.tensor([[0, 3], [2, 1], [1, 0]])
+    x, weights = torch.randn(3, gate.shape[-1], generator=generator).bfloat16(), torch.rand(3, 2, generator=generator)
+    inputs = [each.to(DEVICE) for each in (x, weights, ids.int())]
+    result = sum(layer.quant_method.apply(layer, *inputs).float().cpu() for layer in layers)
+    y = LARGE[kind].activation(*(torch.einsum("tk,tenk->ten", x.float(), each[ids]) for each in (gate, up)))
+    expected = torch.einsum("ten,tekn,te->tk", y, down[ids], weights)
+    assert (result - expected).norm() < 0.01 * expected.norm()

@@ -34,6 +34,7 @@ def test_ci_installs_the_newest_release_that_is_called_tested():
         ("qwen3_moe", "nvfp4", 2, True),
         ("qwen3_moe", "gptq", 1, False),
         ("qwen3_moe", "mxfp4", 1, False),
+        ("qwen3_moe", "quark-int4", 1, False),
         ("gpt_oss", "gpt-oss", 2, False),
     ],
 )

@@ -1,7 +1,7 @@
 """vLLM's own models, built, loaded and run by its own code in this process, one rank at a time and without an engine.
 
 Three things are replaced: the sum over the ranks, attention (which needs the engine's KV cache), and on a CPU the
-kernel that picks each token's experts.
+kernels that pick each token's experts and that run 16-bit ones.
 """
 
 import os
@@ -78,6 +78,7 @@ class Rank:
             if DEVICE == "cpu":
                 stack.enter_context(mock.patch("torch.accelerator.empty_cache"))
                 stack.enter_context(mock.patch("vllm._custom_ops.topk_softmax", _topk_softmax))
+                stack.enter_context(mock.patch.multiple(_FLOAT_EXPERTS, **_ON_CPU))
             yield
 
     def reload(self, folder):
@@ -94,13 +95,16 @@ class Rank:
 
         x, positions = embeddings.to(DEVICE, self.config.model_config.dtype), torch.arange(len(embeddings))
         with self.active(all_reduce), set_forward_context(None, self.config), torch.inference_mode():
-            return self.model(None, positions.to(DEVICE), inputs_embeds=x).float().cpu()
+            ids = torch.zeros_like(positions).to(DEVICE) if "ert" in type(self.model).__name__ else None  # BERT's types
+            return self.model(ids, positions.to(DEVICE), inputs_embeds=x).float().cpu()
 
 
 def _attention(layer, query, key, value, *_, **__):
     q, k, v = (each.float().unflatten(1, (-1, layer.head_size)).transpose(0, 1) for each in (query, key, value))
     k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
-    scores = q @ k.mT * layer.impl.scale + q.new_full((len(query),) * 2, -torch.inf).triu(1)
+    scores = q @ k.mT * layer.impl.scale
+    if layer.attn_type == "decoder":
+        scores += q.new_full((len(query),) * 2, -torch.inf).triu(1)
     if (sinks := getattr(layer.impl, "sinks", None)) is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(query), 1)], -1)
     return (scores.softmax(-1)[..., : len(query)] @ v).transpose(0, 1).flatten(1).to(query.dtype)
@@ -110,6 +114,17 @@ def _topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):
     chosen = logits.float().softmax(-1).topk(ids.shape[1])
     weights.copy_(chosen.values / chosen.values.sum(-1, keepdim=True) if renormalize else chosen.values)
     ids.copy_(chosen.indices)
+
+
+def _float_experts(method, layer, x, topk_weights, topk_ids, *_, **__):
+    gate, up = torch.einsum("tk,tenk->ten", x.float(), layer.w13_weight[topk_ids].float()).chunk(2, -1)
+    curve = {"silu": torch.nn.SiLU(), "gelu_tanh": torch.nn.GELU("tanh")}[layer.activation.value]
+    y = torch.einsum("ten,tekn,te->tk", curve(gate) * up, layer.w2_weight[topk_ids].float(), topk_weights.float())
+    return y.to(x.dtype)
+
+
+_FLOAT_EXPERTS = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method.UnquantizedFusedMoEMethod"
+_ON_CPU = {"apply": _float_experts, "is_monolithic": False, "process_weights_after_loading": lambda *_: None}
 
 
 def hidden_states(ranks, embeddings):

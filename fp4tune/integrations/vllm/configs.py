@@ -31,6 +31,7 @@ from fp4tune.integrations.vllm.taking import TakesLayers
 from fp4tune.layers.scheme import Scheme
 
 _LAYOUTS = {"compressed-tensors": CompressedTensors, "gptq": Gptq, "awq": Awq, "auto-round": AutoRound, "quark": Quark}
+_KEYS_THAT_WE_SAVE = {"quant_method", "format", "quantization_status", "config_groups", "ignore"}  # others add more
 _SIDE_FILE = "hf_quant_config.json"
 
 
@@ -40,7 +41,7 @@ def config_for(given: Mapping[str, Any]) -> Any:
     # vLLM adds the numbers of heads. It also applies transforms, so the layers that have any are left to it.
     own = {key: value for key, value in config.items() if not key.startswith(("total_num_", "transform_config"))}
     own = copy.deepcopy(own) | {"quant_method": _writer_of(config)}  # from_config writes to its argument
-    if _is_foreign_to_vllm(config):
+    if _may_need_converting(config):
         from fp4tune.integrations.vllm.converting import Converted  # importing it changes vLLM's loader
 
         made = Converted.from_config(config)
@@ -70,14 +71,15 @@ def _writer_of(config: Mapping[str, Any]) -> str:
     return "fp8" if method.endswith("_fp8") else method
 
 
-def _is_foreign_to_vllm(config: dict[str, Any]) -> bool:
-    """Whether only our readers know its tensors. vLLM would load torchao's under no other flag than its own."""
+def _may_need_converting(config: dict[str, Any]) -> bool:
+    """Whether fp4tune saved it, or only our readers know it. vLLM loads torchao's under no flag but its own."""
     if config["quant_method"] == "auto-round":
         try:
             INCConfig.from_config(config)
         except (ValueError, AssertionError):
             return True
-    return config["quant_method"] == "torchao" or config.get("format") == "fp4tune"
+    keys = {key for key in config if not key.startswith(("total_num_", "fp4tune_"))}
+    return config["quant_method"] == "torchao" or config.get("format") == "fp4tune" or keys == _KEYS_THAT_WE_SAVE
 
 
 def _vllms_choice(config: dict[str, Any], hf_config: Any = None) -> Any:

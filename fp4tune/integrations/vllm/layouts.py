@@ -76,7 +76,9 @@ class CompressedTensors(TakesLayers, CompressedTensorsConfig):
             return self.get_scheme_dict(layer, prefix)
         self._add_fused_moe_to_target_scheme_map()
         first, *others = (self.get_scheme_dict(layer, name) for name in _first_expert(layer, prefix))
-        return first if all(other == first for other in others) else None  # vLLM refuses a mixture
+        if any(other != first for other in others):
+            raise _differing(_first_expert(layer, prefix))
+        return first
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         if isinstance(layer, RoutedExperts):

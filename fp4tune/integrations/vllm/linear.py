@@ -38,6 +38,9 @@ _PLAIN_MLPS = ("LlamaMLP.forward", "MistralMLP.forward", "Qwen3MLP.forward", "Qw
 class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
     def __init__(self, scheme: Scheme, layer: Any, prefix: str, quant_config: Any) -> None:
         self._start(scheme, prefix, quant_config)
+        _require_reordered_alike(scheme, prefix, self.config.model_config)
+        if getattr(layer, "params_dtype", None) == torch.float32:
+            raise Declined("layers that compute in float32")
         k = getattr(layer, "input_size_per_partition", layer.input_size)
         sizes = getattr(layer, "output_partition_sizes", [layer.output_size])
         if reason := scheme.refusal(sizes, Columns(0, k, layer.input_size)):
@@ -132,6 +135,15 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         assert self.handle is not None, "the model's loader has not let fp4tune pack its weights"
         return self.handle.product(x, getattr(layer, self.codes), layer.column_order, bias)
+
+
+def _require_reordered_alike(scheme: Scheme, prefix: str, model: Any) -> None:
+    """vLLM reorders the rows of Llama 4's q and k as it loads them, but knows only some tensors, by their names."""
+    is_reordered = model.hf_text_config.model_type == "llama4_text" and not model.using_transformers_backend()
+    if is_reordered and prefix.endswith("qkv_proj") and "vision" not in prefix:
+        known = ("weight", "weight_packed", "weight_scale")
+        if odd := next((part.name for part in scheme.parts if part.row_axis or part.name not in known), None):
+            raise ValueError(f"vLLM would load the {odd} of {prefix} in a wrong order: save it with fp4tune.load_model")
 
 
 def _part_with_row(edges: Sequence[int], rows: int, index: int) -> str:
