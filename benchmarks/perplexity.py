@@ -1,4 +1,4 @@
-"""The perplexity of a pretrained model before quantizing, after it, and after saving and loading it again.
+"""What rounding to 4 bits costs a pretrained model, in perplexity and in KL divergence, and the bytes that it saves.
 
     python benchmarks/perplexity.py [--model ID_OR_FOLDER] [--text FILE] [--device cuda]
 
@@ -18,8 +18,9 @@ import transformers
 
 import fp4tune
 
-FORMATS = {
+FORMATS: dict[str, dict[str, Any]] = {
     "NVFP4": {"format": "nvfp4"},
+    "NVFP4, but attention in bf16": {"format": "nvfp4", "ignore": ["self_attn"]},
     "MXFP4": {"format": "mxfp4"},
     "INT4, groups of 128": {"format": "int4"},
     "INT4, groups of 32 with zero points": {"format": "int4", "group_size": 32, "zero_points": True},
@@ -27,9 +28,25 @@ FORMATS = {
 WINDOW = 512  # tokens, each window without the context of the one before
 
 
-def perplexity(model: Any, windows: torch.Tensor) -> float:
-    losses = [model(ids, labels=ids).loss for ids in windows.to(model.device).split(2)]
-    return float(torch.stack(losses).mean().exp())
+def log_probabilities(model: Any, windows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([model(ids).logits[:, :-1].float().log_softmax(-1) for ids in windows.to(model.device).split(2)])
+
+
+def perplexity(scores: torch.Tensor, windows: torch.Tensor) -> str:
+    return f"{(-scores.gather(-1, windows[:, 1:, None].to(scores.device)).mean()).exp():.2f}"
+
+
+def divergence(scores: torch.Tensor, original: torch.Tensor) -> str:
+    """KL(original || these) in nats, as the mean over the tokens."""
+    return f"{(original.exp() * (original - scores)).sum(-1).mean():.3f}"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.0f}"
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 @torch.no_grad()
@@ -48,16 +65,26 @@ def main() -> None:
         parser.error(f"the text has {ids.numel()} tokens, and {count} are needed")
     windows, dtype = ids.view(-1, WINDOW), torch.float32 if arguments.device == "cpu" else torch.bfloat16
     original = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
-    before = perplexity(copy.deepcopy(original).to(arguments.device, dtype), windows)
-    print("| Weights | Saved, MB | Perplexity | After saving and loading |\n|---|---|---|---|")
-    print(f"| bf16 | {sum(each.nbytes for each in original.parameters()) / 1e6:.0f} | {before:.2f} | |", flush=True)
+    before = log_probabilities(copy.deepcopy(original).to(arguments.device, dtype), windows)
+    # A token reads every weight but the embeddings, of which a tied head is a second use.
+    head, whole = original.get_output_embeddings().weight, sum(each.nbytes for each in original.parameters())
+    unread = 0 if head is (embeddings := original.get_input_embeddings().weight) else embeddings.nbytes
+    titles = ("Saved, MB", "Perplexity", "After saving and loading", "KL", "A token reads, MB")
+    row("Weights", *titles, "With lm_head: KL", "A token reads, MB")
+    print("|---" * 8 + "|")
+    row("bf16", megabytes(whole), perplexity(before, windows), "", "0", megabytes(whole - unread), "", "")
     for name, options in FORMATS.items():
         model = fp4tune.quantize_model(copy.deepcopy(original).to(arguments.device), **options)
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             size = sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
-            loaded = perplexity(fp4tune.load_model(folder, device=arguments.device, dtype=dtype), windows)
-        print(f"| {name} | {size / 1e6:.0f} | {perplexity(model.to(dtype), windows):.2f} | {loaded:.2f} |", flush=True)
+            loaded = log_probabilities(fp4tune.load_model(folder, device=arguments.device, dtype=dtype), windows)
+        after = log_probabilities(model.to(dtype), windows)
+        cells = [perplexity(after, windows), perplexity(loaded, windows), divergence(after, before)]
+        rounded = fp4tune.quantize(head.to(arguments.device), **{k: v for k, v in options.items() if k != "ignore"})
+        model.set_output_embeddings(fp4tune.nn.Linear(rounded, model.get_output_embeddings().bias))
+        cells += [megabytes(size - unread), divergence(log_probabilities(model, windows), before)]
+        row(name, megabytes(size), *cells, megabytes(size - unread - head.nbytes + rounded.nbytes))
 
 
 if __name__ == "__main__":

@@ -58,8 +58,8 @@ class Rounding(Scheme):
                 own = (
                     wholes[0][:, columns.first - before : end + after].to(own) if wholes else pad(own, (before, after))
                 )
-        format = get_format(self.format)
-        layout = Layout(format.name, *own.shape, format.checked_group_size(None), False, format.scale_dtype_for(own))
+        format, (n, k) = get_format(self.format), own.shape
+        layout = Layout(format.name, n, k, format.checked_group_size(None), False, format.scale_dtype_for(own))
         state = format.quantize(own, layout)
         return {"weight": state["codes"][:, before // 2 :][:, : columns.size // 2], "weight_scale": state["scales"]}
 

@@ -1,11 +1,14 @@
-"""16-bit layers that the plug-in rounds as they load, and the table that it logs. No GPU is needed."""
+"""16-bit layers that the plug-in rounds as they load, and the table that it logs."""
 
+import json
 import logging
 import re
 import weakref
 
 import pytest
 import torch
+import vllm_engine
+from engines import UNITS, log_of, require_logprobs, results_of, starting
 from served_checkpoints import write
 from vllm_ranks import CLOSE, DEVICE, Rank, edit_tensors, error_of, methods, ranks_of
 
@@ -39,6 +42,11 @@ def weight_of(rank, name):
     return layer.quant_method.apply(layer, eye).T.cpu()
 
 
+def is_same(values, expected):
+    """But for the last bit, which a kernel may round otherwise than the reference."""
+    return torch.allclose(values.float(), expected.float(), rtol=2**-9, atol=0)
+
+
 def rounded(matrix, format="nvfp4"):
     return fp4tune.quantize(matrix.half(), format).dequantize().half()
 
@@ -52,7 +60,7 @@ def test_a_dense_model_is_rounded_as_quantize_model_rounds_it(tmp_path, format, 
     assert sorted(launches) == [["linear"]] * 3 + [["swiglu"]]
     # Ranks cut through INT4's groups here, and only one has the value that sets NVFP4's global scale.
     down = torch.cat([weight_of(rank, "model.layers.0.mlp.down_proj") for rank in ranks], 1)
-    assert torch.equal(down, reference.model.layers[0].mlp.down_proj(torch.eye(384)).T.half())
+    assert is_same(down, reference.model.layers[0].mlp.down_proj(torch.eye(384)).T.half())
 
 
 @pytest.mark.parametrize(
@@ -109,7 +117,7 @@ def test_the_head_is_rounded_only_if_asked_and_a_tied_one_gets_a_copy(tmp_path, 
         for rank in ranks if index else ():
             rank.reload(folder)
         head = torch.cat([weight_of(rank, "lm_head") for rank in ranks])
-        assert torch.equal(head[:100], rounded(reference.lm_head.weight))
+        assert is_same(head[:100], rounded(reference.lm_head.weight))
         embeddings = torch.cat([rank.model.model.embed_tokens.weight for rank in ranks]).cpu()
         assert torch.equal(embeddings[:100], reference.model.embed_tokens.weight.half())
 
@@ -118,7 +126,7 @@ def test_gpt_oss_has_its_attention_and_its_head_rounded_only_if_asked(tmp_path):
     folder, reference = write(tmp_path, "gpt_oss", "gpt-oss", dtype="float16")
     assert len(methods(Rank(folder))) == 1
     assert len(methods(only_head := Rank(folder, **asking(quantize_lm_head="int4")))) == 2
-    assert torch.equal(weight_of(only_head, "lm_head"), rounded(reference.lm_head.weight, "int4"))
+    assert is_same(weight_of(only_head, "lm_head"), rounded(reference.lm_head.weight, "int4"))
     ranks = ranks_of(folder, 2, **asking(quantize="nvfp4"))
     assert error_of(ranks, fp4tune.quantize_model(reference, "nvfp4", ignore=["experts"])) < CLOSE
     assert len(methods(ranks[0])) == 3
@@ -181,3 +189,18 @@ def test_taking_no_layer_is_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(logger, "filters", [records.append])
     Rank(floats(tmp_path, "qwen3")[0], load_format="dummy", **asking(quantize=False))
     assert [each.levelname for each in records] == ["WARNING"] and "gains nothing" in records[0].getMessage()
+
+
+@pytest.mark.gpu
+def test_the_real_engine_rounds_a_mixture_and_its_tied_head_and_again_in_a_reload(tmp_path):
+    sources = [floats(tmp_path / str(seed), "qwen3_moe", seed=seed, tie_word_embeddings=True) for seed in (0, 1)]
+    arguments = {"compilation_config": vllm_engine.GRAPHS_ONLY, **asking(quantize_lm_head=True)}
+    job = {"first": str(sources[0][0]), "second": str(sources[1][0]), "arguments": arguments, "quickly": True}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    with starting(tmp_path) as start:
+        results = results_of(start(tmp_path, vllm_engine.__file__, tmp_path), tmp_path, 400)
+    assert "reloaded" in results, log_of(tmp_path)[-6000:]
+    for stage, (_, reference) in zip(("started", "reloaded"), sources, strict=True):
+        reference.lm_head.weight = torch.nn.Parameter(rounded(reference.lm_head.weight).float(), requires_grad=False)
+        require_logprobs(results[stage], reference, UNITS["float16"])
+    assert len(results["taken"]) == 4 and re.search(r"lm_head .* rounded to nvfp4 .*\d+ default", log_of(tmp_path))

@@ -84,7 +84,7 @@ class TimedEngine:
         return dict(self.llm.collective_rpc("end_trace")[0])
 
 
-class MeasuringWorker(gpu_worker.Worker):  # type: ignore[misc]
+class MeasuringWorker(gpu_worker.Worker):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         """vLLM resets torch's peak whenever it measures memory, so the peak is read before each reset."""
         peaks, reset = [], torch.cuda.reset_peak_memory_stats
