@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fp4tune.checkpoints.checkpoint import Checkpoint
-from fp4tune.checkpoints.layer import Layer, open_layer
+from fp4tune.checkpoints.layer import Expanded, Layer, open_layer
 from fp4tune.checkpoints.parsed import CheckpointReader
 from fp4tune.checkpoints.readers import READERS
 from fp4tune.checkpoints.storage import Storage, StoredTensor
@@ -70,13 +70,23 @@ class Scheme:
             return "rows that are no multiple of 8"
         return None
 
-    def read(self, name: str, tensors: Mapping[str, Tensor], is_tall: bool = False) -> State:
-        """The plain tensors of a matrix that is stored in this way, on the device of its codes."""
+    def require_readable(self, name: str) -> None:
+        """Raise now the ValueError that `read` would raise for these settings, whatever the tensors."""
+        columns = Columns.all(abs(self.group_size) * 32)
+        shapes = {part: self.shape(part, 8, columns) for part in self.parts}
+        tensors = {part.name: torch.empty(shape, dtype=part.dtype, device="meta") for part, shape in shapes.items()}
+        replace(self, act_order=False)._open(name, tensors)
+
+    def _open(self, name: str, tensors: Mapping[str, Tensor], is_tall: bool = False) -> Layer | Expanded:
         config = self.storage.config(self.group_size, self.symmetric, self.act_order) | dict(self.settings)
         keys = {part: f"{name}.{part}" for part in tensors}
         named = {keys[part]: tensor for part, tensor in tensors.items()}
         checkpoint = Checkpoint.of(named, config | {"quant_method": self.method}, name="the model")
-        layer = open_layer(LayerTensors(checkpoint, name, keys, is_tall=is_tall), self.reader.parse)
+        return open_layer(LayerTensors(checkpoint, name, keys, is_tall=is_tall), self.reader.parse)
+
+    def read(self, name: str, tensors: Mapping[str, Tensor], is_tall: bool = False) -> State:
+        """The plain tensors of a matrix that is stored in this way, on the device of its codes."""
+        layer = self._open(name, tensors, is_tall)
         assert isinstance(layer, Layer), "`refusal` leaves other groups to the server"
         return layer.state(tensors[self.storage.codes.name].device)
 

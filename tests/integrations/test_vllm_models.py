@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import fp4tune
 from fp4tune.layers.planning import workload
 
 pytestmark = pytest.mark.usefixtures("vllm")
+OF_FOUR = {"all": {"targets": ["re:.*experts.*"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 4}}}
 ROTATED_DOWN = {
     "config_groups": {"R4": {"type": "hadamard", "apply": [{"targets": ["re:.*down_proj$"], "location": "input"}]}}
 }
@@ -228,16 +230,27 @@ def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, mo
         ("llama", "modelopt", {"nibble_order": "high_first"}, "nibble_order high_first"),
         ("llama", "gptq", {"desc_act": True, "dynamic": {".*down_proj": {"bits": 8}}}, "down_proj is left to it"),
         ("llama", "gptq", {"dynamic": {".*[.]k_proj": {"group_size": 32}}}, "quantized in different ways"),
-        ("llama", "gptq-act-order", {"desc_act": False}, "g_idx reorders the columns"),
+        ("llama", "awq", {"backend": "llm-awq"}, "qkv_proj .* packed for llm-awq"),
+        ("qwen3_moe", "int4", {"config_groups": OF_FOUR}, r"cannot serve model.layers.0.mlp.experts .*groups of 4"),
         ("qwen3_moe", "gptq-act-order", {}, "does not take experts with act-order"),
         ("qwen3_moe", "int4-act-order", {}, "does not take experts with act-order"),
         ("qwen3_moe", "int4", {"transform_config": ROTATED_DOWN}, "experts.0.down_proj rotates activations"),
     ],
 )
-def test_what_cannot_be_served_exactly_is_refused(tmp_path, model_type, kind, settings, cause):
+def test_what_cannot_be_served_exactly_is_refused_before_it_is_read(tmp_path, model_type, kind, settings, cause):
     folder, _ = write(tmp_path, model_type, kind)
     edit_config(folder, quantization_config=KINDS[kind].config | settings)
-    with pytest.raises(ValueError, match=cause):
+    with (
+        mock.patch("vllm.model_executor.model_loader.DefaultModelLoader.load_weights", side_effect=AssertionError),
+        pytest.raises(ValueError, match=cause),
+    ):
+        Rank(folder)
+
+
+def test_act_order_that_the_config_denies_is_refused(tmp_path):
+    folder, _ = write(tmp_path, "llama", "gptq-act-order")
+    edit_config(folder, quantization_config=KINDS["gptq-act-order"].config | {"desc_act": False})
+    with pytest.raises(ValueError, match="g_idx reorders the columns"):
         Rank(folder)
 
 

@@ -79,7 +79,12 @@ def _may_need_converting(config: dict[str, Any]) -> bool:
         except (ValueError, AssertionError):
             return True
     keys = {key for key in config if not key.startswith(("total_num_", "fp4tune_"))}
-    return config["quant_method"] == "torchao" or config.get("format") == "fp4tune" or keys == _KEYS_THAT_WE_SAVE
+    if keys == _KEYS_THAT_WE_SAVE:
+        groups = config["config_groups"].values()
+        return all(
+            (each.get("weights") or {}).get("num_bits") == 4 and not each.get("input_activations") for each in groups
+        )
+    return config["quant_method"] == "torchao" or config.get("format") == "fp4tune"
 
 
 def _vllms_choice(config: dict[str, Any], hf_config: Any = None) -> Any:

@@ -46,7 +46,7 @@ class Converted(CompressedTensors):
     stated: dict[str, Any] | None  # the checkpoint's config, if its tensors are those of compressed-tensors already
     mappers: list[Any]  # from the checkpoint's names to the model's
     source: tuple[str, str | None]  # the model's name and revision
-    accepted: tuple[str, ...] = ()  # unknown settings
+    opening: dict[str, Any]  # the arguments of `Checkpoint` that come from the user's options
     floats: set[str] | None = None  # the layers to expand, once the files have been opened
 
     @classmethod
@@ -68,9 +68,10 @@ class Converted(CompressedTensors):
         if self.floats is None and (config.load_config.load_format in _FROM_SAFETENSORS or not self.stated):
             if (given := config.load_config.load_format) not in (*_FROM_SAFETENSORS, "dummy"):
                 raise ValueError(f"fp4tune must convert this checkpoint, and cannot with --load-format {given}")
-            self.accepted = read_options(config.additional_config).ignore_settings
+            accepted = read_options(config.additional_config).ignore_settings
+            self.opening = {"ignore_settings": accepted, "cache_dir": config.load_config.download_dir}
             with naming_the_flag():
-                self._describe(Checkpoint(self.source[0], ignore_settings=self.accepted, revision=self.source[1]))
+                self._describe(Checkpoint(self.source[0], revision=self.source[1], **self.opening))
         return super().get_quant_method(layer, prefix)
 
     def _describe(self, checkpoint: Checkpoint) -> None:
@@ -93,7 +94,7 @@ class Converted(CompressedTensors):
 
     def convert(self, weights: Iterable[tuple[str, Tensor]], model: Any, source: Any) -> Iterator[tuple[str, Tensor]]:
         """`source` is the model's config, which names other files when weights are reloaded."""
-        plan = plan_checkpoint(Checkpoint(source.model, ignore_settings=self.accepted, revision=source.revision))
+        plan = plan_checkpoint(Checkpoint(source.model, revision=source.revision, **self.opening))
         unquantized = {name for name, module in model.named_modules() if _takes_floats(module)}
         experts = next((module for module in model.modules() if isinstance(module, RoutedExperts)), None)
         is_llama4 = source.hf_text_config.model_type == "llama4_text"
@@ -200,7 +201,8 @@ def _all_weights(loader: Any, model_config: Any, model: nn.Module) -> Iterator[t
     weights = _stored_weights(loader, model_config, model)
     configs = (getattr(module, "quant_config", None) for module in model.modules())
     config = next((each for each in configs if isinstance(each, Converted) and each.floats is not None), None)
-    yield from config.convert(weights, model, model_config) if config else weights
+    is_ours = model_config.quantization == "fp4tune"  # a 16-bit drafter may hold the config of its target
+    yield from config.convert(weights, model, model_config) if config and is_ours else weights
 
 
 # vLLM lets a config change the tensors only of some models, and only after the model itself has renamed them.

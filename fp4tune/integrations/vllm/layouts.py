@@ -192,7 +192,7 @@ class AutoRound(TakesLayers, INCConfig):
             scheme = Scheme("gptq", "int4", found.group_size, found.sym)
         else:
             raise Declined(f"stored as {found.data_type}")
-        return _calibrated(scheme, self.act_bits if self.act_bits < 16 else None)
+        return _calibrated(scheme, bits if (bits := self.settings.get("act_bits") or 16) < 16 else None)
 
 
 class Quark(TakesLayers, QuarkConfig):

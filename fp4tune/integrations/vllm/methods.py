@@ -54,6 +54,8 @@ class PackedMethod:
     def _start(self, scheme: Scheme, prefix: str, quant_config: Any) -> None:
         if not current_platform.is_cuda() and not current_platform.is_cpu():
             raise ValueError(f"--quantization fp4tune needs an NVIDIA GPU, not {current_platform.device_name}")
+        if scheme.settings:
+            scheme.require_readable(prefix)
         if envs.VLLM_BATCH_INVARIANT:  # the order of the sums depends on the token count
             raise Declined("layers that must be batch-invariant")
         self.scheme, self.prefix, self.config = scheme, prefix, get_current_vllm_config()

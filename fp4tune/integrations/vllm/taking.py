@@ -64,7 +64,10 @@ class TakesLayers:
     def leave_to_vllm(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
         if scheme and scheme.act_order:
             raise ValueError(f"{prefix} has act-order groups, which vLLM does not take, and {self.tally[prefix]}")
-        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        try:
+            return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+        except (ValueError, NotImplementedError) as error:
+            raise ValueError(f"vLLM cannot serve {prefix} ({self.tally.get(prefix, NOT_4_BIT)}): {error}") from error
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts):
