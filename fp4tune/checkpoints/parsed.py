@@ -129,10 +129,10 @@ def mxfp4(
     swizzled: bool = False,
     high_first: bool = False,
     blocked: bool = False,
-    dtypes: tuple[str, ...] = ("U8",),
+    signed: bool = False,
 ) -> ParsedLayer:
-    """Codes `[n, k/2]`, or `[n, k/32, 16]` if `blocked`, and E8M0 scales `[n, k/32]`."""
-    n, width, *_ = stored.require(codes, dtypes, None, None, *[16] * blocked)
+    """Codes `[n, k/2]`, or `[n, k/32, 16]` if `blocked`, and E8M0 scales `[n, k/32]`. `signed` bytes are int8."""
+    n, width, *_ = stored.require(codes, ["I8" if signed else "U8"], None, None, *[16] * blocked)
     layout = _fp4_layout(stored, "mxfp4", n, (32 if blocked else 2) * width)
     read_scales = _block_scales(stored, scales, E8M0, layout, swizzled)
     return ParsedLayer(layout, lambda: Contents(layout, _codes(stored, codes, high_first), read_scales))

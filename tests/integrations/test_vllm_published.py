@@ -8,10 +8,11 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import transformers
 from large_models import LARGE, write_large
 from safetensors.torch import load_file, save_file
 from served_checkpoints import KINDS, OTHER_KINDS, Kind, edit_config, flat_mxfp4, write
-from tiny_models import PROJECTIONS, modelopt_nvfp4
+from tiny_models import PROJECTIONS, TEXT, modelopt_nvfp4
 from vllm_ranks import CLOSE, DEVICE, Rank, edit_tensors, engine_config, error_of, methods, ranks_of
 
 from fp4tune.layers.planning import workload
@@ -189,4 +190,33 @@ def test_the_largest_models_own_code_loads_their_experts(tmp_path, monkeypatch, 
     result = sum(layer.quant_method.apply(layer, *inputs).float().cpu() for layer in layers)
     y = LARGE[kind].activation(*(torch.einsum("tk,tenk->ten", x.float(), each[ids]) for each in (gate, up)))
     expected = torch.einsum("ten,tekn,te->tk", y, down[ids], weights)
+    assert (result - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("by_expert", [False, True])
+def test_modelopts_llama_4_has_one_stack_of_scales_for_gate_and_up(tmp_path, monkeypatch, by_expert):
+    monkeypatch.setitem(sys.modules, "transformers.models.llama4.image_processing_llama4", MagicMock())  # torchvision
+    text = TEXT | {"hidden_size": 128, "num_local_experts": 4, "intermediate_size_mlp": 64}
+    vision = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2}
+    config = transformers.Llama4Config(text_config=text, vision_config=vision, dtype="float16")
+    config.architectures = ["Llama4ForConditionalGeneration"]
+    ignore = ["*self_attn*", "*shared_expert*", "*router", "*lm_head"]
+    config.quantization_config = KINDS["modelopt"].config | {"ignore": ignore}
+    config.save_pretrained(tmp_path)
+    tensors, stacks, generator = {}, [], torch.Generator().manual_seed(0)
+    for role, rows in (("gate_up", 256), ("down", 128)):
+        parts, values = modelopt_nvfp4(torch.randn(4, rows, 128, generator=generator) / 12)
+        name = f"language_model.model.layers.0.feed_forward.experts.{role}_proj"
+        tensors |= {name: parts["weight"].mT.contiguous(), f"{name}_input_scale": torch.ones(())}
+        tensors[f"{name}_weight_scale"] = parts["weight_scale"].mT.contiguous()
+        tensors[f"{name}_weight_scale_2"] = parts["weight_scale_2"]
+        stacks.append(values)
+    save_file(tensors, tmp_path / "model.safetensors")
+    ranks = ranks_of(tmp_path, 2, language_model_only=True, enable_expert_parallel=by_expert)
+    layers = [rank.model.language_model.model.layers[0].feed_forward.experts.routed_experts for rank in ranks]
+    x = torch.randn(4, 128, generator=generator).half()
+    inputs = [each.to(DEVICE) for each in (x, torch.ones(4, 1), torch.arange(4).int()[:, None])]
+    result = sum(layer.quant_method.apply(layer, *inputs).float().cpu() for layer in layers)
+    gate, up = torch.einsum("ek,enk->en", x.float(), stacks[0]).chunk(2, 1)
+    expected = torch.einsum("en,ekn->ek", torch.nn.functional.silu(gate) * up, stacks[1])
     assert (result - expected).norm() < 0.01 * expected.norm()

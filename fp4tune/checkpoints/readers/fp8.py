@@ -20,7 +20,7 @@ def _parse(stored: LayerTensors) -> Parsed:
         return modelopt.READER.parse(stored)
     scale = next(part for part in SCALES if part in stored.parts or part == SCALES[-1])
     if stored.dtype("weight") in ("I8", "U8") and stored.dtype(scale) in E8M0:
-        return mxfp4(stored, "weight", scale, dtypes=("I8", "U8"))
+        return mxfp4(stored, "weight", scale, signed=stored.dtype("weight") == "I8")
     block = stored.config.get("weight_block_size")
     return scaled(stored, scale, (block[0], block[-1]) if block else None)
 

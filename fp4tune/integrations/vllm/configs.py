@@ -30,7 +30,13 @@ from fp4tune.integrations.vllm.methods import Declined
 from fp4tune.integrations.vllm.taking import TakesLayers
 from fp4tune.layers.scheme import Scheme
 
-_LAYOUTS = {"compressed-tensors": CompressedTensors, "gptq": Gptq, "awq": Awq, "auto-round": AutoRound, "quark": Quark}
+_LAYOUTS: dict[str, Any] = {
+    "compressed-tensors": CompressedTensors,
+    "gptq": Gptq,
+    "awq": Awq,
+    "auto-round": AutoRound,
+    "quark": Quark,
+}
 _KEYS_THAT_WE_SAVE = {"quant_method", "format", "quantization_status", "config_groups", "ignore"}  # others add more
 _SIDE_FILE = "hf_quant_config.json"
 

@@ -52,7 +52,7 @@ class Converted(CompressedTensors):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         stated = config if config["quant_method"] == "compressed-tensors" and config["format"] != "fp4tune" else None
-        self = super().from_config(copy.deepcopy(stated) or {"format": "mixed-precision", "config_groups": {}})
+        self = super().from_config(copy.deepcopy(stated or {"format": "mixed-precision", "config_groups": {}}))
         self.stated, self.mappers = stated, []
         return self
 

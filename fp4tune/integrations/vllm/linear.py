@@ -21,7 +21,7 @@ from fp4tune.checkpoints.storage import StoredTensor
 from fp4tune.checks import dtype_name
 from fp4tune.families.packed import bucket
 from fp4tune.integrations.vllm import releases
-from fp4tune.integrations.vllm.head import load_head
+from fp4tune.integrations.vllm.loaders import load_head
 from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
 from fp4tune.integrations.vllm.options import CACHE_KEY, read_options
 from fp4tune.layers.dense import Handle, pack_dense

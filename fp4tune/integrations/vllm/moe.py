@@ -1,5 +1,6 @@
 """The quantization method for vLLM's experts."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fp4tune.families.moe.activations import LIMITS, SITU_UP_LIMIT
 from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
 from fp4tune.integers import ceil_div, round_up
+from fp4tune.integrations.vllm.loaders import load_expert_scales
 from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
 from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack_experts
 from fp4tune.layers.scheme import Scheme
@@ -112,7 +114,10 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
                 data = torch.empty(num_experts, *scheme.shape(part, n, columns), dtype=part.dtype)
                 used = (..., slice(filled // part.columns)) if is_padded and stack == "w2" else rows
                 # The loader divides "group" scales along k, and gives every rank the whole of "channel" ones.
-                more = {"is_transposed": bool(part.row_axis), "quant_method": "group" if part.columns else "channel"}
+                more: dict[str, Any] = {"quant_method": "group" if part.columns else "channel"}
+                more["is_transposed"] = bool(part.row_axis)
+                if scheme.method == "modelopt" and part == scheme.storage.scales:
+                    more["weight_loader"] = MethodType(load_expert_scales, layer)
                 staged = Staged(part == scheme.storage.codes, used=used)
                 stage(f"{stack}_{part.name}", data, staged, self._dummy(part), **more)
             if name := scheme.storage.global_scale:
