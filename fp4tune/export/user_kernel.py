@@ -82,12 +82,13 @@ def _linkable(text: str) -> str:
         (*each.span(), 'extern "C++"') for each in re.finditer(r'\bextern\s*"C"', text) if code[each.start()] == "e"
     ]
     edits += [(each.start(), each.end() + 1, "") for each in cpp.DIRECTIVE.finditer(code) if each[1] == "line"]
-    for start, _, head in functions(code):
+    for start, end, head in functions(code):
         words = {word[0]: start + word.start() for word in reversed(list(re.finditer(r"\w+", head)))}
         places = [words[word] for word in is_device & words.keys()]
         if places and links_alone.isdisjoint(words):
             edits.append((min(places), min(places), "inline "))
-        elif not places and "constexpr" in words and "__host__" not in words:  # so that it builds with no flag
+        elif not places and "constexpr" in words and "__host__" not in words and code[end - 1] == "}":
+            # Device code could otherwise call it only under a flag.
             edits.append((words["constexpr"], words["constexpr"], "__host__ __device__ "))
     for start, end, replacement in sorted(edits, reverse=True):
         text = text[:start] + replacement + text[end:]

@@ -1,5 +1,8 @@
 """The cubin of a config, be it a template's or that of a user's kernel, and what its launches take of an SM."""
 
+from collections.abc import Iterable, Iterator
+from itertools import tee
+
 from fp4tune.codegen.compile import Extras
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem
@@ -13,23 +16,26 @@ from fp4tune.runtime.resources import Resources, resources
 from fp4tune.user_kernels import compiling
 from fp4tune.user_kernels.kernel import user_kernel
 
+_Input = tuple[str, Extras | None]
 
-def _inputs(problem: Problem, target: Target, config: Config, shaken: bool = False) -> list[tuple[str, Extras | None]]:
+
+def _inputs(problem: Problem, target: Target, config: Config, shaken: bool = False) -> Iterator[_Input]:
     """What to compile. For a user's kernel there may be two ways, of which the first that works counts."""
     source = render(problem, target, config).text  # this refuses an illegal config
     if kernel := user_kernel(config):
-        return list(compiling.compiler_inputs(kernel, problem, target, config, shaken))
-    return [(source, None)]
+        return compiling.compiler_inputs(kernel, problem, target, config, shaken)
+    return iter([(source, None)])
 
 
-def _cached(inputs: list[tuple[str, Extras | None]], arch: str) -> tuple[bytes, str, Extras | None] | None:
+def _cached(inputs: Iterable[_Input], arch: str) -> tuple[bytes, str, Extras | None] | None:
     return next(((cubin, *each) for each in inputs if (cubin := cached_cubin(each[0], arch, each[1]))), None)
 
 
 def _compiled(problem: Problem, target: Target, config: Config, shaken: bool) -> tuple[bytes, str, Extras | None]:
-    inputs = _inputs(problem, target, config, shaken)
-    if found := _cached(inputs, target.arch):
+    cached, uncached = tee(_inputs(problem, target, config, shaken))  # lazily, so that a cached cubin starts no nvcc
+    if found := _cached(cached, target.arch):
         return found
+    inputs = list(uncached)
     while True:
         source, extras = inputs.pop(0)
         try:
@@ -46,9 +52,9 @@ def build(problem: Problem, target: Target, config: Config, *, shaken: bool = Fa
     return _compiled(problem, target, config, shaken)[0]
 
 
-def compiler_input(problem: Problem, target: Target, config: Config) -> tuple[str, Extras | None]:
+def compiler_input(problem: Problem, target: Target, config: Config) -> _Input:
     """What `build` compiles. Only compiling tells which compiler a user's kernel needs."""
-    return _compiled(problem, target, config, False)[1:] if user_kernel(config) else _inputs(problem, target, config)[0]
+    return _compiled(problem, target, config, False)[1:] if user_kernel(config) else next(_inputs(problem, target, config))
 
 
 def resources_of(problem: Problem, target: Target, config: Config, *, compile: bool = True) -> list[Resources] | None:

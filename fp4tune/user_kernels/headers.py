@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fp4tune.codegen import cpp
-from fp4tune.codegen.jinja import read_template
 
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\s*(?P<open>[<"])(?P<name>[^>"\n]+)[>"]', re.M)
 # The toolkit's headers for the host. NVRTC has their device side built in.
@@ -90,6 +89,8 @@ def stand_ins(source: str, has_cutlass: bool = False) -> dict[str, str]:
 
     templates/user/prelude.cuh has what device code takes from them, such as `uint32_t`.
     """
+    from fp4tune.codegen.jinja import read_template  # late, as choosing a config needs no Jinja
+
     code, texts = _without_comments(source), {}
     for include in _includes(source):
         name = include["name"]
@@ -125,6 +126,7 @@ def unneeded_includes(source: str) -> list[tuple[int, int]]:
     return [each.span() for each in _unneeded(source) if not _RUNTIME.fullmatch(each["name"])]
 
 
-def left_out(source: str) -> list[str]:
-    """The includes that were not found, and taken for headers of the host."""
-    return list(dict.fromkeys(each["name"] for each in _unneeded(source) if not _HOST_API.fullmatch(each["name"])))
+def left_out(source: str, brackets: str = '<"') -> list[str]:
+    """The includes that open with one of the brackets, were not found, and were taken for headers of the host."""
+    names = (each["name"] for each in _unneeded(source) if each["open"] in brackets)
+    return [name for name in dict.fromkeys(names) if not _HOST_API.fullmatch(name)]

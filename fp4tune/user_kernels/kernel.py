@@ -15,7 +15,9 @@ from fp4tune.codegen.operands import Operand
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
+from fp4tune.errors import warn_once
 from fp4tune.paths import user_path
+from fp4tune.user_kernels import headers
 from fp4tune.user_kernels.contract import Contract
 from fp4tune.user_kernels.declarations import DeclaredLaunch, UserLaunch, UserSchedule, read_declarations
 from fp4tune.user_kernels.expressions import Lookup, Stated, Value, parse
@@ -193,6 +195,8 @@ def read_kernel(path: str | os.PathLike[str], include_dirs: Sequence[str | os.Pa
     kernel = parsed(plain_name(file.name), read_whole(file, list(map(user_path, include_dirs))), str(file.parent))
     if kernel.declared.doubts:
         raise ValueError(kernel.declared.doubts[0])
+    for name in headers.left_out(kernel.text, '"'):
+        warn_once(f"{name} was not found, and is left out as host code. If {file.name} needs it, use --include")
     return kernel
 
 

@@ -32,24 +32,6 @@ __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
   return {fused(a.x, b.x, c.x), fused(a.y, b.y, c.y)};
 }
 
-// With the layouts that CUTLASS gives for SM120_16x8x64_TN_VS. The instruction reads no sign in a scale.
-void block_scaled_mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], uint32_t sfa, uint32_t sfb) {
-  const uint32_t mine[] = {a[0], a[1], a[2], a[3], b[0], b[1], sfa, sfb};
-  const auto& lanes = reinterpret_cast<const uint32_t(&)[32][8]>(emulation::exchange(mine, sizeof mine));
-  const auto value = [](uint32_t codes, uint32_t scales, int k) {
-    const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    const int code = codes >> 4 * (k % 8) & 15;
-    const float scale = 256 * emulation::from_16_bits((scales >> 8 * (k / 16) & 127) << 7, false);
-    return (code & 8 ? -1 : 1) * magnitudes[code & 7] * scale;
-  };
-  for (int i = 0; i < 4; ++i) {
-    const int g = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
-    for (int k = 0; k < 64; ++k)
-      d[i] += value(lanes[4 * g + k % 32 / 8][i / 2 + k / 32 * 2], lanes[4 * g + i / 2][6], k) *
-              value(lanes[4 * column + k % 32 / 8][4 + k / 32], lanes[4 * column][7], k);
-  }
-}
-
 // A kernel is passed around as a function that copies its arguments, as the driver does.
 namespace mock { struct Thread { virtual void run() const = 0; }; }
 template <class Call> struct Bound : mock::Thread {
@@ -90,7 +72,6 @@ class Emulated:
         self.target = target_for(arch)
         self.schedule = kernel.schedule(problem, self.target, config)
         text = kernel.configured(problem, self.target, config)
-        text = re.sub(r'(?s)asm volatile\(\s*"mma.*?\)\);', "block_scaled_mma(d, a, b, a_scales, b_scales);", text)
         text += "".join(
             f'extern "C" void* kernel{i}(void** a) {{ return take({each.function}, {each.function}, a); }}\n'
             for i, each in enumerate(self.schedule.launches)

@@ -31,6 +31,33 @@ NO_ALPHA = (
     *(", float alpha, const float* alpha_device)", ")"),
     *(" * alpha * (alpha_device ? *alpha_device : 1)", ""),
 )
+# The sm_120 example for any card. The layouts are those that CUTLASS gives for SM120_16x8x64_TN_VS.
+MMA_IN_SOFTWARE = (
+    *(" && arch / 10 == 12", ""),
+    *("#include <cuda_fp16.h>", "#include <cuda_fp16.h>\n#include <cuda_fp8.h>"),
+    *("    mma(d,", "    in_software(d,"),
+    *("__device__ void mma(", "#if 0\n__device__ void mma("),
+    "// A word of swizzled",
+    """#endif
+__device__ float value(uint32_t codes, uint32_t scales, int word, int place) {
+  const float magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  __nv_fp8_e4m3 scale;
+  scale.__x = scales >> 8 * (word / 2) & 127;  // the instruction reads no sign
+  return (codes >> 4 * place & 8 ? -1 : 1) * magnitudes[codes >> 4 * place & 7] * float(scale);
+}
+__device__ void in_software(float (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], uint32_t sfa, uint32_t sfb) {
+  for (int i = 0; i < 4; i += 2) {
+    const int row = threadIdx.x % 32 / 4 * 4, column = threadIdx.x % 4 * 8;  // the first of the lanes that hold them
+    const uint32_t a_scales = __shfl_sync(~0u, sfa, row + i / 2), b_scales = __shfl_sync(~0u, sfb, column);
+    for (int word = 0; word < 8; ++word) {
+      const uint32_t x = __shfl_sync(~0u, a[i / 2 + word / 4 * 2], row + word % 4);
+      const uint32_t y = __shfl_sync(~0u, b[word / 4], column + word % 4);
+      for (int place = 0; place < 8; ++place) d[i] += value(x, a_scales, word, place) * value(y, b_scales, word, place);
+    }
+  }
+}
+// A word of swizzled""",
+)
 
 
 def edited(text, *changes):

@@ -30,7 +30,7 @@ def problem():
         yield family.problem("1000")
 
 
-def test_nvrtc_takes_flags_cpp20_std_min_and_a_tensor_map(tmp_path, problem, monkeypatch):
+def test_nvrtc_takes_flags_cpp20_std_min_and_a_tensor_map(tmp_path, problem, monkeypatch, caplog):
     monkeypatch.setattr(compiling, "find_nvcc", lambda: None)
     code = """// fp4tune flags: -O3 -std=c++20 -D TWO=2 "-DHALF(a)=(a) / TWO"
 //   --use_fast_math -Xptxas -dlcm=cg
@@ -43,7 +43,7 @@ __device__ float least(Small auto a, float b) { return std::min(a, HALF(b)); }
 """
     kernel = kernel_of(tmp_path, code + ADD, SUM, "least(x[i] / y[i], y[i])")
     (config,) = kernel.space(problem, H100)
-    assert "div.approx.ftz" in ptx(problem, H100, config)
+    assert "div.approx.ftz" in ptx(problem, H100, config) and "launcher.h was not found" in caplog.text
     with pytest.raises(
         CompileError, match=r"(?s)add the line `// fp4tune flags: -std=c\+\+20`.*install the CUDA toolkit"
     ):

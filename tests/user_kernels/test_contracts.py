@@ -7,7 +7,19 @@ import struct
 import pytest
 import torch
 from emulated_kernels import Emulated, mock_driver, mock_program
-from own_kernels import AWQ, CUTE, DUAL, EXAMPLE, HALF_ALPHA, HALF_SCALES, NO_ALPHA, SM120, config_of, kernel_of
+from own_kernels import (
+    AWQ,
+    CUTE,
+    DUAL,
+    EXAMPLE,
+    HALF_ALPHA,
+    HALF_SCALES,
+    MMA_IN_SOFTWARE,
+    NO_ALPHA,
+    SM120,
+    config_of,
+    kernel_of,
+)
 
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
@@ -35,7 +47,7 @@ def emulated(folder, path, problem, *changes, arch="sm_90a", **knobs):
     ("path", "problem", "changes", "arch"),
     [
         (AWQ, LINEAR, NO_PDL_INSTRUCTIONS, "sm_90a"),
-        (SM120, TALL, (), "sm_120a"),
+        (SM120, TALL, MMA_IN_SOFTWARE, "sm_120a"),
         (EXAMPLE, GEMV, ONLY_A_NUMBER, "sm_90a"),
     ],
     ids=["packed", "swizzled and unsigned", "alpha as a number"],
@@ -51,7 +63,7 @@ def test_the_examples_pass_the_search_and_the_self_check(tmp_path, monkeypatch, 
     [
         (EXAMPLE, GEMV, HALF_SCALES, "on quantize_nvfp4's output"),
         (EXAMPLE, GEMV, HALF_ALPHA, "elements are wrong"),
-        (SM120, TALL, ("// fp4tune scales: unsigned", "", " && arch / 10 == 12", ""), "elements are wrong"),
+        (SM120, TALL, ("// fp4tune scales: unsigned", "", *MMA_IN_SOFTWARE), "elements are wrong"),
         (AWQ, LINEAR, (*NO_PDL_INSTRUCTIONS, "i >= words", "i > words"), "it wrote outside qweight"),
     ],
     ids=["scales in a half", "alpha in a half", "signs dropped unannounced", "packing past the end"],

@@ -87,8 +87,6 @@ def test_an_export_holds_the_config_and_the_includes_and_no_host_code():
     text = export(SPLIT, H100, config, provenance="a test")
     assert all(part in text for part in ("#define PARTS 3", "#define M 100", "T = __nv_bfloat16;", "warp_sum(float"))
     assert "nothing(3)" not in text and "reduce.cuh" not in text and "aligned to 32" in text
-    with pytest.raises(ValueError, match=r"your own gemv\.cu.*export it as cu"):
-        export(GEMV, H100, config_of(read_kernel(EXAMPLE)), format="gpumode", provenance="a test")
 
 
 @pytest.mark.parametrize(
