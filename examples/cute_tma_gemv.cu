@@ -1,6 +1,6 @@
 // An NVFP4 GEMV on CuTe, whose codes reach shared memory by TMA. It needs sm_90 or later, and CuTe's headers.
 //
-//   pip install nvidia-cutlass
+//   pip install --no-deps nvidia-cutlass
 //   fp4tune search --family nvfp4-gemv --shape 7168x16384x1 --kernel examples/cute_tma_gemv.cu
 //
 // A thread block takes ROWS rows, with a warp for each, and keeps STAGES tiles of 512 columns in flight.

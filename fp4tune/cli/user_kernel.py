@@ -58,7 +58,9 @@ def standing_json(run: Run, standing: Standing) -> dict[str, Any]:
         return {"config": dict(entrant.config), "us": entrant.us, "resources": used}
 
     entrants = {"yours": standing.best, "yours_first": standing.first, "built_in": standing.built_in}
-    return {name: entrant and described(entrant) for name, entrant in entrants.items()}
+    own = user_kernel(standing.best.config)
+    described_all = {name: entrant and described(entrant) for name, entrant in entrants.items()}
+    return described_all | {"unserved": own and own.unserved(run.problem, target)}
 
 
 def standing_lines(run: Run, kernel: UserKernel, standing: Standing) -> list[str]:

@@ -31,10 +31,10 @@ def nvcc_version() -> str:
 
 def run_nvcc(name: str, text: str, arch: str, options: Sequence[str]) -> bytes:
     """What nvcc makes of a file with this name and text. No other file lies beside it."""
-    number = arch.partition("_")[2]
+    virtual, real = arch.replace("sm_", "compute_"), arch.replace("compute_", "sm_")
     with tempfile.TemporaryDirectory(prefix="fp4tune-") as folder:
         Path(folder, name).write_text(text, encoding="utf-8")
-        command = [str(find_nvcc()), f"-gencode=arch=compute_{number},code=sm_{number}", *options, name, "-o", "result"]
+        command = [str(find_nvcc()), f"-gencode=arch={virtual},code={real}", *options, name, "-o", "result"]
         lead = f"{nvcc_version()} could not compile for {arch}"
         try:
             done = subprocess.run(command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, timeout=_SECONDS)

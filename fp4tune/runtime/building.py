@@ -54,7 +54,9 @@ def build(problem: Problem, target: Target, config: Config, *, shaken: bool = Fa
 
 def compiler_input(problem: Problem, target: Target, config: Config) -> _Input:
     """What `build` compiles. Only compiling tells which compiler a user's kernel needs."""
-    return _compiled(problem, target, config, False)[1:] if user_kernel(config) else next(_inputs(problem, target, config))
+    return (
+        _compiled(problem, target, config, False)[1:] if user_kernel(config) else next(_inputs(problem, target, config))
+    )
 
 
 def resources_of(problem: Problem, target: Target, config: Config, *, compile: bool = True) -> list[Resources] | None:

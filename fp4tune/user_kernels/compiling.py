@@ -21,7 +21,7 @@ NVCC_OPTIONS = ("--expt-relaxed-constexpr", "--extended-lambda")  # NVRTC allows
 _PRELUDES = {"fp4tune_prelude.cuh": "user/prelude.cuh", "fp4tune_checks.cuh": "user/checks.cuh"}
 _MOST_LINES = 40
 _ASSERTION = re.compile(r'(.*?): error: static assertion failed with "fp4tune: (.*)"')
-_IN_PTX = re.compile(r"ptxas (?:application ptx input|kernel\.ptx), line (\d+); (?:error|fatal) *: ")
+_IN_PTX = re.compile(r"ptxas application ptx input, line (\d+); (?:error|fatal) *: ")
 _CPP_20 = re.compile(r"\b(concept|requires|consteval|constinit|std::(bit_cast|span))\b|<=>|(?i:c\+\+20)")
 _OURS = re.compile(r'fp4tune_check::|fp4tune_entry|^__nv_name_map|"fp4tune: ')  # errors in what follows the user's code
 _REGISTER_FILE = 1 << 16
@@ -123,7 +123,7 @@ def _ptx_located(source: str, arch: str, given: Extras) -> str | None:
 
 def _not_kernels(log: str, kernel: UserKernel) -> list[str]:
     """A message for each launch of what is not exactly one `__global__` function."""
-    named = dict.fromkeys(re.findall(r"#pragma nv_mangled_name ([\w:]+)(.*)", log))
+    named = dict.fromkeys(re.findall(r"(?:#pragma nv_mangled_name |fp4tune_entry.*?&)([\w:]+)([^;\n]*)", log))
     return [
         f"{launch.where}: {name}{rest} is not one __global__ function: check its template arguments, if it has any"
         for name, rest in named

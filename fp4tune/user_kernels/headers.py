@@ -25,7 +25,9 @@ _TOOLKIT = re.compile(r"cuda[_/].*|cub/.*|thrust/.*|nv/.*|cooperative_groups.*|m
 # The standard headers whose device side libcu++ has.
 _IN_LIBCUDACXX = frozenset({"type_traits", "limits", "utility", "array", "tuple"})
 INSTALL = "install a CUDA build of torch, or fp4tune's extra cu13 (cu12 for CUDA 12), or set CUDA_HOME"
-INSTALL_CUTLASS = "`pip install nvidia-cutlass`, set CUTLASS_PATH, or name CUTLASS's include folder with --include"
+INSTALL_CUTLASS = (
+    "`pip install --no-deps nvidia-cutlass`, set CUTLASS_PATH, or name CUTLASS's include folder with --include"
+)
 
 
 @cache
@@ -84,6 +86,11 @@ def _is_missing(include: re.Match[str]) -> bool:
     return may_be_hosts and not is_toolkit_header(name) and not is_installed(name)
 
 
+def _lacks(code: str, use: str, definition: str) -> bool:
+    """Whether code uses something, and does not define it for NVRTC itself."""
+    return bool(re.search(use, code)) and not re.search(definition, code)
+
+
 def stand_ins(source: str, has_cutlass: bool = False) -> dict[str, str]:
     """For NVRTC, the text of each included header that is for the host, which is mostly nothing.
 
@@ -98,9 +105,9 @@ def stand_ins(source: str, has_cutlass: bool = False) -> dict[str, str]:
             continue
         if name in _IN_LIBCUDACXX and "std::" in code and is_installed(f"cuda/std/{name}"):
             texts[name] = f"#include <cuda/std/{name}>\nnamespace std {{ using namespace cuda::std; }}\n"
-        elif name == "algorithm" and "std::" in code:
+        elif name == "algorithm" and _lacks(code, r"std::(min|max|clamp)\b", r"namespace\s+std\s*\{[^}]*\b(min|max)\b"):
             texts[name] = read_template("user/algorithm.cuh")
-        elif name in ("cuda.h", "cudaTypedefs.h") and "CUtensorMap" in code:
+        elif name in ("cuda.h", "cudaTypedefs.h") and _lacks(code, "CUtensorMap", r"struct[^;{]*CUtensorMap\w*\s*\{"):
             texts[name] = read_template("user/tensor_map.cuh")
         elif _HOST_API.fullmatch(name) or _C_LIBRARY.fullmatch(name) or _is_missing(include):
             texts[name] = ""

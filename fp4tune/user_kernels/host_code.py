@@ -56,10 +56,11 @@ def host_functions(code: str, keep_named: bool = False) -> list[tuple[int, int]]
     """
     device = words_for(code, _DEVICE_WORDS | _CUTLASS_WORDS)
     hosts = [each for each in functions(code) if device.isdisjoint(re.findall(r"\w+", each.head))]
+    in_macros = {word for _, body in cpp.macros(code) for word in re.findall(r"\w+", body)}
     while keep_named:
         ends, starts = [0, *(each.end for each in hosts)], [*(each.start for each in hosts), len(code)]
         named = {word for end, start in zip(ends, starts, strict=True) for word in re.findall(r"\w+", code[end:start])}
-        unnamed = [each for each in hosts if _name(each.head) not in named - {"main"}]
+        unnamed = [each for each in hosts if _name(each.head) not in (named | in_macros) - {"main"}]
         hosts, keep_named = unnamed, unnamed != hosts
     return [(each.start, each.end) for each in hosts]
 

@@ -49,9 +49,11 @@ __device__ void in_software(float (&d)[4], const uint32_t (&a)[4], const uint32_
   for (int i = 0; i < 4; i += 2) {
     const int row = threadIdx.x % 32 / 4 * 4, column = threadIdx.x % 4 * 8;  // the first of the lanes that hold them
     const uint32_t a_scales = __shfl_sync(~0u, sfa, row + i / 2), b_scales = __shfl_sync(~0u, sfb, column);
+#pragma unroll 1
     for (int word = 0; word < 8; ++word) {
       const uint32_t x = __shfl_sync(~0u, a[i / 2 + word / 4 * 2], row + word % 4);
       const uint32_t y = __shfl_sync(~0u, b[word / 4], column + word % 4);
+#pragma unroll 1
       for (int place = 0; place < 8; ++place) d[i] += value(x, a_scales, word, place) * value(y, b_scales, word, place);
     }
   }

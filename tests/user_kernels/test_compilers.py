@@ -54,8 +54,9 @@ __device__ float least(Small auto a, float b) { return std::min(a, HALF(b)); }
 def test_nvcc_compiles_what_nvrtc_cannot(tmp_path, problem):
     code = """#include <torch/extension.h>
 #include <ratio>
+#define ZERO zero()
 auto zero() { return 0.0f; }
-using Float = decltype(zero());
+using Float = decltype(ZERO);
 #ifndef __CUDACC_RTC__
 torch::Tensor cached;
 #endif
@@ -78,9 +79,16 @@ template <int N> static
 
 
 @needs_nvcc
-def test_with_nvcc_an_error_is_nvccs_at_the_users_line(tmp_path, problem):
-    kernel = kernel_of(tmp_path, f"float f() {{ return 1; }}\n{ADD}", SUM, "f()")
-    with pytest.raises(CompileError, match=r"(?s)nvcc .*/mine\.cu:6: error: .*f has no __device__"):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ((SUM, "f()"), "7: error: .*f has no __device__"),
+        (("add<<<", "add<3><<<"), "4: add<3> is not one __global__ function"),
+    ],
+)
+def test_nvccs_errors_are_at_the_users_line(tmp_path, problem, changes, message):
+    kernel = kernel_of(tmp_path, f"#include <ratio>\nfloat f(); std::milli unit;\n{ADD}", *changes)
+    with pytest.raises(CompileError, match=rf"(?s)nvcc .*/mine\.cu:{message}"):
         compile_first(kernel, problem, H100)
 
 
@@ -144,7 +152,7 @@ def test_cutlass_is_not_stored_but_its_folder_is_and_its_absence_is_named(tmp_pa
         (tmp_path / "my cutlass" / name).mkdir(parents=True)
     (tmp_path / "my cutlass/cute/tensor.hpp").write_text("#define CUTE_DEVICE __device__\n")
     code = '#include "cute/tensor.hpp"\nCUTE_DEVICE float same(float a) { return a; }\n'
-    with pytest.raises(CompileError, match="CuTe's headers were not found: `pip install nvidia-cutlass`"):
+    with pytest.raises(CompileError, match="CuTe's headers were not found: `pip install --no-deps nvidia-cutlass`"):
         compile_first(kernel_of(tmp_path, code + ADD, SUM, "same(x[i])"), problem, H100)
     kernel = read_kernel(tmp_path / "mine.cu", [tmp_path / "my cutlass"])
     assert "#define CUTE_DEVICE" not in kernel.text and compile_first(kernel, problem, H100)
