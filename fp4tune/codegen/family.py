@@ -37,7 +37,7 @@ class Family(ABC):
     kernels: tuple[Kernel, ...]
     serves_neighbours = True  # without a cost model, whether the winner of a nearby shape replaces the default
     export_folder: str = "export"  # where its export templates are: under fp4tune/templates, or an absolute path
-    packed_weights = False  # if its weights are in fp4tune's own layout, `search --kernel` refuses it
+    packed_weights = False  # if its weights are in fp4tune's own layout, `search --kernel` refuses all but linear
 
     # Every family defines these.
 
