@@ -132,13 +132,12 @@ def test_the_comparison_notices_one_wrong_global_scale(tmp_path):
     ],
 )
 def test_gate_up_and_silu_are_one_launch_where_that_is_exact(tmp_path, model_type, kind, changes, fused):
-    hooks = set(torch.nn.modules.module._global_module_registration_hooks)  # of models that were refused
     folder, reference = write(tmp_path, model_type, kind, dtype="float16", **changes)
     ranks = ranks_of(folder, 2)
     assert error_of(ranks, reference) < CLOSE
     assert launched(ranks) == {use.problem for use in workload(folder, [1], 2)}
     assert ("swiglu" in {problem.family for problem in launched(ranks)}) == fused
-    assert set(torch.nn.modules.module._global_module_registration_hooks) == hooks
+    assert not torch.nn.modules.module._global_module_registration_hooks
 
 
 def test_the_silu_can_be_left_to_vllm(tmp_path):
@@ -245,6 +244,7 @@ def test_what_cannot_be_served_exactly_is_refused_before_it_is_read(tmp_path, mo
         pytest.raises(ValueError, match=cause),
     ):
         Rank(folder)
+    assert not torch.nn.modules.module._global_module_registration_hooks
 
 
 def test_act_order_that_the_config_denies_is_refused(tmp_path):

@@ -130,6 +130,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
             compile_for(dense.launches(data.device), most_tokens, dtype_name(self.dtype))
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        self.begin_loading()
         raise ValueError(f"the config says that {self.prefix} is 4-bit, and also that it is tied to the embeddings")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -70,6 +70,13 @@ class TakesLayers:
             raise ValueError(f"vLLM cannot serve {prefix} ({self.tally.get(prefix, NOT_4_BIT)}): {error}") from error
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        try:
+            return self._method_for(layer, prefix)
+        except Exception:
+            self.begin_loading()  # torch's hooks would keep the refused model's layers alive
+            raise
+
+    def _method_for(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | ParallelLMHead | RoutedExperts):
             return self.leave_to_vllm(layer, prefix, None)
         if not self.tally:
