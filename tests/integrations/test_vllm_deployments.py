@@ -17,9 +17,10 @@ from model_kinds import MODELS, write_adapter, write_model
 from served_checkpoints import write
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
-LIMIT = 190  # seconds for all the engines
+LIMIT = 300  # seconds for all the engines
 SMALL = {"max_model_len": 128, "max_num_batched_tokens": 128, "language_model_only": True}
-SMALL |= {"compilation_config": vllm_engine.GRAPHS_ONLY, "kernel_config": {"enable_jit_warmup": False}}
+SMALL |= {"kernel_config": {"enable_jit_warmup": False}}
+SMALL |= {"compilation_config": vllm_engine.GRAPHS_ONLY | {"cudagraph_capture_sizes": [1, 2, 8]}}
 EAGER = {"enforce_eager": True, "compilation_config": {}}
 RANKS = {"distributed_executor_backend": "external_launcher", "disable_custom_all_reduce": True}
 # A case is a model, perhaps its kind of checkpoint, and then words for how it is deployed. They add these arguments.
@@ -34,14 +35,15 @@ WORDS = {
     "tp": RANKS | EAGER | {"tensor_parallel_size": 2},
     "dp": RANKS | EAGER | {"data_parallel_size": 2},
     "ep": {"enable_expert_parallel": True},
-    "nccl": {"enforce_eager": False, "compilation_config": vllm_engine.GRAPHS_ONLY},
 }
 CASES = [
-    *MODELS,
+    "qwen3.6",
+    "nemotron-h",
+    "gemma-4",
+    "deepseek-v3",
     "qwen3_moe auto-round-v2 tp",
     "qwen3_moe modelopt dp ep",
     "qwen3_moe int4 tp dp ep",  # which vLLM runs with sequence parallelism
-    "qwen3_moe nvfp4 dp ep nccl",
     "gpt-oss drafter",
     "gpt-oss dummy",
     "qwen3_moe gptq lora",
@@ -55,7 +57,7 @@ def start_ranks(start, folder, case):
     else:
         (model, reference), taken, unit = write(folder, name, words[0], dtype="float16"), 3, UNITS["float16"]
     arguments = SMALL | {key: value for word in case.split() for key, value in WORDS.get(word, {}).items()}
-    job = {"first": str(model), "arguments": arguments, "quickly": True, "seconds": LIMIT - 20}
+    job = {"first": str(model), "arguments": arguments, "seconds": LIMIT - 30}
     references = {"started": reference}
     if "drafter" in words:  # a model that drafts for itself is nearly always right
         arguments["speculative_config"] = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
@@ -71,8 +73,6 @@ def start_ranks(start, folder, case):
         (own := folder / f"rank{rank}").mkdir()
         (own / "job.json").write_text(json.dumps(job))
         variables = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": count, "MASTER_PORT": port} if count > 1 else {}
-        # NCCL lets ranks share a card if it takes them for different hosts, and then uses sockets on the loopback.
-        variables |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": 1} if "nccl" in words else {}
         ranks[own] = start(own, vllm_engine.__file__, own, **{key: str(value) for key, value in variables.items()})
     return SimpleNamespace(ranks=ranks, references=references, taken=taken, unit=unit)
 

@@ -41,16 +41,20 @@ def share_with_other_ranks():
     from vllm.platforms import current_platform
 
     os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
-    if "NCCL_HOSTID" not in os.environ:
-        pynccl.PyNcclCommunicator, type(current_platform).dist_backend = GlooInPlaceOfNccl, "gloo"
+    pynccl.PyNcclCommunicator, type(current_platform).dist_backend = GlooInPlaceOfNccl, "gloo"
 
 
 def start_quickly():
-    """Triton takes each kernel's first config, and vLLM starts no process to inspect a model and needs no CuTe DSL."""
+    """vLLM compiles only the kernels that the requests need, each in one config, and none with the CuTe DSL."""
     from triton.runtime.autotuner import Autotuner
     from vllm.model_executor.layers.fused_moe.router import gate_linear
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.models import registry
+    from vllm.v1.sample.ops import topk_topp_triton
+    from vllm.v1.worker import gpu_worker
 
     Autotuner.prune_configs = lambda *arguments, prune=Autotuner.prune_configs: prune(*arguments)[:1]
+    topk_topp_triton.is_supported = lambda *_: False  # which take over a minute, and greedy decoding never runs them
+    topk_topp_triton.register_warmups = gpu_worker.kernel_warmup = MambaMixer2._warmup_ssd_kernels = lambda *_: None
     registry._run_in_subprocess = lambda inspect: inspect()
     gate_linear.current_platform = mock.Mock(wraps=gate_linear.current_platform, is_device_capability=lambda _: False)

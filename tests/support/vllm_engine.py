@@ -8,6 +8,7 @@ import json
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 # The prompts reach every bucket, and the batch shrinks through every captured size as its sequences end.
@@ -78,8 +79,7 @@ def main(folder):
 
     from fp4tune.runtime import serving
 
-    if job.get("quickly"):
-        one_card.start_quickly()
+    one_card.start_quickly()
     if job["arguments"].get("distributed_executor_backend") == "external_launcher":
         one_card.share_with_other_ranks()
     vllm.__version__ = job.get("version", vllm.__version__)
@@ -95,7 +95,7 @@ def main(folder):
             counts = {each.name: each.value for each in llm.get_metrics() if hasattr(each, "value")}
             results["drafts"] = [counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]
             (results["taken of the drafter"],) = llm.collective_rpc(lambda worker: taken(worker.get_draft_model()))
-        print(stage, flush=True)
+        print(stage, time.strftime("at %X"), flush=True)
         (folder / "results.json").write_text(json.dumps(results))
 
     serving.load_plan = too_late
