@@ -13,6 +13,7 @@ from fp4tune.integrations.vllm.benchmark import Figures, Workload, compare, engi
 from fp4tune.integrations.vllm.options import read_options
 from fp4tune.paths import user_path
 
+_TABLES: dict[str, Any] = {"tokens_per_s": ("tokens a second", max), "busy_us": ("GPU busy, us a step", min)}
 _ROW = "Repeat it for more engines."
 Model = Annotated[
     str | None, Option("--vllm", metavar="MODEL", help="Time a whole model in vLLM's engine, with fp4tune and without.")
@@ -64,10 +65,9 @@ def bench_vllm(
     results += [_engine(model, "fp4tune", engine, each) for each in ours]
     if not find_spec("vllm"):
         raise Fp4tuneError("--vllm needs vLLM, which is not installed")
-    for index, figures in enumerate(compare([each["arguments"] for each in results], workload, limit)):
-        (result := results[index]).update(figures)
-        speeds = ", ".join(f"{case} {speed:,.0f}" for case, speed in result.get("tokens_per_s", {}).items())
-        say(f"error: {result['name']}: {result['error']}" if "error" in result else f"{result['name']}: {speeds}")
+    for place, figures in compare([each["arguments"] for each in results], workload, limit):
+        results[place] |= figures
+        say(_progress(results[place]["name"], figures))
     if json:
         print_json(results)
     else:
@@ -91,8 +91,18 @@ def _engine(model: str, side: str, common: Sequence[str], own: str) -> Figures:
     return {"name": f"{side} {own}".strip(), "side": side, "arguments": arguments | {"model": name}}
 
 
+def _progress(name: str, figures: Figures) -> str:
+    if "error" in figures:
+        return f"error: {name}: {figures['error']}"
+    if "start_s" in figures:
+        weights, peak = _gib(figures["weights_bytes"]), _gib(figures["loading_peak_bytes"])
+        return f"{name}: started in {figures['start_s']:.0f} s, with {weights} GiB of weights and a peak of {peak}"
+    key = next(key for key in _TABLES if key in figures)
+    return f"{name}: {_TABLES[key][0]}: " + ", ".join(f"{each:,.0f} at {case}" for case, each in figures[key].items())
+
+
 def _print_tables(results: list[Figures], profile: bool) -> None:
-    for key, title, best in (("tokens_per_s", "tokens a second", max), ("busy_us", "GPU busy, us a step", min)):
+    for key, (title, best) in _TABLES.items():
         if not (measured := [each for each in results if key in each]):
             continue
         cases, rows = list(measured[0][key]), []

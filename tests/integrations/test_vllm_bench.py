@@ -62,9 +62,9 @@ def test_each_engine_gets_its_arguments_and_ours_are_set_against_the_best_stock_
             {"model": "m", "seed": 1, "quantization": "fp4tune"},
         ]
         costs = {"start_s": 9, "weights_bytes": 2**30, "loading_peak_bytes": 2**31, "kv_cache_bytes": None}
-        for one, many in ((100, 2000), (200, 1000), (0, 0), (300, 2500)):
-            figures = {"tokens_per_s": {"batch 1": one, "batch 16": many}, **costs}
-            yield figures if one else {"error": "no Marlin"}
+        yield from enumerate([costs, costs, {"error": "no Marlin"}, costs])
+        for place, one, many in ((0, 100, 2000), (1, 200, 1000), (3, 300, 2500)):
+            yield place, {"tokens_per_s": {"batch 1": one, "batch 16": many}}
 
     monkeypatch.setattr(bench_vllm, "compare", compare)
     rivals = ["--stock", "", "--stock", "model=fp8 seed=2", "--stock", "linear_backend=marlin"]
@@ -75,9 +75,8 @@ def test_each_engine_gets_its_arguments_and_ours_are_set_against_the_best_stock_
 
 
 def test_an_engine_that_is_late_is_stopped_and_named():
-    assert (
-        list(benchmark.compare([{"model": "m"}] * 2, Workload((1,), 0), 0.01)) == [{"error": "no answer in 0.01 s"}] * 2
-    )
+    late = {"error": "no answer in 0.01 s"}
+    assert list(benchmark.compare([{"model": "m"}] * 2, Workload((1,), 0), 0.01)) == [(0, late), (1, late)]
 
 
 def test_overlaps_and_waits_for_the_host_are_not_busy_time(vllm):

@@ -65,57 +65,50 @@ def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
     return {**first, **second, **{key: merged(first[key], second[key]) for key in both}}
 
 
-def compare(engines: Sequence[dict[str, Any]], workload: Workload, limit: float) -> Iterator[Figures]:
-    """The figures for each set of arguments, in order. Those of an engine that failed include an "error".
+def compare(engines: Sequence[dict[str, Any]], workload: Workload, limit: float) -> Iterator[tuple[int, Figures]]:
+    """Figures as they come, each with its engine's place. An engine that fails gives an "error", and nothing more.
 
     An engine has `limit` seconds to start, and as many for each round of timing.
     """
-    for together in [engines] if workload.side_by_side else [[each] for each in engines]:
-        running = [_Process(arguments, workload, limit) for arguments in together]
+    places = range(len(engines))
+    for together in [places] if workload.side_by_side else [[place] for place in places]:
+        running = {place: _Process(engines[place], workload, limit) for place in together}
         try:
-            for each in running:
-                each.wait()
-            for _ in range(_ROUNDS):
-                for each in running:
-                    each.ask("time")
-            for each in running:  # last, because the profiler slows a process for good
-                each.ask("profile")
-                yield each.figures
-            for each in running:
+            # The profile is last, because the profiler slows a process for good.
+            for request in (None, *["time"] * _ROUNDS, "profile"):
+                for place, each in list(running.items()):
+                    if "error" in (figures := each.answer(request)):
+                        running.pop(place).stop()
+                    yield place, figures
+            for each in running.values():
                 each.pipe.close()  # which tells it to end
-            for each in running:
+            for each in running.values():
                 each.process.join(_SECONDS_TO_END)
         finally:
-            for each in running:
+            for each in running.values():
                 each.stop()
 
 
 class _Process:
     def __init__(self, arguments: dict[str, Any], workload: Workload, limit: float) -> None:
         context = multiprocessing.get_context("spawn")
-        self.figures: Figures = {}
         self.limit, self.deadline = limit, time.monotonic() + limit
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, arguments, workload))
         self.process.start()
         theirs.close()
 
-    def ask(self, request: str) -> None:
-        if "error" not in self.figures:
-            self.deadline = time.monotonic() + self.limit
-            with suppress(OSError):  # `wait` finds that it has died
-                self.pipe.send(request)
-            self.wait()
-
-    def wait(self) -> None:
+    def answer(self, request: str | None) -> Figures:
+        """Without a request, what the engine sends once it has started."""
         try:
+            if request:
+                self.deadline = time.monotonic() + self.limit
+                self.pipe.send(request)
             has_answered = self.pipe.poll(max(0, self.deadline - time.monotonic()))
-            self.figures |= self.pipe.recv() if has_answered else {"error": f"no answer in {self.limit:g} s"}
+            return dict(self.pipe.recv()) if has_answered else {"error": f"no answer in {self.limit:g} s"}
         except (EOFError, OSError):
-            self.process.join()
-            self.figures["error"] = f"its process ended with the status {self.process.exitcode}"
-        if "error" in self.figures:
-            self.stop()
+            self.process.join(_SECONDS_TO_END)
+            return {"error": f"its process ended with the status {self.process.exitcode}"}
 
     def stop(self) -> None:
         """vLLM's workers end with the process that started them."""
