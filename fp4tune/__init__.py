@@ -12,9 +12,12 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Fp4tuneError": "errors",
+    "add_rms_norm": "runtime.step",
+    "add_shared_expert": "runtime.step",
     "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
     "linear": "runtime.ops",
+    "linear16": "runtime.step",
     "load_model": "integrations.transformers.loading",
     "moe": "runtime.moe",
     "nn": "nn",
@@ -27,6 +30,8 @@ _HOMES = {
     "QuantizedWeight": "formats.weight",
     "read_experts": "checkpoints.reading",
     "read_weights": "checkpoints.reading",
+    "rms_norm": "runtime.step",
+    "route": "runtime.step",
     "swiglu": "runtime.ops",
     "swizzle_scales": "formats.swizzle",
     "unswizzle_scales": "formats.swizzle",
@@ -56,6 +61,11 @@ if TYPE_CHECKING:
     from fp4tune.runtime.ops import nvfp4_dual_gemm as nvfp4_dual_gemm
     from fp4tune.runtime.ops import nvfp4_gemv as nvfp4_gemv
     from fp4tune.runtime.ops import swiglu as swiglu
+    from fp4tune.runtime.step import add_rms_norm as add_rms_norm
+    from fp4tune.runtime.step import add_shared_expert as add_shared_expert
+    from fp4tune.runtime.step import linear16 as linear16
+    from fp4tune.runtime.step import rms_norm as rms_norm
+    from fp4tune.runtime.step import route as route
     from fp4tune.tuner.api import search as search
 
 # A saved program needs the operators before it calls anything in fp4tune, and the command line starts without torch.

@@ -6,12 +6,17 @@ from fp4tune.families.linear.family import Linear, Swiglu
 from fp4tune.families.moe.family import Moe
 from fp4tune.families.nvfp4_dual_gemm.family import Nvfp4DualGemm
 from fp4tune.families.nvfp4_gemv.family import Nvfp4Gemv
+from fp4tune.families.step.linear16 import Linear16
+from fp4tune.families.step.norm import RmsNorm
+from fp4tune.families.step.route import Route
+from fp4tune.families.step.shared_expert import SharedExpert
 
 __all__ = ["BUILT_IN", "DEFAULT_FAMILY", "all_families", "get_family", "register_family"]
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
 
-BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu(), Moe())
+STEP = (RmsNorm(), Route(), Linear16(), SharedExpert())
+BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu(), Moe(), *STEP)
 
 for _family in BUILT_IN:
     register_family(_family)

@@ -72,6 +72,18 @@ PROBLEMS = {
         ("1x1064x40x4x2", {"weights": "int4", "group_size": 64, "activation": "swiglustep"}, "sm_89"),
         ("1x32x64x600x17", {"weights": "mxfp4", "dtype": "fp16", "scale_range": "wide"}, "sm_90a"),
     ],
+    "rms-norm": [
+        ("2x2880", {}, "sm_90a"),
+        ("1x8", {"norm": "gemma", "residual": "no"}, "sm_80"),
+        ("2x1096", {"norm": "float32", "dtype": "fp16"}, "sm_90a"),
+    ],
+    "shared-expert": [("2x2056", {}, "sm_90a"), ("1x72", {"dtype": "fp16"}, "sm_80")],
+    "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("64x35x520", {}, "sm_90a")],
+    "route": [
+        ("2x520x128x8", {}, "sm_90a"),
+        ("8x72x160x6x8x3", {"scoring": "sigmoid", "float32_logits": "yes", "norm": "plain"}, "sm_90a"),
+        ("4x40x512x10", {"renormalize": "no", "dtype": "fp16", "norm": "gemma"}, "sm_80"),
+    ],
 }
 # Every format in the registry has problems: these, unless it is listed above.
 for _format in FORMATS.values():
@@ -105,7 +117,7 @@ def problem_of(family, variant=(), **sizes):
     """The sizes that the family has a dimension for. An expert layer's n is a k too, so it takes whole blocks."""
     family = get_family(family)
     if "experts" in family.dimensions:
-        sizes = {"experts": 5, "top": 2} | sizes | {"n": round_up(sizes["n"], 32)}
+        sizes = {"experts": 5, "top": 2, "groups": 1, "top_groups": 1} | sizes | {"n": round_up(sizes["n"], 32)}
     return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))
 
 

@@ -76,6 +76,14 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
   for (int lane = 0; lane < 32; ++lane) ballot |= unsigned(votes[lane][0]) << lane;
   return ballot;
 }
+inline unsigned __reduce_max_sync(unsigned mask, unsigned v) {
+  if (mask != ~0u) emulation::fail("the emulation has reductions of whole warps only");
+  for (const auto& slot : emulation::exchange(&v, sizeof v))
+    if (const unsigned other = emulation::bits_as<unsigned>(slot); other > v) v = other;
+  return v;
+}
+inline unsigned __reduce_min_sync(unsigned mask, unsigned v) { return ~__reduce_max_sync(mask, ~v); }
+inline float rsqrtf(float v) { return 1 / __builtin_sqrtf(v); }
 inline float __uint_as_float(unsigned v) { return emulation::bits_as<float>(v); }
 inline unsigned __float_as_uint(float v) { return emulation::bits_as<unsigned>(v); }
 inline float __int_as_float(int v) { return emulation::bits_as<float>(v); }

@@ -1,0 +1,88 @@
+"""Few tokens times a 16-bit weight, read where it lies."""
+
+from __future__ import annotations
+
+import math
+from types import MappingProxyType
+
+from fp4tune.accuracy import ACCUMULATION, Expected, product
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel
+from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.families.step.common import StepFamily, element_of, random_operand, require_like, require_matrix, rows
+from fp4tune.integers import ceil_div
+from fp4tune.lazy_torch import Tensor, torch
+
+BLOCK_TOKENS = 32  # the most; further blocks read the weight again
+
+
+class Linear16Mma(TemplateKernel):
+    name = "mma"
+    template = "step/linear16.cu.j2"
+    knobs = (
+        Knob("strips", (1, 2, 4), "of 8 rows, in a block"),
+        Knob("k_warps", (2, 4, 8, 16), "warps that share k"),
+        Knob("unroll", (2, 4, 8), "k-tiles of 32 that a warp loads at once"),
+        Knob("warm", (0, 1, 2, 4), "rounds of loads that are brought into L2 before the PDL wait"),
+    )
+
+    def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        return "warm needs programmatic dependent launch" if config["warm"] and not target.has("pdl") else None
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["strips"] * config["unroll"] > 16:
+            return "the loads would not fit in the registers"
+        round_ = 32 * config["k_warps"] * config["unroll"]
+        return "a round is longer than the rows" if round_ * max(1, config["warm"]) >= 2 * problem["k"] else None
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        tokens = min(problem["m"], BLOCK_TOKENS)
+        blocks = ceil_div(problem["m"], tokens) * ceil_div(problem["n"], 8 * config["strips"])
+        sums = 4 * tokens * 8 * config["strips"] * config["k_warps"]
+        return Schedule((Launch("linear16", (blocks, 1, 1), 32 * config["k_warps"], sums, overlap=target.has("pdl")),))
+
+
+class Linear16(StepFamily):
+    name = "linear16"
+    summary = "out = x weight^T + bias, for few tokens and a row-major 16-bit weight"
+    dimensions = MappingProxyType({"m": None, "n": None, "k": None})
+    kernels = (Linear16Mma(),)
+    longest_row = math.inf
+
+    def template_values(self, problem: Problem) -> dict[str, object]:
+        return super().template_values(problem) | {"tokens": min(problem["m"], BLOCK_TOKENS)}
+
+    def signature(self, problem: Problem) -> Signature:
+        (m, n, k), element = problem.sizes, element_of(problem)
+        weight = Operand("weight", element, "[N][K]", 2 * n * k, 16, cold=True)
+        inputs = (rows(problem, "x"), weight, Operand("bias", element, "[N]; or null", 2 * n, 2, optional=True))
+        return Signature(inputs, Operand("out", element, "[tokens][N]", 2 * m * n, 2), {"tokens": m})
+
+    def flops(self, problem: Problem) -> int:
+        return 2 * math.prod(problem.sizes)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        strips = 1 if problem["m"] <= 4 or problem["n"] < 16 * target.sms else 2
+        return {"kernel": "mma", "strips": strips, "k_warps": 8, "unroll": 4, "warm": int(target.has("pdl"))}
+
+    def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
+        x, weight, bias = arguments.inputs
+        n = require_matrix("weight", weight, x)
+        require_like("bias", bias, (n,), x.dtype)
+        return self._binding(x, out, (*x.shape[:-1], n), x.dtype, {"n": n})
+
+    def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
+        m, n, k = problem.sizes
+        x, bias = random_operand(problem, generator, m, k), random_operand(problem, generator, n)
+        return Arguments((x, random_operand(problem, generator, n, k, size=k**-0.5), bias))
+
+    def expected(self, arguments: Arguments) -> Expected:
+        x, weight, bias = arguments.inputs
+        return affine(x, weight, bias).map(lambda tensor: tensor.view(*x.shape[:-1], len(weight)))
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Expected:
+    """x weight^T + bias, as [tokens, n]."""
+    y = product(x.reshape(-1, x.shape[-1]).double(), len(weight), lambda part: weight[part].double())
+    return y if bias is None else Expected(y.exact + bias, y.slack + ACCUMULATION * bias.double().abs())

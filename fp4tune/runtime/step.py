@@ -1,0 +1,108 @@
+"""The public operations between a decoder's 4-bit products. Their weights are ordinary tensors, read where they lie."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp4tune.families.step.routing import Routing, unpacked
+from fp4tune.runtime.dispatch import dispatch, traced
+from fp4tune.runtime.ops import _require_tensors
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, gemma: bool = False, out: Tensor | None = None) -> Tensor:
+    """`x / sqrt(mean(x^2) + eps) * weight` over the last axis of bf16 or fp16 `x`. Gemma's has `1 + weight`.
+
+    `weight` is `[k]`, in x's dtype or, without `gemma`, in float32.
+    """
+    inputs = {"x": _dense(x), "weight": weight, "residual": None}
+    return _call("rms-norm", inputs, 2, out, (float(eps),), "gemma" if gemma else "plain")
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, gemma: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """The `rms_norm` of `x + residual`, and that sum, stacked as `[2, ..., k]`: `x, residual = add_rms_norm(...)`."""
+    inputs = {"x": _dense(x), "weight": weight, "residual": _dense(residual)}
+    return _call("rms-norm", inputs, 3, out, (float(eps),), "gemma" if gemma else "plain")
+
+
+def route(
+    x: Tensor,
+    router: Tensor,
+    top: int,
+    *,
+    bias: Tensor | None = None,
+    scoring: str = "softmax",
+    correction: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    float32_logits: bool = False,
+    padding: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    gemma: bool = False,
+) -> Routing:
+    """Each token's `top` experts, best first, as int32 `ids` and float32 `weights` for `moe`.
+
+    The logits `x @ router.T + bias` are rounded to x's dtype, unless `float32_logits`. Their "softmax" or "sigmoid"
+    gives the scores. Experts are chosen by score plus `correction`, from the best `top_groups` of `groups`. The weights
+    are their scores, divided by their sum if `renormalize`, times `scale`. A token for which the bool `padding` is true
+    gets the ids -1 and the weights 0. With `residual` and `norm_weight`, `add_rms_norm` comes first, and the result
+    has the new `x` and `residual`.
+    """
+    if type(top) is not int or type(groups) is not int or type(top_groups) is not int:
+        raise TypeError(f"top, groups and top_groups must be integers, not {top!r}, {groups!r} and {top_groups!r}")
+    if scoring not in ("softmax", "sigmoid"):
+        raise ValueError(f"scoring must be softmax or sigmoid, not {scoring!r}")
+    x, correction = _dense(x), correction.float() if isinstance(correction, Tensor) else correction
+    inputs = {"x": x, "router": router, "bias": bias, "correction": correction, "padding": _dense(padding)}
+    inputs |= {"residual": _dense(residual), "norm_weight": norm_weight}
+    rule = f"{top} {groups} {top_groups} {scoring} {bool(renormalize)} {bool(float32_logits)} {bool(gemma)}"  # a Rule
+    return unpacked(_call("route", inputs, 2, None, (float(scale), float(eps)), rule), x, top, residual is not None)
+
+
+def linear16(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` for a contiguous `[n, k]` weight, all in bf16 or all in fp16. It is made for few tokens."""
+    return _call("linear16", {"x": _dense(x), "weight": weight, "bias": _dense(bias)}, 2, out)
+
+
+def add_shared_expert(
+    routed: Tensor,
+    shared: Tensor,
+    x: Tensor | None = None,
+    gate: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`scale * routed + sigmoid(x @ gate) * shared`, for a `gate` of `[k]` or `[1, k]`. Without one, a plain sum."""
+    inputs = {"routed": _dense(routed), "shared": _dense(shared), "x": _dense(x), "gate": gate}
+    return _call("shared-expert", inputs, 2, out, (float(scale),))
+
+
+def _dense(tensor: Any) -> Any:
+    return tensor.contiguous() if isinstance(tensor, Tensor) else tensor
+
+
+def _call(
+    family: str,
+    inputs: dict[str, Any],
+    required: int,
+    out: Tensor | None,
+    factors: tuple[float, ...] = (),
+    layout: str | None = None,
+) -> Tensor:
+    """The first `required` inputs cannot be None."""
+    values = tuple(inputs.values())
+    try:
+        if values[required - 1] is None:
+            raise AttributeError
+        return (traced if is_compiling() else dispatch)(family, values, out, factors, layout)
+    except AttributeError:
+        given = {name: value for i, (name, value) in enumerate(inputs.items()) if i < required or value is not None}
+        _require_tensors(out, **given)
+        raise

@@ -1,0 +1,101 @@
+// Routing in one launch.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "step/linear16.cuh"
+#include "step/norm.cuh"
+#include "step/top_k.cuh"
+
+namespace fp4tune {
+
+template <class T, class Operands, class Chooser, int EXPERTS, int TOP, int K, NormKind NORM, int BLOCKS, int TOKENS>
+struct Route {
+  static constexpr int THREADS = 512, BLOCKS_ON_SM = 1;
+  static constexpr bool NORMALIZES = NORM != NormKind::none;
+  static constexpr int BLOCK_STRIPS = ceil_div(EXPERTS, 8 * BLOCKS);
+  static constexpr int ROW_WARPS = BLOCK_STRIPS > 32 ? 16 : BLOCK_STRIPS > 16 ? 8 : BLOCK_STRIPS > 8 ? 4 : BLOCK_STRIPS > 4 ? 2 : 1;
+  static constexpr int K_WARPS = 16 / ROW_WARPS, STRIPS = ceil_div(BLOCK_STRIPS, ROW_WARPS);
+  static constexpr int UNROLL = minimum<int>(ceil_div(K, 32 * K_WARPS), STRIPS > 2 ? 4 : 8);
+  using Sums = StripSums<T, EXPERTS, K, TOKENS, STRIPS, K_WARPS, UNROLL>;
+  static constexpr int ROWS = ROW_WARPS * Sums::ROWS;  // a block's experts
+  static constexpr int CHOOSERS = ceil_div(TOKENS, BLOCKS);  // token t goes to warp t / BLOCKS of block t % BLOCKS
+
+  struct Shared {
+    alignas(16) T x[NORMALIZES ? TOKENS : 1][NORMALIZES ? K + 32 : 8];  // neighbouring rows start in other banks
+    Mbarrier delivered;
+    Sums sums[ROW_WARPS];
+    float products[CHOOSERS][EXPERTS], scratch[CHOOSERS][EXPERTS];
+    typename Chooser::Biases biases;
+  };
+  static constexpr int SHARED_BYTES = sizeof(Shared);
+
+  // Every block needs the whole norm of its tokens, and so works it out. One of them stores it.
+  INLINE static void normalize(const Operands& op, Shared& shared, i64 first_token, int tokens) {
+    constexpr int ROW_THREADS = THREADS / TOKENS;
+    const int token = threadIdx.x / ROW_THREADS;
+    const i64 at = (first_token + token) * K;
+    const NormalizedRow<T, K, ROW_THREADS, NORM, true> row(op.x + at, op.residual + at, op.norm_weight, op.eps, token < tokens);
+    row.norm.store(shared.x[token]);
+    if (token < tokens && (token + 1) % BLOCKS == blockIdx.x % BLOCKS)
+      row.store(reinterpret_cast<T*>(op.out), first_token + token, op.tokens);
+    __syncthreads();
+  }
+
+  INLINE static void run(const Operands& op) {
+    Shared& shared = dynamic_shared<Shared>();
+    const int rank = blockIdx.x % BLOCKS, warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_expert = rank * ROWS;
+    const i64 first_token = i64(blockIdx.x / BLOCKS) * TOKENS;
+    const int tokens = minimum<i64>(op.tokens - first_token, TOKENS), experts = minimum(EXPERTS - first_expert, ROWS);
+    pdl_launch_dependents();  // at once, as the norm does
+    if (tokens <= 0) return;
+    if constexpr (BLOCKS > 1) {
+      if (threadIdx.x == 0) {
+        mbarrier_init(shared.delivered, 1);
+        mbarrier_arrive_expect_tx(shared.delivered, 4 * EXPERTS * ((tokens - rank + BLOCKS - 1) / BLOCKS));
+        fence_mbarrier_init();
+      }
+      cluster_arrive();
+    }
+    if (first_token == 0) {
+      warm<THREADS>(op.router + i64(first_expert) * K, 2 * K * experts);
+      warm<THREADS>(op.bias, 2 * EXPERTS);
+      warm<THREADS>(op.correction, 4 * EXPERTS);
+      if constexpr (NORMALIZES) warm<THREADS>(op.norm_weight, K * sizeof(*op.norm_weight));
+    }
+    if constexpr (BLOCKS > 1) cluster_wait();
+    pdl_wait();
+
+    const int own_token = warp * BLOCKS + rank, own_expert = minimum<int>(threadIdx.x, EXPERTS - 1);
+    const float bias = load_optional(op.bias, own_expert), correction = load_optional(op.correction, own_expert);
+    const u32 is_padding = op.padding && own_token < tokens ? load_ordered<1>(op.padding + first_token + own_token).word[0] : 0;
+    if constexpr (NORMALIZES) normalize(op, shared, first_token, tokens);
+    const int row_warp = warp / K_WARPS;
+    shared.sums[row_warp].multiply(op.router, first_expert + row_warp * Sums::ROWS, tokens, [&](int token, int k) {
+      if constexpr (NORMALIZES) return *reinterpret_cast<const Bytes<16>*>(&shared.x[token][k]);
+      else return load_ordered<16>(op.x + (first_token + token) * K + k);
+    });
+    if (threadIdx.x < EXPERTS) shared.biases.bias[own_expert] = bias, shared.biases.correction[own_expert] = correction;
+    __syncthreads();
+
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tokens * ROWS; i += THREADS) {
+      const int token = i / ROWS, row = i % ROWS;
+      if (row >= experts) continue;
+      const float product = shared.sums[row / Sums::ROWS].total(token, row % Sums::ROWS);
+      float* to = &shared.products[token / BLOCKS][first_expert + row];
+      if constexpr (BLOCKS > 1) st_async(to, product, shared.delivered, token % BLOCKS);
+      else *to = product;
+    }
+    if constexpr (BLOCKS == 1) __syncthreads();
+    if (own_token >= tokens) return;
+    if constexpr (BLOCKS > 1) mbarrier_wait(shared.delivered, 0);
+
+    const auto choice = Chooser::choose(shared.products[warp], shared.biases, op.correction, shared.scratch[warp]);
+    if (lane >= TOP) return;
+    float* weight = op.out + (NORMALIZES ? op.tokens * K : 0) + (first_token + own_token) * TOP + lane;
+    *weight = is_padding ? 0.f : op.scale * choice.weight;
+    *reinterpret_cast<int*>(weight + op.tokens * TOP) = is_padding ? -1 : choice.expert;
+  }
+};
+
+}  // namespace fp4tune
