@@ -1,6 +1,7 @@
 // Few tokens times a row-major 16-bit weight.
 #pragma once
 
+#include "memory.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 #include "step/row.cuh"
@@ -15,26 +16,30 @@ template <class T, int N, int K, int TOKENS, int STRIPS, int K_WARPS, int UNROLL
   static constexpr int TILES = ceil_div(TOKENS, 16);
   float sums[K_WARPS][TOKENS][ROWS];
 
-  // load_x(token, k) gives eight elements, and is asked only for the first `tokens`. Rows past the last repeat it.
-  template <class LoadX> INLINE void multiply(const T* weight, int first_row, int tokens, LoadX load_x) {
+  // x has `tokens` rows, STRIDE apart, in the memory that XMemory reads. Rows past the weight's last repeat it.
+  template <class XMemory, int STRIDE>
+  INLINE void multiply(const T* weight, int first_row, const T* x_rows, int tokens) {
     const int quad = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4, warp = threadIdx.x / 32 % K_WARPS;
     float acc[STRIPS][TILES][4] = {};
 #pragma unroll 1
     for (int round = 0; round < K; round += ROUND) {
-      const int first_k = round + 32 * UNROLL * warp + 8 * quad_lane;
-      const auto is_inside = [&](int u) { return K % ROUND == 0 || first_k + 32 * u < K; };
+      const int k = round + 32 * UNROLL * warp + 8 * quad_lane;
+      const auto is_inside = [&](int u) { return K % ROUND == 0 || k < K - 32 * u; };
       Bytes<16> w[UNROLL][STRIPS] = {}, x[UNROLL][2 * TILES] = {};
 #pragma unroll
-      for (int i = 0; i < UNROLL * STRIPS; ++i) {
-        const int u = i % UNROLL, strip = i / UNROLL;
-        const T* row = weight + i64(minimum(first_row + 8 * strip + quad, N - 1)) * K + first_k;
-        if (is_inside(u)) w[u][strip] = load_ordered<16, false>(row + 32 * u);
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        const T* row = opaque(weight + i64(minimum(first_row + 8 * strip + quad, N - 1)) * K + k);
+#pragma unroll
+        for (int u = 0; u < UNROLL; ++u)
+          if (is_inside(u)) w[u][strip] = load_ordered<16, false>(row + 32 * u);
       }
 #pragma unroll
-      for (int u = 0; u < UNROLL; ++u) {
+      for (int i = 0; 8 * i < TOKENS; ++i) {
+        const T* row = x_rows + i64(8 * i + quad) * STRIDE + k;
+        if constexpr (!Same<XMemory, FromShared>::value) row = opaque(row);
 #pragma unroll
-        for (int i = 0; 8 * i < TOKENS; ++i)
-          if (is_inside(u) && 8 * i + quad < tokens) x[u][i] = load_x(8 * i + quad, first_k + 32 * u);
+        for (int u = 0; u < UNROLL; ++u)
+          if (is_inside(u) && 8 * i + quad < tokens) XMemory::read(x[u][i], row + 32 * u);
       }
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
@@ -62,12 +67,9 @@ template <class T, int N, int K, int TOKENS, int STRIPS, int K_WARPS, int UNROLL
   }
 };
 
-// An element of a vector, or 0 for a null pointer.
-template <class T> INLINE float load_optional(const T* vector, int i) {
-  Bytes<sizeof(T)> bytes = {};
-  if (vector) bytes = load_ordered<sizeof(T)>(vector + i);
-  if constexpr (Same<T, float>::value) return __uint_as_float(bytes.word[0]);
-  else return half_of<T>(bytes.word[0], 0);
+// The bits of an element of a vector, or 0 for a null pointer. Converting them here would wait for the load.
+template <class T> INLINE u32 load_optional(const T* vector, i64 i) {
+  return opaque(vector ? load_ordered<sizeof(T)>(vector + i).word[0] : 0);
 }
 
 template <class T, class Operands, int M, int N, int K, int TOKENS, int STRIPS, int K_WARPS, int UNROLL, int WARM>
@@ -87,14 +89,14 @@ struct Linear16 {
     }
     pdl_wait();
     pdl_launch_dependents();
-    const float bias = load_optional(op.bias, minimum(first_row + row, N - 1));
-    const T* x = op.x + i64(first_token) * K;
-    sums.multiply(op.weight, first_row, tokens, [&](int token, int k) { return load_ordered<16>(x + i64(token) * K + k); });
+    const u32 bias = load_optional(op.bias, minimum(first_row + row, N - 1));
+    sums.template multiply<FromGlobal<true>, K>(op.weight, first_row, op.x + i64(first_token) * K, tokens);
     __syncthreads();
     if (first_row + row >= N) return;
+    T* out = op.out + i64(first_token) * N + first_row + row;
 #pragma unroll 1
     for (int token = threadIdx.x / ROWS; token < tokens; token += THREADS / ROWS)
-      op.out[i64(first_token + token) * N + first_row + row] = round_to<T>(sums.total(token, row) + bias);
+      out[i64(token) * N] = round_to<T>(sums.total(token, row) + half_of<T>(bias, 0));
   }
 };
 

@@ -8,20 +8,23 @@
 
 namespace fp4tune {
 
+CONSTANT int power_of_two(int at_least) { return at_least > 1 ? 2 * power_of_two((at_least + 1) / 2) : 1; }
+
 template <class T, class Operands, class Chooser, int EXPERTS, int TOP, int K, NormKind NORM, int BLOCKS, int TOKENS>
 struct Route {
   static constexpr int THREADS = 512, BLOCKS_ON_SM = 1;
   static constexpr bool NORMALIZES = NORM != NormKind::none;
   static constexpr int BLOCK_STRIPS = ceil_div(EXPERTS, 8 * BLOCKS);
-  static constexpr int ROW_WARPS = BLOCK_STRIPS > 32 ? 16 : BLOCK_STRIPS > 16 ? 8 : BLOCK_STRIPS > 8 ? 4 : BLOCK_STRIPS > 4 ? 2 : 1;
+  static constexpr int ROW_WARPS = power_of_two(ceil_div(BLOCK_STRIPS, 4));  // so a warp has at most 4 strips
   static constexpr int K_WARPS = 16 / ROW_WARPS, STRIPS = ceil_div(BLOCK_STRIPS, ROW_WARPS);
   static constexpr int UNROLL = minimum<int>(ceil_div(K, 32 * K_WARPS), STRIPS > 2 ? 4 : 8);
   using Sums = StripSums<T, EXPERTS, K, TOKENS, STRIPS, K_WARPS, UNROLL>;
   static constexpr int ROWS = ROW_WARPS * Sums::ROWS;  // a block's experts
   static constexpr int CHOOSERS = ceil_div(TOKENS, BLOCKS);  // token t goes to warp t / BLOCKS of block t % BLOCKS
+  static constexpr int X_STRIDE = K + 32;  // so that neighbouring rows start in other banks
 
   struct Shared {
-    alignas(16) T x[NORMALIZES ? TOKENS : 1][NORMALIZES ? K + 32 : 8];  // neighbouring rows start in other banks
+    alignas(16) T x[NORMALIZES ? TOKENS * X_STRIDE : 8];
     Mbarrier delivered;
     Sums sums[ROW_WARPS];
     float products[CHOOSERS][EXPERTS], scratch[CHOOSERS][EXPERTS];
@@ -34,8 +37,9 @@ struct Route {
     constexpr int ROW_THREADS = THREADS / TOKENS;
     const int token = threadIdx.x / ROW_THREADS;
     const i64 at = (first_token + token) * K;
-    const NormalizedRow<T, K, ROW_THREADS, NORM, true> row(op.x + at, op.residual + at, op.norm_weight, op.eps, token < tokens);
-    row.norm.store(shared.x[token]);
+    using Row = NormalizedRow<T, K, ROW_THREADS, NORM, true>;
+    const Row row(op.x + at, op.residual + at, op.norm_weight, op.eps, token < tokens);
+    row.norm.store(shared.x + token * X_STRIDE);
     if (token < tokens && (token + 1) % BLOCKS == blockIdx.x % BLOCKS)
       row.store(reinterpret_cast<T*>(op.out), first_token + token, op.tokens);
     __syncthreads();
@@ -66,15 +70,20 @@ struct Route {
     pdl_wait();
 
     const int own_token = warp * BLOCKS + rank, own_expert = minimum<int>(threadIdx.x, EXPERTS - 1);
-    const float bias = load_optional(op.bias, own_expert), correction = load_optional(op.correction, own_expert);
-    const u32 is_padding = op.padding && own_token < tokens ? load_ordered<1>(op.padding + first_token + own_token).word[0] : 0;
-    if constexpr (NORMALIZES) normalize(op, shared, first_token, tokens);
-    const int row_warp = warp / K_WARPS;
-    shared.sums[row_warp].multiply(op.router, first_expert + row_warp * Sums::ROWS, tokens, [&](int token, int k) {
-      if constexpr (NORMALIZES) return *reinterpret_cast<const Bytes<16>*>(&shared.x[token][k]);
-      else return load_ordered<16>(op.x + (first_token + token) * K + k);
-    });
-    if (threadIdx.x < EXPERTS) shared.biases.bias[own_expert] = bias, shared.biases.correction[own_expert] = correction;
+    const u32 bias = load_optional(op.bias, own_expert), correction = load_optional(op.correction, own_expert);
+    const u32 is_padding = load_optional(op.padding, first_token + minimum(own_token, tokens - 1));
+    Sums& sums = shared.sums[warp / K_WARPS];
+    const int first_row = first_expert + warp / K_WARPS * Sums::ROWS;
+    if constexpr (NORMALIZES) {
+      normalize(op, shared, first_token, tokens);
+      sums.template multiply<FromShared, X_STRIDE>(op.router, first_row, shared.x, tokens);
+    } else {
+      sums.template multiply<FromGlobal<true>, K>(op.router, first_row, op.x + first_token * K, tokens);
+    }
+    if (threadIdx.x < EXPERTS) {
+      shared.biases.bias[own_expert] = half_of<T>(bias, 0);
+      shared.biases.correction[own_expert] = __uint_as_float(correction);
+    }
     __syncthreads();
 
 #pragma unroll 1

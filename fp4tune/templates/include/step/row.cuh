@@ -65,9 +65,10 @@ template <class T, int K, int THREADS> struct RowPart {
   }
 
   INLINE void store(T* row) const {
+    Bytes<16>* own = reinterpret_cast<Bytes<16>*>(row) + threadIdx.x % THREADS;
 #pragma unroll
-    for (int i = 0; i < COUNT; i += 8)
-      if (is_inside(i)) *reinterpret_cast<Bytes<16>*>(row + column(i)) = vector[i / 8];
+    for (int i = 0; i < COUNT / 8; ++i)
+      if (is_inside(8 * i)) own[i * THREADS] = vector[i];
   }
 };
 
