@@ -79,6 +79,13 @@ def test_an_engine_that_is_late_is_stopped_and_named():
     assert list(benchmark.compare([{"model": "m"}] * 2, Workload((1,), 0), 0.01)) == [(0, late), (1, late)]
 
 
+def test_the_prompts_and_the_last_steps_are_not_decoding_time(vllm):
+    from fp4tune.integrations.vllm.timed_engine import steady_speed
+
+    steps = [(0.0, 0), (5.0, 4), (5.5, 4), (6.0, 8), (6.5, 4), (9.0, 4)]  # one has accepted drafts
+    assert steady_speed(steps, 8, 18) == 12 / 1.0
+
+
 def test_overlaps_and_waits_for_the_host_are_not_busy_time(vllm):
     from fp4tune.integrations.vllm.timed_engine import busy_times
 

@@ -144,9 +144,10 @@ def _requests(pipe: Connection) -> Iterator[str]:
 
 
 def defaults(workload: Workload) -> dict[str, Any]:
-    tokens = max(workload.prefill, 256, *workload.batches)
+    length = max(workload.prefill, 256)
+    tokens = max(length, 8 * max(workload.batches))  # so that all sequences of a batch begin in the same step
     arguments = {"skip_tokenizer_init": True, "language_model_only": True, "enable_prefix_caching": False}
-    sizes = {"max_model_len": tokens + 8, "max_num_batched_tokens": tokens, "max_num_seqs": max(workload.batches)}
+    sizes = {"max_model_len": length + 8, "max_num_batched_tokens": tokens, "max_num_seqs": max(workload.batches)}
     graphs = {"compilation_config": {"cudagraph_capture_sizes": list(workload.batches)}}
     # Otherwise each engine would claim most of the card.
     shared = {"kv_cache_memory_bytes": 7 << 29, "gpu_memory_utilization": 0.05} if workload.side_by_side else {}

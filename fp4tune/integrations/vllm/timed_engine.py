@@ -2,9 +2,10 @@
 
 import random
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 from unittest import mock
 
@@ -15,8 +16,8 @@ from vllm.v1.worker import gpu_worker
 from fp4tune.integrations.vllm import register
 
 _PROMPT = 8  # tokens, before decoding
-# Decoding is the difference between generating many tokens and few, which leaves out the prompts.
-_TIMED, _PROFILED = (16, 80), (4, 20)
+_NEW, _TIMED = 80, (12, 76)  # the tokens that each sequence gets, and those between which it is timed
+_PROFILED = (4, 20)  # the difference between generating that many tokens leaves out the prompts
 _PREFILLS = 4  # prompts
 _IDLE_US = 8  # a longer gap between two kernels is a wait for the host
 _LISTED = 20  # kernels
@@ -29,7 +30,7 @@ class TimedEngine:
         self.llm = vllm.LLM(**arguments, worker_cls=f"{__name__}.MeasuringWorker")
         self.batches, self.prefill = batches, prefill
         self.vocabulary = range(3, min(self.llm.model_config.get_vocab_size(), 30000))  # without special tokens
-        self.least: dict[tuple[int, int, int], float] = {}
+        self.best: dict[str, float] = {}
 
     def memory(self) -> dict[str, Any]:
         """Of the first rank."""
@@ -43,13 +44,12 @@ class TimedEngine:
             self._generate(1, self.prefill, 1)
 
     def time(self) -> dict[str, Any]:
-        """One more round. The figures are from the least times of all rounds."""
-        few, many = _TIMED
-        steps = {b: (self._seconds(b, _PROMPT, many) - self._seconds(b, _PROMPT, few)) for b in self.batches}
-        speeds = {f"batch {batch}": batch * (many - few) / seconds for batch, seconds in steps.items()}
+        """One more round. The figures are the best of all rounds."""
+        speeds = {f"batch {batch}": self._decoding_speed(batch) for batch in self.batches}
         if self.prefill:
-            speeds["prefill"] = _PREFILLS * self.prefill / self._seconds(_PREFILLS, self.prefill, 1)
-        return {"tokens_per_s": speeds}
+            speeds["prefill"] = _PREFILLS * self.prefill / self._generate(_PREFILLS, self.prefill, 1)
+        self.best = {case: max(speed, self.best.get(case, 0)) for case, speed in speeds.items()}
+        return {"tokens_per_s": self.best}
 
     def profile(self) -> dict[str, Any]:
         """The GPU's busy time in a step of decoding or in one prompt, and the kernels that have the most of it."""
@@ -73,10 +73,18 @@ class TimedEngine:
             raise ValueError(f"the engine stopped before {length} + {new} tokens: is max_model_len too small?")
         return seconds
 
-    def _seconds(self, batch: int, length: int, new: int) -> float:
-        case = (batch, length, new)
-        self.least[case] = min(self._generate(*case), self.least.get(case, float("inf")))
-        return self.least[case]
+    def _decoding_speed(self, batch: int) -> float:
+        """The steps are timed as they end, because the start and the end of a call vary by as much as many steps."""
+        core, steps = self.llm.llm_engine.engine_core, []
+
+        def noting_step(step: Any = core.get_output) -> Any:
+            results = step()
+            steps.append((time.perf_counter(), sum(len(each.new_token_ids) for each in results.outputs)))
+            return results
+
+        with mock.patch.object(core, "get_output", noting_step):
+            self._generate(batch, _PROMPT, _NEW)
+        return steady_speed(steps, *(batch * tokens for tokens in _TIMED))
 
     def _kernels(self, batch: int, length: int, new: int) -> dict[str, float]:
         self.llm.collective_rpc("begin_trace")
@@ -119,6 +127,13 @@ class MeasuringWorker(gpu_worker.Worker):
         self.trace.stop()
         events = (each for each in self.trace.events() or () if each.device_type.name == "CUDA")
         return busy_times((each.time_range.start, each.time_range.end, each.name) for each in events)
+
+
+def steady_speed(steps: Sequence[tuple[float, int]], first: int, last: int) -> float:
+    """Tokens a second between the steps that reach two totals. A step is the time of its end, and its new tokens."""
+    totals = list(accumulate(tokens for _, tokens in steps))
+    start, end = bisect_left(totals, first), bisect_left(totals, last)
+    return (totals[end] - totals[start]) / (steps[end][0] - steps[start][0])
 
 
 def busy_times(launches: Iterable[tuple[float, float, str]]) -> dict[str, float]:
