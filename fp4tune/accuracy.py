@@ -47,15 +47,20 @@ class Expected:
         return "; ".join([f"{int(wrong.sum())} of {wrong.numel()} elements are wrong", *firsts])
 
 
-def product(x: Tensor, rows: int, weights: Callable[[slice], Tensor], error: float = ACCUMULATION) -> Expected:
-    """x [..., tokens, k] times the transpose of a [..., rows, k] matrix, whose float64 rows `weights` decodes."""
+def product(
+    x: Tensor, rows: int, weights: Callable[[slice], Tensor], error: float = ACCUMULATION, power: int = 1
+) -> Expected:
+    """x [..., tokens, k] times the transpose of a [..., rows, k] matrix, whose float64 rows `weights` decodes.
+
+    The slack is `error` times that p-norm of a dot product's terms.
+    """
     step = max(1, _CHUNK_ELEMENTS * x.shape[-2] // max(1, x.numel()))
     exact, magnitude = [], []
     for first in range(0, rows, step):
         part = weights(slice(first, min(rows, first + step))).mT
         exact.append(x @ part)
-        magnitude.append(x.abs() @ part.abs() if error else torch.zeros_like(exact[-1]))
-    return Expected(torch.cat(exact, -1), error * torch.cat(magnitude, -1))
+        magnitude.append(x.abs().pow_(power) @ part.abs().pow_(power) if error else torch.zeros_like(exact[-1]))
+    return Expected(torch.cat(exact, -1), error * torch.cat(magnitude, -1).pow_(1 / power))
 
 
 def gated(gate: Expected, up: Expected) -> Expected:

@@ -29,6 +29,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.db import shipped
 from fp4tune.db.records import Trial
 from fp4tune.families import DEFAULT_FAMILY, get_family
+from fp4tune.formats.layout import COMPUTES
 from fp4tune.runtime import devices
 from fp4tune.runtime.cubin_cache import cubin_for
 from fp4tune.tuner import shipping
@@ -51,13 +52,15 @@ MATRICES = (
     ((16, 512), (4096, 65536), (0, 1e9)),
     ((12000, 131072), (128, 1536), (0, 1e9)),
 )
+FP8_TURNS = tuple((name, (64, 128, 256, 256, 384, 512, 1024, 2048)) for name in ("linear", "linear", "swiglu"))
 NEAR = 0.06  # a config that is estimated this much slower than the best is drawn 1 / e times as often
 _AHEAD = 8  # problems that compile while one is timed
 
 
-def draw_problem(index: int) -> Problem:
+def draw_problem(index: int, compute: str = "exact") -> Problem:
     generator = random.Random(index)
-    name, tokens = TURNS[index % len(TURNS)]
+    turns = TURNS if compute == "exact" else FP8_TURNS
+    name, tokens = turns[index % len(turns)]
     family, m = get_family(name), generator.choice(tokens)
 
     def size(least: int, most: int, unit: int) -> int:
@@ -79,7 +82,7 @@ def draw_problem(index: int) -> Problem:
         return family.problem((max(1, n // m), k, m))
     if name == "nvfp4-dual-gemm":
         return family.problem((min(m, 512), n // 2, k))
-    return family.problem((m, n // 2 if name == "swiglu" else n, k), **variant)
+    return family.problem((m, n // 2 if name == "swiglu" else n, k), compute=compute, **variant)
 
 
 def held_out() -> set[tuple[int, int]]:
@@ -178,6 +181,7 @@ def main() -> None:
     parser.add_argument("--least-tokens", type=int, default=1, help="skip the problems that have fewer")
     parser.add_argument("--most-tokens", type=int, default=1 << 30, help="skip the problems that have more")
     parser.add_argument("--size", choices=("small", "large"), help="only weights of under, or of at least, 16 MB")
+    parser.add_argument("--compute", choices=COMPUTES, default="exact", help="draw problems for these kernels")
     parser.add_argument("--arch", help="time the configs of this older architecture, such as sm_80")
     parser.add_argument("--folder", type=Path, default=FOLDER)
     arguments, started = parser.parse_args(), time.monotonic()
@@ -188,9 +192,10 @@ def main() -> None:
         path = arguments.folder / f"{shipped.path_of(target).stem}.json"
         driver = "cuda {}.{}".format(*devices.driver_version())
         recording = Recording.load(path) if path.exists() else Recording(target, compiler_version(), driver)
+        drawn = (draw_problem(arguments.first + index, arguments.compute) for index in range(arguments.problems))
         problems = (
             problem
-            for problem in map(draw_problem, range(arguments.first, arguments.first + arguments.problems))
+            for problem in drawn
             if problem.family in (arguments.family or [problem.family]) and matrix_of(problem) not in excluded
             if "n" not in dict(problem.dims) or arguments.least_tokens <= problem["m"] <= arguments.most_tokens
             if arguments.size in (None, "large" if get_family(problem.family).read_bytes(problem) >= 16e6 else "small")

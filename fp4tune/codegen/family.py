@@ -148,7 +148,7 @@ class Family(ABC):
         rated = [
             (kernel.estimate(problem, target, config), config)
             for kernel in self.kernels
-            if isinstance(kernel, ModelledKernel)
+            if isinstance(kernel, ModelledKernel) and kernel.compute == problem.compute
             for config in kernel.shortlist(problem, target)
         ]
         rated.sort(key=lambda pair: pair[0])
@@ -158,7 +158,7 @@ class Family(ABC):
         """Every config that is legal and worth a trial, in a fixed order. The default comes first."""
         default = self.default(problem, target)
         space = [default]
-        for kernel in self.kernels:
+        for kernel in (each for each in self.kernels if each.compute == problem.compute):
             for config in kernel.configs(problem, target):
                 if config == default or kernel.wasteful(problem, target, config):
                     continue
@@ -178,6 +178,8 @@ def _meant(text: str, values: tuple[str, ...]) -> str | None:
 
 
 def _cannot_run(kernel: Kernel, problem: Problem, target: Target, config: Config) -> str | None:
+    if kernel.compute != problem.compute:
+        return f"{kernel.name} is a kernel for compute={kernel.compute}"
     if reason := kernel.illegal(problem, target, config):
         return reason
     for launch in kernel.schedule(problem, target, config).launches if isinstance(kernel, TemplateKernel) else ():

@@ -95,6 +95,7 @@ class Schedule:
 class Kernel:
     name: str
     knobs: tuple[Knob, ...] = ()
+    compute = "exact"  # it serves the problems that have this value of that option, or no such option
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         """Why this config cannot run, or None if it can. Launch limits are checked elsewhere."""

@@ -5,7 +5,7 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,6 +29,17 @@ class Problem:
 
     def option(self, name: str) -> str:
         return dict(self.variant)[name]
+
+    @property
+    def compute(self) -> str:
+        """The arithmetic of its kernels: "exact", or "fp8"."""
+        return "fp8" if ("compute", "fp8") in self.variant else "exact"
+
+    @property
+    def exact(self) -> "Problem":
+        """The same problem for the exact kernels."""
+        variant = tuple((name, "exact" if (name, v) == ("compute", "fp8") else v) for name, v in self.variant)
+        return replace(self, variant=variant)
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
 from fp4tune.accuracy import ACCUMULATION
 from fp4tune.codegen.family import Family, Option
+from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
 from fp4tune.formats import FORMATS, WeightFormat, get_format
-from fp4tune.formats.layout import FEW_TOKENS, Layout
+from fp4tune.formats.layout import COMPUTES, FEW_TOKENS, Layout
 from fp4tune.lazy_torch import Tensor, torch
 
 DTYPE = Option("dtype", ("bfloat16", "float16"), "the type of the activations and the result")
+MOST_EXACT_TOKENS = 32  # up to here memory sets the time, and FP8 would only add its pass
+_FP8_MARGIN = 0.97  # estimates that are closer than this do not justify rounding
 _LAYOUT_OPTIONS = ("weights", "group_size", "zero_points", "scale_dtype", "scale_range")
 
 
@@ -39,13 +44,29 @@ class PackedFamily(Family):
                 )
         if variant["dtype"] != "float16":  # bfloat16 has the range for any weight
             variant["scale_range"] = "narrow"
+        if problem["m"] <= MOST_EXACT_TOKENS or variant["scale_range"] == "wide" or not format.has_fp8:
+            variant["compute"] = "exact"
         format.require_whole_blocks(problem["k"])
         dims = tuple((name, bucket(size) if name == "m" else size) for name, size in problem.dims)
         return replace(problem, dims=dims, variant=tuple(variant.items()))
 
+    def default(self, problem: Problem, target: Target) -> Config:
+        require_fp8(problem, target)
+        return super().default(problem, target)
+
+    def fp8_is_faster(self, problem: Problem, target: Target) -> bool:
+        """Whether the default of a problem that allows FP8 should beat that of the exact one."""
+        fp8, exact = (next(self.ranked(each, target), (math.inf,))[0] for each in (problem, problem.exact))
+        return fp8 < _FP8_MARGIN * exact
+
     def template_values(self, problem: Problem) -> dict[str, object]:
         format = format_of(problem)
         return {"FEW_TOKENS": FEW_TOKENS, "format": format, "layout": layout_of(problem), "decoder": format.decoder}
+
+
+def require_fp8(problem: Problem, target: Target) -> None:
+    if problem.compute == "fp8" and not target.has("wgmma"):
+        raise ValueError(f"{target.arch} has no FP8 wgmma, so compute=fp8 runs the exact kernels there: leave it out")
 
 
 def bucket(tokens: int) -> int:
@@ -67,8 +88,8 @@ def scales_late(problem: Problem) -> bool:
 @lru_cache(1024)
 def layout_of(problem: Problem) -> Layout:
     """The layout of the problem's [n, k] weight, which is a stack if the problem has a dimension `experts`."""
-    options = (problem.option(name) for name in _LAYOUT_OPTIONS)
-    return Layout.of(problem["n"], problem["k"], *options, experts=dict(problem.dims).get("experts", 0))
+    options, experts = (problem.option(name) for name in _LAYOUT_OPTIONS), dict(problem.dims).get("experts", 0)
+    return Layout.of(problem["n"], problem["k"], *options, experts=experts, compute=problem.compute)
 
 
 def shared_variant(layouts: Mapping[str, Layout]) -> dict[str, str]:
@@ -143,4 +164,5 @@ def _options(formats: tuple[WeightFormat, ...]) -> tuple[Option, ...]:
             "the range of the scales; wide, which is slower, if float16 cannot hold the decoded weights",
             older="narrow",
         ),
+        Option("compute", COMPUTES, "the arithmetic; fp8 rounds the activations to E4M3, on Hopper", older="exact"),
     )

@@ -18,16 +18,12 @@ GROUPS = Knob("groups", (1, 2, 3), "consumer warpgroups, each with 64 rows of we
 STAGES = Knob("stages", (2, 3, 4, 5, 6), "pipeline stages of activations")
 WEIGHT_STAGES = Knob("weight_stages", (2, 3, 4, 6), "pipeline stages of weights, each of one chunk")
 UNROLL = Knob("unroll", (2, 4, 8), "k-blocks of 64 in a chunk of weights")
-KNOBS = (
-    TOKENS,
-    GROUPS,
-    STAGES,
-    WEIGHT_STAGES,
-    UNROLL,
+CLUSTERS = (
     Knob("multicast", (1, 2), "blocks in a cluster that share their activations by TMA multicast"),
     Knob("split", (1, 2, 3, 4, 8), "split-K: blocks in a cluster that divide one tile's k"),
     Knob("persistent", (0, 1), "launch one block for each SM, which loops over tiles"),
 )
+KNOBS = (TOKENS, GROUPS, STAGES, WEIGHT_STAGES, UNROLL, *CLUSTERS)
 _MOST_ACCUMULATORS = 576  # tokens times warpgroups, beyond which the register file is too small
 
 
@@ -54,15 +50,15 @@ def packed_chunk_bytes(config: Config, scale_tile_bytes: int) -> int:
     return 4 * config["groups"] * config["unroll"] * (CODE_BYTES + scale_tile_bytes)
 
 
-def shared_bytes(config: Config, chunk_bytes: int, *, gated: bool) -> int:
-    """The size of the main loop's `Shared`. The templates assert that this is enough."""
+def shared_bytes(config: Config, chunk_bytes: int, *, gated: bool, span: int = 0, more: int = 0) -> int:
+    """The size of the main loop's `Shared`, with `more` for its LoopState. The templates assert that this is enough."""
     tokens, groups, split = config["tokens"], config["groups"], config.get("split", 1)
     owned = tokens // math.gcd(tokens // 8, split)
-    activations = config["stages"] * _span(config) * tokens * 128
+    activations = config["stages"] * (span or _span(config)) * tokens * 128
     stages = round_up(activations + config["weight_stages"] * chunk_bytes, 1024)
     inbox = 256 * (split - 1) * owned * groups
     results = 2 * math.gcd(owned, 64) * groups * (40 if gated else 72)
-    barriers = 16 * (config["stages"] + config["weight_stages"]) + 8
+    barriers = 16 * (config["stages"] + config["weight_stages"]) + 9 + more
     return (stages + inbox if inbox <= 32 << 10 else max(stages, inbox)) + round_up(results + barriers, 1024)
 
 
@@ -71,23 +67,14 @@ def alone_on_sm(target: Target, shared_bytes: int) -> int:
     return max(shared_bytes, target.shared_bytes // 2 + 1024)
 
 
-class WgmmaKernel(ModelledKernel):
-    """A dense GEMM on this main loop. The experts' grouped GEMMs use only the functions above."""
+class TiledKernel(ModelledKernel):
+    """A dense GEMM on this main loop, in 16 bits or in FP8. The experts' grouped GEMMs use only the functions above."""
 
-    name = "wgmma"
+    k_block = 64  # columns
     gated: bool  # a tile's rows are half gate and half up
 
     @abstractmethod
-    def chunk_bytes(self, problem: Problem, config: Config) -> int:
-        """The size of the template's `Chunk`."""
-
-    @abstractmethod
-    def weight_bytes(self, problem: Problem) -> float:
-        """The size of all the weights that a launch reads."""
-
-    @abstractmethod
-    def decoder(self, problem: Problem, config: Config) -> str:
-        """The name of the cost model's amount for decoding the weights."""
+    def shared_bytes(self, problem: Problem, config: Config) -> int: ...
 
     def _columns(self, config: Config) -> int:
         return config["groups"] * (32 if self.gated else 64)
@@ -95,9 +82,6 @@ class WgmmaKernel(ModelledKernel):
     def tiles(self, problem: Problem, config: Config) -> int:
         columns = round_up(ceil_div(problem["n"], self._columns(config)), config["multicast"])
         return _batch(problem) * ceil_div(problem["m"], config["tokens"]) * columns
-
-    def shared_bytes(self, problem: Problem, config: Config) -> int:
-        return shared_bytes(config, self.chunk_bytes(problem, config), gated=self.gated)
 
     def launch(self, function: str, problem: Problem, target: Target, config: Config, *, overlap: bool) -> Launch:
         cluster, blocks = config["multicast"] * config["split"], self.tiles(problem, config) * config["split"]
@@ -113,35 +97,58 @@ class WgmmaKernel(ModelledKernel):
             return "the accumulators would not fit in registers"
         if config["split"] > 1 and (config["multicast"] > 1 or config["persistent"]):
             return "a split of k goes with neither multicast nor persistent blocks"
-        if config["split"] > ceil_div(problem["k"], 64 * config["unroll"]):
+        if config["split"] > ceil_div(problem["k"], self.k_block * config["unroll"]):
             return "k has fewer chunks than the split has parts"
         if self.tiles(problem, config) >= 1 << 31:
             return "there are too many tiles"
         return None
 
-    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        tokens, m, index = config["tokens"], problem["m"], TOKENS.values.index(config["tokens"])
-        if index and ceil_div(m, TOKENS.values[index - 1]) == ceil_div(m, tokens):
+    def wasteful_tiling(self, problem: Problem, target: Target, config: Config) -> str | None:
+        tokens, m, tiles = config["tokens"], problem["m"], self.tiles(problem, config)
+        if any(each < tokens and ceil_div(m, each) == ceil_div(m, tokens) for each in TOKENS.values):
             return "fewer tokens need no more tiles"
-        tiles = self.tiles(problem, config)
         if tokens < min(m, 64) or (tokens < min(m, 128) and tiles > 2 * target.sms):
             return "the weights would be decoded too many times"
-        if m <= 64 and (
-            config["unroll"] < 4 or config["weight_stages"] > 4 or tiles * config["split"] < target.sms / 4
-        ):
-            return "too few loads of weights would be in flight"
         if config["multicast"] > 1 and tokens < 128:
             return "there are too few activations to be worth sharing"
         if config["persistent"] and tiles <= target.sms:
             return "each block has one tile anyway"
         if config["split"] > 1 and tiles * config["split"] > (1 if tokens > 64 else 4) * target.sms:
             return "fewer blocks along k fill the GPU"
-        if tokens > 64 and (config["weight_stages"] * config["unroll"] > 12 or config["unroll"] > 4):
-            return "the tensor cores set the time, so a deeper pipeline of weights gains nothing"
         if tokens > 64 and config["groups"] == 1 and tiles > target.sms:
             return "one warpgroup cannot keep the tensor cores busy"
-        x_depth = config["stages"] * _span(config)
-        if not max(4, config["unroll"]) <= x_depth <= config["weight_stages"] * config["unroll"]:
+        return None
+
+
+class WgmmaKernel(TiledKernel):
+    """The GEMM in 16 bits."""
+
+    name = "wgmma"
+
+    @abstractmethod
+    def chunk_bytes(self, problem: Problem, config: Config) -> int:
+        """The size of the template's `Chunk`."""
+
+    @abstractmethod
+    def weight_bytes(self, problem: Problem) -> float:
+        """The size of all the weights that a launch reads."""
+
+    @abstractmethod
+    def decoder(self, problem: Problem, config: Config) -> str:
+        """The name of the cost model's amount for decoding the weights."""
+
+    def shared_bytes(self, problem: Problem, config: Config) -> int:
+        return shared_bytes(config, self.chunk_bytes(problem, config), gated=self.gated)
+
+    def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if reason := self.wasteful_tiling(problem, target, config):
+            return reason
+        blocks, depth = self.tiles(problem, config) * config["split"], config["weight_stages"] * config["unroll"]
+        if problem["m"] <= 64 and (config["unroll"] < 4 or config["weight_stages"] > 4 or blocks < target.sms / 4):
+            return "too few loads of weights would be in flight"
+        if config["tokens"] > 64 and (depth > 12 or config["unroll"] > 4):
+            return "the tensor cores set the time, so a deeper pipeline of weights gains nothing"
+        if not max(4, config["unroll"]) <= config["stages"] * _span(config) <= depth:
             return "the pipeline of activations is too short, or longer than that of the weights"
         return None
 

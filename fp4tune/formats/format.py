@@ -21,6 +21,7 @@ class PackedScales(NamedTuple):
     scales: Tensor  # [matrices, n, groups], with elements of the size of the plain ones
     factor: Tensor  # a float32 for each matrix, or one for all
     wide: bool = False  # whether float16 lacks the range for the decoded weights
+    fits_fp8: bool = False  # whether E4M3 has the range for them, so that none is flushed or saturated
 
 
 class WeightFormat(ABC):
@@ -32,6 +33,7 @@ class WeightFormat(ABC):
     scale_dtypes: tuple[str, ...]
     has_zero_points = False
     has_wide_scales = False
+    has_fp8 = False  # a decoder to E4M3, with `fp8_values`
     k_multiple: int
 
     code_dtypes: tuple[str, ...] = ("uint8",)  # that its plain codes may come in
@@ -79,6 +81,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
         """A matrix with all codes, sized so that its product with normal values has a deviation of a few."""
+
+    def fp8_values(self, state: State, factor: Tensor, layout: Layout) -> Tensor:
+        """As `values`, in float64, but rounded as the decoder to E4M3 rounds. `factor` is that of `pack_scales`."""
+        raise NotImplementedError
 
     def scale_dtype_for(self, tensor: Tensor) -> str:
         """The dtype of the scales that `quantize` gives a matrix or a stack."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from fp4tune.formats.format import PackedScales, State, WeightFormat
-from fp4tune.formats.layout import Layout
+from fp4tune.formats.layout import K_TILE, Layout
 from fp4tune.formats.nibbles import pack_nibbles, random_bytes, random_uniform, unpack_nibbles
-from fp4tune.formats.rounding import by_chunks, largest_magnitude
+from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e4m3
 from fp4tune.lazy_torch import Tensor, torch
 
 
@@ -20,6 +20,8 @@ class Int4(WeightFormat):
     optional = ("zero_points", "permutation")
     code_order = "mma"
     rounds_scaled_weights = True
+    has_fp8 = True
+    least_fp8_scale = 8  # times the factor. Below it, E4M3's smallest step is too coarse for a group
 
     def recognizes(self, state: State) -> bool:
         return state["scales"].element_size() > 1
@@ -55,18 +57,46 @@ class Int4(WeightFormat):
         levels -= spread(state["zero_points"].to(dtype)) if layout.zero_points else 8
         return levels.mul_(spread(state["scales"].to(dtype)))
 
+    def rounds_in_fp8(self, layout: Layout) -> bool:
+        """A group of whole k-tiles is scaled after the tensor cores, and its weights are exact in E4M3."""
+        return 0 < layout.group_size < K_TILE
+
+    def fp8_values(self, state: State, factor: Tensor, layout: Layout) -> Tensor:
+        if not self.rounds_in_fp8(layout):
+            return self.values(state, layout, torch.float64)
+        scales = (state["scales"].float() * (factor / 4)).half()
+        scaled = (self.values(state | {"scales": scales}, layout, torch.float32) / 512).half()
+        return round_to_e4m3(scaled) * (2048 / factor.double())
+
     def pack_scales(self, state: State) -> PackedScales:
         """The factor is the power of two that brings the largest scale near the top of float16's range."""
         _, exponents = torch.frexp(state["scales"].abs().nan_to_num(0, 0).amax((1, 2)).float())
-        return PackedScales(state["scales"], ((127 + (15 - exponents).clamp(-100, 100)) << 23).view(torch.float32))
+        factor = ((127 + (15 - exponents).clamp(-100, 100)) << 23).view(torch.float32)
+        return PackedScales(state["scales"], factor, fits_fp8=self._fits_fp8(state, factor))
+
+    def _fits_fp8(self, state: State, factor: Tensor) -> bool:
+        if not 0 < (group := int(state["group_size"])) < K_TILE:
+            return True
+        sizes = state["scales"].abs().float() * factor.view(-1, 1, 1)
+        outside = (sizes >= 2**15) | ((sizes > 0) & (sizes < self.least_fp8_scale))
+        if not outside.any():
+            return True
+        # Writers give a group of zeros any scale, and it needs no range.
+        matrices, rows, groups = outside.nonzero().T[..., None]
+        columns = (groups * (group // 2) + torch.arange(group // 2, device=sizes.device)).clamp(
+            max=state["codes"].shape[2] - 1
+        )
+        zeros = state["zero_points"][matrices, rows, groups] if "zero_points" in state else 8
+        return bool((state["codes"][matrices, rows, columns] == 17 * zeros).all())
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         return {"scales": scales} | _group_size(layout, scales)
 
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
-        scales = (random_uniform(generator, layout.n, layout.groups) / layout.k**0.5).to(
-            getattr(torch, layout.scale_dtype)
-        )
+        sizes = random_uniform(generator, layout.n, layout.groups)
+        if layout.compute == "fp8":
+            sizes = sizes.abs().clamp(min=2**-10).copysign(sizes)
+        scales = (sizes / layout.k**0.5).to(getattr(torch, layout.scale_dtype))
         state = {"codes": random_bytes(generator, layout.n, layout.k // 2), "scales": scales}
         if layout.zero_points:
             state["zero_points"] = random_bytes(generator, *scales.shape) & 15

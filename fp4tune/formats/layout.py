@@ -11,6 +11,7 @@ K_TILE = 128  # columns
 QUARTER = K_TILE // 4  # columns
 CODE_BYTES = STRIP * K_TILE // 2  # of one k-tile of a strip
 EXPERT_ALIGNMENT = 128  # bytes: a cache line
+COMPUTES = ("exact", "fp8")
 FEW_TOKENS = 64  # up to here, no kernel rounds a scaled weight
 # Exported programs hold packed bytes beside their description. Raise this whenever the same description would mean
 # other bytes, and convert the older ones where the operators receive them.
@@ -18,7 +19,7 @@ PACKING_VERSION = 1
 # Descriptions without a version are of version 1. The oldest have a space between n and k, and no scale_range.
 _TEXT = re.compile(
     r"(?:(?P<experts>[1-9]\d*)x)?(?P<n>[1-9]\d*)[x ](?P<k>[1-9]\d*) "
-    r"(?P<variant>\S+ (?:row|[1-9]\d*) (?:yes|no) \w+(?: narrow| wide)?)(?: v\d+)?"
+    r"(?P<variant>\S+ (?:row|[1-9]\d*) (?:yes|no) \w+(?: narrow| wide)?)(?: (?P<compute>fp8))?(?: v\d+)?"
 )
 
 
@@ -38,6 +39,7 @@ class Layout:
     scale_dtype: str
     scale_range: str = "narrow"  # or "wide", if float16 cannot hold the decoded weights. The bytes are the same.
     experts: int = 0  # 0 for a dense weight
+    compute: str = "exact"  # or "fp8", in a call that allows it with weights that fit. The bytes are the same.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +116,8 @@ class Layout:
 
     def __str__(self) -> str:
         """The description that passes through a torch operator, and that an exported program keeps."""
-        return " ".join(["x".join(map(str, self.shape)), *self.variant.values(), f"v{PACKING_VERSION}"])
+        fp8 = [self.compute] * (self.compute != "exact")
+        return " ".join(["x".join(map(str, self.shape)), *self.variant.values(), *fp8, f"v{PACKING_VERSION}"])
 
     @staticmethod
     def of(
@@ -127,10 +130,11 @@ class Layout:
         scale_range: str = "narrow",
         *,
         experts: int = 0,
+        compute: str = "exact",
     ) -> "Layout":
         """The inverse of `variant`."""
         group = 0 if group_size == "row" else int(group_size)
-        return Layout(weights, n, k, group, zero_points == "yes", scale_dtype, scale_range, experts)
+        return Layout(weights, n, k, group, zero_points == "yes", scale_dtype, scale_range, experts, compute)
 
     @staticmethod
     @cache
@@ -142,9 +146,13 @@ class Layout:
             )
         if not (match := _TEXT.fullmatch(text)):
             raise ValueError(f"{text!r} does not describe a packed weight")
-        return Layout.of(
-            int(match["n"]), int(match["k"]), *match["variant"].split(), experts=int(match["experts"] or 0)
-        )
+        experts, compute = int(match["experts"] or 0), match["compute"] or "exact"
+        return Layout.of(int(match["n"]), int(match["k"]), *match["variant"].split(), experts=experts, compute=compute)
+
+
+def require_compute(compute: object) -> None:
+    if compute not in COMPUTES:
+        raise ValueError(f'compute must be "exact" or "fp8", not {compute!r}')
 
 
 @cache

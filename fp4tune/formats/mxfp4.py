@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from fp4tune.formats.format import PackedScales, State, WeightFormat
 from fp4tune.formats.layout import Layout
-from fp4tune.formats.nibbles import e2m1_values, random_bytes
+from fp4tune.formats.nibbles import e2m1_values, nonzero_blocks, random_bytes
 from fp4tune.formats.nvfp4 import E2M1_BIT_PLACES
-from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1, round_to_e4m3
 from fp4tune.lazy_torch import Tensor, torch
 
 BLOCK = 32
@@ -23,6 +23,7 @@ class Mxfp4(WeightFormat):
     group_sizes = (BLOCK,)
     scale_dtypes = ("float8_e8m0fnu",)
     has_wide_scales = True
+    has_fp8 = True
     k_multiple = BLOCK
     code_dtypes = ("uint8", "float4_e2m1fn_x2")
     code_order = "block"
@@ -30,6 +31,7 @@ class Mxfp4(WeightFormat):
 
     largest_byte = 252  # 6 * 2^(253 - 127) is beyond float32, and 255 is NaN
     # How far below emax a block with a nonzero code may lie, in powers of two.
+    fp8_span = 14  # for E4M3 to hold its decoded weights
     float16_span = 24  # for float16 to hold its decoded weights. A matrix with blocks further down is wide.
     kernel_span = 80  # for any kernel
 
@@ -50,6 +52,10 @@ class Mxfp4(WeightFormat):
     def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
         return e2m1_values(state["codes"], _powers_of_two(state["scales"]), BLOCK, dtype)
 
+    def fp8_values(self, state: State, factor: Tensor, layout: Layout) -> Tensor:
+        unit = factor.double() / 64
+        return round_to_e4m3(self.values(state, layout, torch.float64) / unit) * unit
+
     def pack_scales(self, state: State) -> PackedScales:
         scales = state["scales"].view(torch.uint8)
         largest = scales.amax((1, 2), keepdim=True)
@@ -57,8 +63,8 @@ class Mxfp4(WeightFormat):
             meaning = "NaN" if emax == 255 else f"2^{emax - 127}, at which weights overflow float32"
             raise ValueError(f"scales holds the E8M0 byte {emax}, which is {meaning}: the limit is {self.largest_byte}")
         depths = largest - scales
-        if depths.max() > self.float16_span:  # writers give a block of zeros any scale, and it needs no range
-            depths *= (state["codes"] & 0x77).unflatten(2, (-1, BLOCK // 2)).amax(-1) > 0
+        if depths.max() > self.fp8_span:
+            depths *= nonzero_blocks(state["codes"], BLOCK)
         spreads = depths.amax((1, 2))
         if (spread := int(spreads.max())) > self.kernel_span:
             emax = int(largest[spreads.argmax()])
@@ -66,7 +72,8 @@ class Mxfp4(WeightFormat):
                 f"scales has a block with nonzero codes at 2^{emax - spread - 127}, and its largest is "
                 f"2^{emax - 127}: an MXFP4 matrix may span a factor of at most 2^{self.kernel_span}"
             )
-        return PackedScales(scales + (_PACKED_EMAX - largest), _powers_of_two(largest), spread > self.float16_span)
+        packed = scales + (_PACKED_EMAX - largest)
+        return PackedScales(packed, _powers_of_two(largest), spread > self.float16_span, spread <= self.fp8_span)
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         """The plain scales are uint8, as in checkpoints, which any version of safetensors can save."""
@@ -79,6 +86,7 @@ class Mxfp4(WeightFormat):
 
         # Most blocks are near the largest, so that they show in a sum. One in eight is anywhere in the range.
         deepest = self.kernel_span if layout.scale_range == "wide" else self.float16_span
+        deepest = self.fp8_span if layout.compute == "fp8" else deepest
         depths = torch.where(below(8) == 0, below(deepest + 1), below(3))
         emax = 128 - layout.k.bit_length() // 2
         return {"codes": random_bytes(generator, layout.n, layout.k // 2), "scales": emax - depths}

@@ -46,3 +46,8 @@ def random_uniform(generator: torch.Generator, *shape: int) -> Tensor:
 
 def random_normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32, device=generator.device, generator=generator)
+
+
+def nonzero_blocks(codes: Tensor, block: int) -> Tensor:
+    """Which blocks of E2M1 codes hold anything but zeros. Writers give the others any scale, and they need no range."""
+    return (codes & 0x77).unflatten(-1, (-1, block // 2)).amax(-1) > 0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from fp4tune.formats.format import PackedScales, State, WeightFormat
 from fp4tune.formats.layout import Layout
-from fp4tune.formats.nibbles import e2m1_values, random_bytes, random_uniform
-from fp4tune.formats.rounding import by_chunks, largest_magnitude, round_to_e2m1
+from fp4tune.formats.nibbles import e2m1_values, nonzero_blocks, random_bytes, random_uniform
+from fp4tune.formats.rounding import E4M3_LARGEST, by_chunks, largest_magnitude, round_to_e2m1, round_to_e4m3
 from fp4tune.lazy_torch import Tensor, torch
 
 BLOCK = 16
 # With its bits in these places, an E2M1 code reaches its place in a 16-bit float in the fewest instructions.
 E2M1_BIT_PLACES = ((9, 15), (6, 14), (3, 12), (0, 13))
-_LARGEST_SCALE = 448
 
 
 class Nvfp4(WeightFormat):
@@ -24,6 +23,8 @@ class Nvfp4(WeightFormat):
     code_dtypes = ("uint8", "float4_e2m1fn_x2")
     code_order = "block"
     bit_places = E2M1_BIT_PLACES
+    has_fp8 = True
+    least_fp8_scale = 2.0**-5  # below it, E4M3's smallest step is too coarse for a block
 
     def recognizes(self, state: State) -> bool:
         return state["scales"].dtype == torch.float8_e4m3fn
@@ -34,22 +35,33 @@ class Nvfp4(WeightFormat):
     def values(self, state: State, layout: Layout, dtype: torch.dtype) -> Tensor:
         return e2m1_values(state["codes"], state["scales"].to(dtype) * state["global_scale"].to(dtype), BLOCK, dtype)
 
+    def fp8_values(self, state: State, factor: Tensor, layout: Layout) -> Tensor:
+        scaled = e2m1_values(state["codes"], state["scales"].double(), BLOCK, torch.float64)
+        return round_to_e4m3(scaled / 6) * (6 * factor.double())
+
     def pack_scales(self, state: State) -> PackedScales:
-        return PackedScales(state["scales"], state.get("global_scale", torch.ones((), device="cpu")).float())
+        sizes = state["scales"].view(torch.uint8) & 0x7F
+        small = (sizes > 0) & (sizes < 0x10)  # which is least_fp8_scale
+        fits = not (small.any() and (small & nonzero_blocks(state["codes"], BLOCK)).any())
+        factor = state.get("global_scale", torch.ones((), device="cpu")).float()
+        return PackedScales(state["scales"], factor, fits_fp8=fits)
 
     def unpack_scales(self, scales: Tensor, factor: Tensor, layout: Layout) -> State:
         return {"scales": scales, "global_scale": factor}
 
     def random_state(self, layout: Layout, generator: torch.Generator) -> State:
-        scales = (_LARGEST_SCALE * random_uniform(generator, layout.n, layout.groups) ** 3).to(torch.float8_e4m3fn)
+        sizes = E4M3_LARGEST * random_uniform(generator, layout.n, layout.groups) ** 3
+        if layout.compute == "fp8":
+            sizes = sizes.abs().clamp(min=self.least_fp8_scale).copysign(sizes)
+        scales = sizes.to(torch.float8_e4m3fn)
         codes = random_bytes(generator, layout.n, layout.k // 2)
-        global_scale = (1.5 + random_uniform(generator, 1)[0]) / (_LARGEST_SCALE * layout.k**0.5)
+        global_scale = (1.5 + random_uniform(generator, 1)[0]) / (E4M3_LARGEST * layout.k**0.5)
         return {"codes": codes, "scales": scales, "global_scale": global_scale}
 
 
 def global_scale_for(largest: float) -> float:
     # From 2^-117 up, its product with any block scale is a normal float32.
-    return max(largest / (6 * _LARGEST_SCALE), 2.0**-117) if largest else 1.0
+    return max(largest / (6 * E4M3_LARGEST), 2.0**-117) if largest else 1.0
 
 
 def round_to_nvfp4(tensor: Tensor, global_scale: float | Tensor | None) -> State:
@@ -63,7 +75,7 @@ def round_to_nvfp4(tensor: Tensor, global_scale: float | Tensor | None) -> State
 
     def round_rows(rows: Tensor) -> State:
         blocks = rows.unflatten(1, (-1, BLOCK))
-        scales = (blocks.abs().amax(-1) / (6 * factor)).clamp(2.0**-9, _LARGEST_SCALE).to(torch.float8_e4m3fn)
+        scales = (blocks.abs().amax(-1) / (6 * factor)).clamp(2.0**-9, E4M3_LARGEST).to(torch.float8_e4m3fn)
         return {"codes": round_to_e2m1(blocks, scales.float() * factor), "scales": scales}
 
     return by_chunks(round_rows, tensor) | {"global_scale": factor}

@@ -32,8 +32,11 @@ def require_fit(name: str, data: Tensor, layout: Layout) -> None:
     require_contiguous(name, data)
 
 
-def pack(state: State, data: Tensor, layout: Layout, first: int = 0) -> bool:
-    """Write checked matrices, which have a leading axis, from expert `first` on. Return whether any scales are wide."""
+def pack(state: State, data: Tensor, layout: Layout, first: int = 0) -> tuple[bool, bool]:
+    """Write checked matrices, which have a leading axis, from expert `first` on.
+
+    Return whether any of their scales are wide, and whether they all fit FP8.
+    """
     packed, count = get_format(layout.format).pack_scales(state), len(state["codes"])
     codes, scale_tiles, factors, padding = _sections(data, layout, slice(first, first + count))
     # Packing takes five times a chunk's bytes, so a dense matrix goes in quarters. An expert is small beside its stack.
@@ -47,7 +50,7 @@ def pack(state: State, data: Tensor, layout: Layout, first: int = 0) -> bool:
         part.copy_(torch.nn.functional.pad(plain, (0, 0, 0, missing, 0, -layout.n % STRIP)).view(part.shape))
     factors.copy_(packed.factor.reshape(-1))
     padding.zero_()
-    return packed.wide
+    return packed.wide, packed.fits_fp8
 
 
 def unpack(data: Tensor, layout: Layout, rows: slice, expert: int = 0) -> State:
@@ -70,6 +73,12 @@ def unpack(data: Tensor, layout: Layout, rows: slice, expert: int = 0) -> State:
 def values(data: Tensor, layout: Layout, rows: slice, dtype: torch.dtype, expert: int = 0) -> Tensor:
     """What some rows stand for, with the columns in their stored order."""
     return get_format(layout.format).values(unpack(data, layout, rows, expert), layout, dtype)
+
+
+def fp8_values(data: Tensor, layout: Layout, rows: slice, expert: int = 0) -> Tensor:
+    """The same in float64, as the FP8 kernels round them."""
+    factor = _sections(data, layout, slice(expert, expert + 1))[2][0]
+    return get_format(layout.format).fp8_values(unpack(data, layout, rows, expert), factor, layout)
 
 
 def _sections(data: Tensor, layout: Layout, experts: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -6,6 +6,7 @@ from fp4tune.formats.format import State
 from fp4tune.formats.nibbles import E2M1, pack_nibbles
 from fp4tune.lazy_torch import Tensor, torch
 
+E4M3_LARGEST = 448
 _CHUNK_ELEMENTS = 1 << 23  # rounded at a time, which bounds the memory that it takes
 
 
@@ -37,3 +38,8 @@ def round_to_e2m1(blocks: Tensor, scales: Tensor) -> Tensor:
         midpoint = (E2M1[code - 1] + E2M1[code]) / 2
         codes += magnitudes > midpoint if code % 2 else magnitudes >= midpoint  # ties go to the even code
     return pack_nibbles(codes.flatten(1))
+
+
+def round_to_e4m3(values: Tensor) -> Tensor:
+    """The nearest E4M3 numbers, in float64. As in the hardware's conversion, those beyond its range saturate."""
+    return values.clamp(-E4M3_LARGEST, E4M3_LARGEST).to(torch.float8_e4m3fn).double()

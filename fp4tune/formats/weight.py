@@ -38,11 +38,28 @@ class QuantizedWeight:
 
     dtype = torch.float32  # of `dequantize`. peft gives an adapter the dtype of its layer's weight.
 
-    def __init__(self, data: Tensor, layout: Layout, permutation: Tensor | None = None, order: str = "") -> None:
+    def __init__(
+        self,
+        data: Tensor,
+        layout: Layout,
+        permutation: Tensor | None = None,
+        order: str = "",
+        *,
+        fits_fp8: bool = False,
+    ) -> None:
         self._data, self._layout, self._layout_text = data, layout, str(layout)
         # Weights with an equal `_wide_text` can meet in one call. It is the call's layout if theirs differ.
         self._wide_text = str(replace(layout, scale_range="wide"))
         self._permutation, self._order = permutation, order  # equal permutations have an equal `order`
+        self._note_range(fits_fp8)
+
+    def _note_range(self, fits_fp8: bool) -> None:
+        """`_fp8_text` is the layout of a call that allows FP8. It is empty if the scales keep the weight exact."""
+        self._fp8_text = str(replace(self._layout, compute="fp8")) if fits_fp8 else ""
+
+    def _with(self, data: Tensor, permutation: Tensor | None) -> "QuantizedWeight":
+        """A weight with the same values, in these tensors."""
+        return QuantizedWeight(data, self._layout, permutation, self._order, fits_fp8=bool(self._fp8_text))
 
     @property
     def shape(self) -> torch.Size:
@@ -76,7 +93,7 @@ class QuantizedWeight:
         with torch.inference_mode(False):
             data = self._data.to(device)
             permutation = None if self._permutation is None else self._permutation.to(device)
-        return self if data is self._data else QuantizedWeight(_finished(data), self._layout, permutation, self._order)
+        return self if data is self._data else self._with(_finished(data), permutation)
 
     def dequantize(self) -> Tensor:
         """The values in float32, in the weight's shape."""
@@ -125,9 +142,9 @@ class QuantizedWeight:
             return cls._from_stack(with_numbers_for_each(state), format)
         state, layout = checked_matrices(cut_experts(state, None), format, device := state["codes"].device)
         permutation, order = checked_permutation(state.get("permutation"), layout.k)
-        if packing.pack(state, data := _allocate(layout, device), layout):
-            layout = replace(layout, scale_range="wide")
-        return cls(_finished(data), layout, permutation, order)
+        wide, fits = packing.pack(state, data := _allocate(layout, device), layout)
+        layout = replace(layout, scale_range="wide") if wide else layout
+        return cls(_finished(data), layout, permutation, order, fits_fp8=fits)
 
     @classmethod
     def _from_stack(cls, stack: State, format: str | None) -> "QuantizedWeight":
@@ -162,7 +179,7 @@ class QuantizedWeight:
         """A stack, from states that each have a leading axis of one or more of its experts."""
         if experts < 1:
             raise ValueError("a stack needs at least one expert")
-        wide, expert = False, 0
+        wide, fits, expert = False, True, 0
         for part in parts:
             try:
                 state, own = checked_matrices(part, format, device := device or part["codes"].device)
@@ -175,13 +192,14 @@ class QuantizedWeight:
                     raise ValueError(f"it is {_described(own)}, but expert 0 is {_described(first)}")
                 if expert == experts:
                     raise ValueError(f"the stack has only {experts}")
-                wide |= packing.pack(state, data, layout, expert)
+                is_wide, it_fits = packing.pack(state, data, layout, expert)
+                wide, fits = wide or is_wide, fits and it_fits
             except ValueError as error:
                 raise ValueError(f"expert {expert}: {error}") from None
             expert += len(state["codes"])
         if expert < experts:
             raise ValueError(f"expert {expert} of {experts} is missing")
-        return cls(_finished(data), replace(layout, scale_range="wide") if wide else layout)
+        return cls(_finished(data), replace(layout, scale_range="wide") if wide else layout, fits_fp8=fits)
 
     @classmethod
     def _placeholder(cls, layout: Layout) -> "QuantizedWeight":
@@ -203,19 +221,21 @@ class QuantizedWeight:
         """The plain tensors of one matrix of a stack."""
         return packing.unpack(self._data, self._layout, slice(0, self._layout.n), expert)
 
-    def _assign(self, other: "QuantizedWeight") -> bool:
+    def _assign(self, other: "QuantizedWeight", compute: str = "exact") -> bool:
         """Take another weight's values in place, from any device, so that captured CUDA graphs see them.
 
         Return False, and change nothing, if the kernels that serve this weight could not serve the other.
         """
         # The kernels for wide scales serve narrow ones too.
         fits = other._layout_text == self._layout_text or other._wide_text == self._layout_text
+        fits &= compute == "exact" or not self._fp8_text or bool(other._fp8_text)
         if not fits or bool(self._order) != bool(other._order) or self._data.is_meta or other._data.is_meta:
             return False
         self._data.copy_(other._data)
         if self._permutation is not None and other._permutation is not None:
             self._permutation.copy_(other._permutation)
         self._order = other._order
+        self._note_range(bool(other._fp8_text))
         _finished(self._data)
         return True
 
@@ -223,7 +243,7 @@ class QuantizedWeight:
         """Copy the packed bytes, which needs no values and so works on the meta device too."""
         with torch.inference_mode(False):
             permutation = None if self._permutation is None else self._permutation.clone()
-            return QuantizedWeight(_finished(self._data.clone()), self._layout, permutation, self._order)
+            return self._with(_finished(self._data.clone()), permutation)
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.state_dict()

@@ -16,6 +16,7 @@ from fp4tune.db.records import Key, Winner
 from fp4tune.db.schema import StoreLocked, default_path
 from fp4tune.errors import Fp4tuneError, warn_once
 from fp4tune.families import get_family
+from fp4tune.families.packed import PackedFamily
 from fp4tune.paths import user_path
 
 T = TypeVar("T")
@@ -82,6 +83,21 @@ _forgiving_store = _ForgivingStore()
 def choose(problem: Problem, target: Target) -> Choice:
     """The config that the dispatcher tries first."""
     return next(candidates(problem, target))
+
+
+def served_as(problem: Problem, target: Target, store: Reader | None = None) -> Problem:
+    """The problem itself, or the exact one if it allows FP8 where that is not faster.
+
+    If both have a winner, their times decide, and otherwise the family's estimate does.
+    """
+    family = get_family(problem.family)
+    if problem.compute == "exact" or not isinstance(family, PackedFamily) or not target.has("wgmma"):
+        return problem.exact
+    keys = (Key(each, target) for each in (problem, problem.exact))
+    fp8, exact = ((store or _forgiving_store).winner(key) or _shipped(key) for key in keys)
+    if fp8 and exact and not {fp8.state, exact.state} & {"failed", "disturbed"}:
+        return problem if fp8.us < exact.us else problem.exact
+    return problem if family.fp8_is_faster(problem, target) else problem.exact
 
 
 def candidates(problem: Problem, target: Target, rejected: Sequence[Config] = ()) -> Iterator[Choice]:

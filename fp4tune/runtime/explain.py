@@ -41,7 +41,7 @@ def explain(
 
 def explanation(store: Reader, problem: Problem, target: Target, *, with_source: bool = False) -> Explanation:
     """With `with_source`, a winner that is a library call gives way to the fastest template that was timed."""
-    family = get_family(problem.family)
+    family, problem = get_family(problem.family), choice.served_as(problem, target, store)
     for each in choice.choices(store, problem, target, recorded=target not in local_targets()):
         if not with_source or isinstance(family.kernel(each.config), TemplateKernel):
             return _explained(problem, target, each)

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from fp4tune.families.moe.activations import LIMITS, require_activation
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.dispatch import dispatch, traced
-from fp4tune.runtime.ops import _require_tensors, _require_weights
+from fp4tune.runtime.ops import _require_tensors, _require_weights, in_fp8
 
 _FLOAT32 = torch.float32
 _WIDENED_IDS = frozenset((torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.uint64))
@@ -31,6 +31,7 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     weighted_input: bool = False,
+    compute: str = "exact",
     out: Tensor | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of `down(activation(gate(x)) * up(x))` over the experts that it chose.
@@ -43,12 +44,14 @@ def moe(
     `activation` is "silu", "gelu_tanh", "relu2", or one that clamps at `limit`: "clamped_silu" (DeepSeek's, at 10 by
     default), "gpt_oss" (at 7), "situ" (Kimi K3's, at 4) and "swiglustep" (at 7). With `weighted_input`, as in Llama 4,
     each token chooses one expert, and the weight multiplies that expert's input and not its result.
+
+    `compute="fp8"` allows FP8 tensor cores where they are faster, with each product's input rounded to E4M3.
     """
     try:
         if weighted_input:
             x, topk_weights = weigh_input(x, topk_weights)
         inputs, factors, description = arguments_of(
-            x, gate, up, down, topk_ids, topk_weights, activation, limit, (gate_bias, up_bias, down_bias)
+            x, gate, up, down, topk_ids, topk_weights, activation, limit, (gate_bias, up_bias, down_bias), compute
         )
         return (traced if is_compiling() else dispatch)("moe", inputs, out, factors, description)
     except (AttributeError, TypeError):
@@ -77,6 +80,7 @@ def arguments_of(
     activation: str,
     limit: float | None,
     biases: Sequence[Tensor | None],
+    compute: str = "exact",
 ) -> tuple[tuple[Any, ...], tuple[float], str]:
     """The fields of a call's `Arguments`, with what the kernels cannot take converted. The family checks the rest."""
     if ids.dtype in _WIDENED_IDS:
@@ -86,10 +90,11 @@ def arguments_of(
     if biases[0] is not None or biases[1] is not None or biases[2] is not None:
         biases = _of_one_dtype(x.dtype, biases)
     gate_data, gate_text = (None, "") if gate is None else (gate._data, gate._layout_text)
+    up_text = up._fp8_text if compute != "exact" and in_fp8(compute, gate, up, down) else up._layout_text
     return (
         (x.contiguous(), up._data, gate_data, down._data, ids.contiguous(), weights.contiguous(), *biases),
         (LIMITS.get(activation, 0.0) if limit is None else checked_limit(activation, limit),),
-        f"{gate_text}|{up._layout_text}|{down._layout_text}|{activation}",  # a Description, which is slower to make
+        f"{gate_text}|{up_text}|{down._layout_text}|{activation}",  # a Description, which is slower to make
     )
 
 

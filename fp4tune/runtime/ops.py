@@ -5,6 +5,7 @@ import numbers
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fp4tune.formats.layout import require_compute
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime import operators as operators  # importing it registers them
 from fp4tune.runtime.dispatch import dispatch, traced
@@ -67,18 +68,26 @@ def nvfp4_dual_gemm(
         raise
 
 
-def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, for bf16 or fp16 `x` of shape `[..., k]`. `bias` is `[n]`, in x's dtype or float32."""
+def linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, compute: str = "exact", out: Tensor | None = None
+) -> Tensor:
+    """`x @ weight.T + bias`, for bf16 or fp16 `x` of shape `[..., k]`. `bias` is `[n]`, in x's dtype or float32.
+
+    `compute="fp8"` allows FP8 tensor cores where they are faster, with x rounded to E4M3.
+    """
     try:
         inputs = (_in_stored_order(x, weight), weight._data, bias if bias is None else bias.contiguous())
-        return (traced if is_dynamo_compiling() else dispatch)("linear", inputs, out, (), weight._layout_text)
+        layout = weight._fp8_text if compute != "exact" and in_fp8(compute, weight) else weight._layout_text
+        return (traced if is_dynamo_compiling() else dispatch)("linear", inputs, out, (), layout)
     except AttributeError:
         _require_weights(weight=weight)
         _require_tensors(out, x=x, **({} if bias is None else {"bias": bias}))
         raise
 
 
-def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor | None = None) -> Tensor:
+def swiglu(
+    x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, compute: str = "exact", out: Tensor | None = None
+) -> Tensor:
     """`silu(x @ gate.T) * (x @ up.T)`, in one launch. The two weights must agree in shape, format and column order."""
     try:
         if gate._wide_text != up._wide_text:
@@ -87,11 +96,19 @@ def swiglu(x: Tensor, gate: QuantizedWeight, up: QuantizedWeight, *, out: Tensor
             raise ValueError("gate and up have different permutations of k: call linear for each")
         inputs = (_in_stored_order(x, gate), gate._data, up._data)
         layout = gate._layout_text if gate._layout_text == up._layout_text else gate._wide_text
+        if compute != "exact" and in_fp8(compute, gate, up):
+            layout = gate._fp8_text
         return (traced if is_dynamo_compiling() else dispatch)("swiglu", inputs, out, (), layout)
     except AttributeError:
         _require_weights(gate=gate, up=up)
         _require_tensors(out, x=x)
         raise
+
+
+def in_fp8(compute: str, *weights: QuantizedWeight | None) -> bool:
+    """Whether a call allows FP8, and all its weights have the range for it."""
+    require_compute(compute)
+    return compute == "fp8" and all(weight is None or weight._fp8_text for weight in weights)
 
 
 def _in_stored_order(x: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -53,7 +53,7 @@ def plan_for(problem: Problem, device: int) -> Serving:
     """Choose, compile, load and check a problem's config on a GPU, unless that has been done."""
     known, target = _serving, local_target(device)  # if choices change meanwhile, the result goes to the old table
     with _locks.setdefault((problem, target), threading.RLock()):
-        serving = known.get((problem, device)) or _first_that_works(problem, device)
+        serving = known.get((problem, device)) or _first_that_works(choice.served_as(problem, target), device)
         if not serving.awaits_check:
             known[problem, device] = serving
         return serving

@@ -51,6 +51,10 @@ PROBLEMS = {
         ("192x70x1160", {"weights": "int4", "group_size": 64, "zero_points": "yes", "dtype": "fp16"}, "sm_90a"),
         ("384x200x200", {"weights": "int4", "group_size": "row", "scale_dtype": "fp32"}, "sm_90a"),
         ("64x9x1024", {}, "sm_80"),
+        ("192x70x400", {"compute": "fp8"}, "sm_90a"),
+        ("64x9x2056", {"compute": "fp8", "weights": "int4", "zero_points": "yes", "dtype": "fp16"}, "sm_90a"),
+        ("384x130x200", {"compute": "fp8", "weights": "int4", "group_size": 32, "zero_points": "yes"}, "sm_90a"),
+        ("128x29x264", {"compute": "fp8", "weights": "int4", "group_size": "row", "scale_dtype": "fp32"}, "sm_90a"),
     ],
     "swiglu": [
         ("2x130x576", {"dtype": "fp16"}, "sm_80"),
@@ -58,6 +62,9 @@ PROBLEMS = {
         ("64x70x1096", {"weights": "int4", "zero_points": "yes"}, "sm_90a"),
         ("256x100x520", {"weights": "int4", "group_size": 32, "scale_dtype": "bf16", "dtype": "fp16"}, "sm_90a"),
         ("128x232x272", {"dtype": "fp16"}, "sm_90a"),
+        ("64x20x2080", {"compute": "fp8", "weights": "mxfp4", "dtype": "fp16"}, "sm_90a"),
+        ("256x100x136", {"compute": "fp8", "weights": "int4", "group_size": 64}, "sm_90a"),
+        ("128x33x272", {"compute": "fp8", "dtype": "fp16"}, "sm_90a"),
     ],
     "moe": [
         ("32x96x96x7x9", {"weights": "mxfp4", "activation": "gpt_oss"}, "sm_90a"),
@@ -71,6 +78,9 @@ PROBLEMS = {
         ("128x128x128x1x1", {"activation": "situ"}, "sm_90a"),
         ("1x1064x40x4x2", {"weights": "int4", "group_size": 64, "activation": "swiglustep"}, "sm_89"),
         ("1x32x64x600x17", {"weights": "mxfp4", "dtype": "fp16", "scale_range": "wide"}, "sm_90a"),
+        ("128x96x160x2x2", {"compute": "fp8", "weights": "mxfp4", "activation": "gpt_oss"}, "sm_90a"),
+        ("64x136x40x5x3", {"compute": "fp8", "weights": "int4", "activation": "relu2", "gated": "no"}, "sm_90a"),
+        ("192x48x272x1x1", {"compute": "fp8", "dtype": "fp16"}, "sm_90a"),
     ],
     "rms-norm": [
         ("2x2880", {}, "sm_90a"),

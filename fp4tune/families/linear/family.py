@@ -13,8 +13,10 @@ from fp4tune.accuracy import Expected, gated, product
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
+from fp4tune.families import fp8
 from fp4tune.families.linear.balanced import LinearBalanced
 from fp4tune.families.linear.even import LinearEven
+from fp4tune.families.linear.fp8 import LinearFp8
 from fp4tune.families.linear.gemm import LinearGemm
 from fp4tune.families.linear.mma import LinearMma
 from fp4tune.families.linear.ring import LinearRing
@@ -22,7 +24,7 @@ from fp4tune.families.linear.wgmma import LinearWgmma
 from fp4tune.families.packed import DTYPE, PackedFamily, layout_of, product_error, random_weight, token_stride
 from fp4tune.formats.layout import Layout
 from fp4tune.formats.nibbles import random_normal
-from fp4tune.formats.packing import require_fit, values
+from fp4tune.formats.packing import fp8_values, require_fit, values
 from fp4tune.lazy_torch import Tensor, torch
 
 
@@ -42,7 +44,7 @@ class DenseFamily(PackedFamily):
     epilogue: Epilogue
 
     def __init__(self) -> None:
-        kinds = (LinearMma, LinearRing, LinearWgmma, LinearEven, LinearGemm, LinearBalanced)
+        kinds = (LinearMma, LinearRing, LinearWgmma, LinearEven, LinearGemm, LinearBalanced, LinearFp8)
         self.kernels = tuple(kind(gated=len(self.matrices) == 2) for kind in kinds)
 
     @abstractmethod
@@ -84,7 +86,7 @@ class DenseFamily(PackedFamily):
         tokens = math.prod(shape[:-1])
         if not isinstance(tokens, int) or not tokens:  # under torch.compile the count may be symbolic
             return Binding(None, (), shape, strides, x.dtype)
-        problem = self.problem((tokens, layout.n, layout.k), dtype=x.dtype, **layout.variant)
+        problem = self.problem((tokens, layout.n, layout.k), dtype=x.dtype, compute=layout.compute, **layout.variant)
         return Binding(problem, (tokens, token_stride(shape, strides), strides[-1]), shape, strides, x.dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
@@ -98,7 +100,10 @@ class DenseFamily(PackedFamily):
         error = product_error(layout, len(rows), x.dtype) if with_slack else 0
         weights = arguments.inputs[1 : 1 + len(self.matrices)]
         products = [
-            product(rows, layout.n, partial(values, data, layout, dtype=torch.float64), error) for data in weights
+            fp8.product(rows, layout.n, partial(fp8_values, data, layout))
+            if with_slack and layout.compute == "fp8"
+            else product(rows, layout.n, partial(values, data, layout, dtype=torch.float64), error)
+            for data in weights
         ]
         return self._combine(products, arguments).map(lambda tensor: tensor.view(*x.shape[:-1], layout.n))
 

@@ -18,6 +18,7 @@ from fp4tune.families.moe.activations import ACTIVATIONS, LIMITS, require_activa
 from fp4tune.families.moe.bulk import MoeBulk
 from fp4tune.families.moe.direct import MoeDirect
 from fp4tune.families.moe.examples import Routing, chosen_experts, cold_cycle, random_layer, with_routing
+from fp4tune.families.moe.fp8 import MoeFp8
 from fp4tune.families.moe.gemm import MoeGemm
 from fp4tune.families.moe.launches import mean_tokens
 from fp4tune.families.moe.reference import expected, result
@@ -32,7 +33,7 @@ from fp4tune.families.moe.shapes import (
     layouts_of,
 )
 from fp4tune.families.moe.wgmma import MoeWgmma
-from fp4tune.families.packed import DTYPE, PackedFamily, format_of, token_stride
+from fp4tune.families.packed import DTYPE, PackedFamily, format_of, require_fp8, token_stride
 from fp4tune.formats.packing import require_fit
 from fp4tune.lazy_torch import Tensor, torch
 
@@ -48,7 +49,7 @@ class Moe(PackedFamily):
         Option("activation", ACTIVATIONS, "the experts' activation, where clamped_silu is DeepSeek's"),
         Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
     )
-    kernels = (MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm())
+    kernels = (MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm(), MoeFp8())
     serves_neighbours = False  # with no cost model, nothing shows that another shape's winner beats the default
 
     def validate(self, problem: Problem) -> Problem:
@@ -96,7 +97,10 @@ class Moe(PackedFamily):
 
     def default(self, problem: Problem, target: Target) -> Config:
         """There is no cost model: on measured layers one chose no better than these rules, and shortened no search."""
-        direct, bulk, ring, on_wgmma, gemm = self.kernels
+        direct, bulk, ring, on_wgmma, gemm, in_fp8 = self.kernels
+        if problem.compute == "fp8":
+            require_fp8(problem, target)
+            return in_fp8.default(problem, target)
         if problem["m"] == 1 and problem["top"] <= 32:  # a down block has a warp for each choice
             return direct.default(problem, target)
         if mean_tokens(problem) >= 8 and problem["m"] > 16 and not wgmma.unavailable(problem, target):
@@ -106,6 +110,10 @@ class Moe(PackedFamily):
             if all(launch.grid[0] < 1 << 31 for launch in gemm.schedule(problem, target, config).launches):
                 return config
         return (bulk if target.has("tma") else ring).default(problem, target)
+
+    def fp8_is_faster(self, problem: Problem, target: Target) -> bool:
+        """With fewer tokens for each expert, reading and decoding the weights sets the time."""
+        return mean_tokens(problem) >= 48
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         up, down = layouts_of(problem)

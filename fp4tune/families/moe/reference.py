@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.codegen.operands import Arguments
+from fp4tune.families import fp8
 from fp4tune.families.moe import activations
 from fp4tune.families.moe.examples import chosen_experts
 from fp4tune.families.moe.shapes import Description
@@ -34,12 +35,15 @@ class _Matrix(NamedTuple):
     expert: int
     bias: Tensor | None
 
-    def chunks(self, dtype: torch.dtype, row_elements: int = 0) -> Iterator[Tensor]:
+    def chunks(self, dtype: torch.dtype, row_elements: int = 0, *, in_fp8: bool = False) -> Iterator[Tensor]:
         """Its rows, decoded a few at a time. The caller needs `row_elements` of memory for each row."""
         step = max(8, _CHUNK_ELEMENTS[self.data.device.type] // max(self.layout.k, row_elements) // 8 * 8)
         for first in range(0, self.layout.n, step):
             rows = slice(first, min(self.layout.n, first + step))
-            yield packing.values(self.data, self.layout, rows, dtype, self.expert)
+            if in_fp8:
+                yield packing.fp8_values(self.data, self.layout, rows, self.expert)
+            else:
+                yield packing.values(self.data, self.layout, rows, dtype, self.expert)
 
     def times(self, x: Tensor) -> Tensor:
         product = torch.cat([x @ rows.T for rows in self.chunks(x.dtype)], 1)
@@ -109,19 +113,22 @@ def _bounded_product(matrix: _Matrix, x: _Bounded, weight_error: float) -> _Boun
     """`weight_error` is the worst relative error of a rounded scale, and again of a rounded scaled weight."""
     group = matrix.layout.group_size or matrix.layout.k
     worst, squares = x.worst + ACCUMULATION * x.exact.abs(), x.squares + (weight_error * x.exact).square()
+    if in_fp8 := matrix.layout.compute == "fp8":
+        squares += (fp8.TRUNCATION / RSS_MULTIPLE * x.exact).square()
 
     def grouped(rows: Tensor) -> Tensor:
         """[groups, rows, group]"""
         return torch.nn.functional.pad(rows, (0, -matrix.layout.k % group)).unflatten(1, (-1, group)).transpose(0, 1)
 
     parts = []
-    for rows in matrix.chunks(torch.float64, len(x.exact) * matrix.layout.groups if weight_error else 0):
+    for rows in matrix.chunks(torch.float64, len(x.exact) * matrix.layout.groups if weight_error else 0, in_fp8=in_fp8):
         part = _Bounded(x.exact @ rows.T, worst @ rows.abs().T, squares @ rows.square().T)
         if weight_error:  # a scale is rounded once for its whole group, so its error is a fraction of the group's sum
             norms = torch.linalg.vector_norm(grouped(x.exact) @ grouped(rows).mT, dim=0)
             part.squares.add_((weight_error * norms).square())
         parts.append(part)
     y = _Bounded(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+    y.worst.add_(y.exact.abs(), alpha=fp8.TRUNCATION * in_fp8)
     if matrix.bias is None:
         return y
     return _Bounded(y.exact + matrix.bias, y.worst + ACCUMULATION * matrix.bias.abs(), y.squares)
@@ -139,22 +146,30 @@ def _bounded_activation(activation: str, gate: _Bounded | None, up: _Bounded, li
     return _Bounded(exact, worst, by_gate**2 * gate.squares + by_up**2 * up.squares)
 
 
+def _in_e4m3(hidden: _Bounded, dtype: torch.dtype) -> _Bounded:
+    """The kernel's values differ a little from these, so a few of them round to the next E4M3 number."""
+    rounded, sizes = fp8.round_tokens(hidden.exact.to(dtype)), hidden.exact.abs()
+    steps = sizes.clamp(min=sizes.amax(1, keepdim=True) * 2.0**-14) / 8  # at most
+    return _Bounded(rounded, hidden.worst, hidden.squares + (steps / 3).square())
+
+
 def expected(arguments: Arguments, only: slice | None = None) -> Expected:
     """The exact result and its bound, as [tokens, k]: of all tokens, or of `only` some, which is quicker."""
     x, up, gate, down, ids, weights, *biases = arguments.inputs
     layer, (limit,), dtype = Description.parse(str(arguments.layout)), arguments.factors, x.dtype
     rounds_weights = get_format(layer.up.format).rounds_scaled_weights and x.numel() > FEW_TOKENS * layer.up.k
-    weight_error = rounds_weights * torch.finfo(dtype).eps / 2
+    in_fp8 = layer.up.compute == "fp8"
+    weight_error = (rounds_weights and not in_fp8) * torch.finfo(dtype).eps / 2
     x, ids, weights = (tensor.reshape(-1, tensor.shape[-1])[only or slice(None)] for tensor in (x, ids, weights))
     some = arguments._replace(inputs=(x, up, gate, down, ids, weights, *biases))
     exact, slack = x.new_zeros(2, *x.shape, dtype=torch.float64)
     for expert in _by_expert(some, torch.float64):
-        rows = x[expert.tokens].double()
+        rows = fp8.round_tokens(x[expert.tokens]) if in_fp8 else x[expert.tokens].double()
         inputs = _Bounded(rows, torch.zeros_like(rows), torch.zeros_like(rows))
         gated = _bounded_product(expert.gate, inputs, weight_error) if expert.gate else None
         inner = _bounded_activation(layer.activation, gated, _bounded_product(expert.up, inputs, weight_error), limit)
         inner.squares.add_(inner.worst_rounding(dtype).square())
-        y = _bounded_product(expert.down, inner, weight_error)
+        y = _bounded_product(expert.down, _in_e4m3(inner, dtype) if in_fp8 else inner, weight_error)
         exact.index_add_(0, expert.tokens, expert.weights * y.exact)
         # The choices' bounds are simply added, since an expert that is named twice makes the same errors twice.
         error = y.slack + y.worst_rounding(dtype) + ACCUMULATION * y.exact.abs()

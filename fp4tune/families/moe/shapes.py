@@ -27,7 +27,10 @@ def is_gated(problem: Problem) -> bool:
 
 
 class Description(NamedTuple):
-    """What a call's tensors do not tell. As text, it is the `layout` of its `Arguments`."""
+    """What a call's tensors do not tell. As text, it is the `layout` of its `Arguments`.
+
+    The `compute` of up is that of the layer.
+    """
 
     gate: Layout | None
     up: Layout
@@ -61,4 +64,5 @@ class Description(NamedTuple):
         if experts > MOST_EXPERTS:
             raise ValueError(f"experts must be at most {MOST_EXPERTS}, not {experts}")
         require_activation(self.activation, gated=self.gate is not None)
-        return shared_variant(stacks) | {"activation": self.activation, "gated": "yes" if self.gate else "no"}
+        own = {"compute": self.up.compute, "activation": self.activation, "gated": "yes" if self.gate else "no"}
+        return shared_variant(stacks) | own

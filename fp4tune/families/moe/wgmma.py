@@ -13,13 +13,6 @@ from fp4tune.integers import ceil_div
 
 # Tokens times warpgroups. An expert's biases and scales take registers too, and beyond this ptxas serialises wgmma.
 _MOST_ACCUMULATORS = 512
-# The tokens and widths of a tile, by the most tokens that an expert may get on average.
-_DEFAULT_TILES = {8: (32, 2), 20: (48, 3), 40: (64, 4), 80: (96, 3), math.inf: (192, 4)}
-
-
-def _shared_bytes(product: Product, knobs: Config) -> int:
-    chunk_bytes = wgmma.packed_chunk_bytes(knobs, product.layout.scale_tile_bytes)
-    return wgmma.shared_bytes(knobs, chunk_bytes, gated=product.gated)
 
 
 class MoeWgmma(ExpertKernel):
@@ -33,6 +26,14 @@ class MoeWgmma(ExpertKernel):
         Knob("weight_stages", (2, 3, 4), wgmma.WEIGHT_STAGES.doc),
         wgmma.UNROLL,
     )
+    usual_unroll = 4
+    # The most tokens that an expert may get on average, and the tokens and widths of a tile for those.
+    default_tiles: tuple[tuple[float, int, int], ...]
+    default_tiles = ((8, 32, 2), (20, 48, 3), (40, 64, 4), (80, 96, 3), (math.inf, 192, 4))
+
+    def shared_bytes(self, product: Product, knobs: Config) -> int:
+        chunk_bytes = wgmma.packed_chunk_bytes(knobs, product.layout.scale_tile_bytes)
+        return wgmma.shared_bytes(knobs, chunk_bytes, gated=product.gated)
 
     def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
         if reason := wgmma.unavailable(problem, target):
@@ -55,7 +56,7 @@ class MoeWgmma(ExpertKernel):
             return "too many tiles would be wider than their tokens"
         if knobs["groups"] == 1 and product.tiles > 4:
             return "one warpgroup cannot keep the tensor cores busy"
-        if knobs["unroll"] != 4 or (tokens > 64 and knobs["weight_stages"] > 3):
+        if knobs["unroll"] != self.usual_unroll or (tokens > 64 and knobs["weight_stages"] > 3):
             return "the pipeline of weights would be too short or too long"
         return None
 
@@ -63,7 +64,7 @@ class MoeWgmma(ExpertKernel):
         def launch(product: Product) -> Launch:
             knobs = product.knobs(config)
             tiles = launches.most_segments(problem, knobs["tokens"]) * ceil_div(product.tiles, 4 * knobs["groups"])
-            shared = wgmma.alone_on_sm(target, _shared_bytes(product, knobs))
+            shared = wgmma.alone_on_sm(target, self.shared_bytes(product, knobs))
             threads = 128 * (knobs["groups"] + 1)
             return Launch(product.function, (min(tiles, target.sms), 1, 1), threads, shared, overlap=True)
 
@@ -75,9 +76,9 @@ class MoeWgmma(ExpertKernel):
     def default(self, problem: Problem, target: Target) -> Config:
         """A tile that holds the tokens of most experts, and for each GEMM the warpgroups that take the least time."""
         mean = mean_tokens(problem)
-        widest = FEW_TOKENS if problem["m"] <= FEW_TOKENS else 192
-        tokens, widths = next(tile for most, tile in _DEFAULT_TILES.items() if mean <= most or tile[0] == widest)
-        config = {"tokens": tokens, "widths": widths, "stages": 5 if tokens > 128 else 4, "unroll": 4}
+        widest = FEW_TOKENS if problem["m"] <= FEW_TOKENS else None
+        _, tokens, widths = next(tile for tile in self.default_tiles if mean <= tile[0] or tile[1] == widest)
+        config = {"tokens": tokens, "widths": widths, "stages": 5 if tokens > 128 else 4, "unroll": self.usual_unroll}
         config["weight_stages"] = 2 if tokens > 64 else 3
         segments = problem["experts"] * max(1, ceil_div(round(1.2 * mean), tokens))
 
@@ -86,6 +87,6 @@ class MoeWgmma(ExpertKernel):
             return ceil_div(segments * ceil_div(product.tiles, 4 * groups), target.sms) * (groups + 0.7)
 
         for product in products(problem):
-            fitting = [groups for groups in (2, 3) if tokens * groups <= _MOST_ACCUMULATORS]
+            fitting = [n for n in (2, 3) if not self.launch_illegal(problem, target, product, config | {"groups": n})]
             config |= product.named(groups=min((cost(product, groups), groups) for groups in fitting)[1])
         return self.config(config)

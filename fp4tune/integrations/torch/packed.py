@@ -26,7 +26,7 @@ def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
     """
     with torch.inference_mode(False):
         data, permutation = old._data.clone(), None if old._permutation is None else old._permutation.clone()
-    successor = QuantizedWeight(old._data, old._layout, old._permutation, old._order)
+    successor = old._with(old._data, old._permutation)
     if not successor._assign(new):  # which also waits for the copies above
         return new
     old._data, old._permutation = data, permutation

@@ -42,9 +42,12 @@ int cluster_rank();
 // Number formats. `bf16` chooses between bfloat16 and half.
 float from_16_bits(unsigned bits, bool bf16);
 unsigned to_16_bits(double value, bool bf16);
+float from_e4m3(unsigned char bits);
+unsigned to_e4m3(double value);
 unsigned fma_16_bits(unsigned short a, unsigned short b, unsigned short c, bool bf16);
 void mma(float* d, const unsigned (&ab)[6], bool bf16);
-void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16);
+void start_wgmma(float* d, int columns, const unsigned (&a)[4], unsigned long long b, bool accumulate, bool bf16,
+                 bool e4m3);
 void commit_wgmma();
 void wait_wgmma(int pending);
 void start_copy(void* to, const void* data, int bytes);
@@ -97,5 +100,6 @@ inline unsigned atomicAdd(unsigned* p, unsigned v) { return __atomic_fetch_add(p
 
 #define fmaf __builtin_fmaf
 #define tanhf __builtin_tanhf
+#define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf

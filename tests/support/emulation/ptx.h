@@ -63,13 +63,25 @@ inline float ex2_approx(float v) { return __builtin_exp2f(v); }
 inline float rcp_approx(float v) { return 1 / v; }
 
 inline u32 cvt_e4m3x2(u16 two_bytes) {
-  const auto value = [](u8 byte) -> double {
-    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
-    if ((byte & 0x7f) == 0x7f) return __builtin_nan("");
-    return (byte & 0x80 ? -1. : 1.) * (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 512;
-  };
-  return round2<f16>(value(two_bytes), value(two_bytes >> 8));
+  return round2<f16>(emulation::from_e4m3(two_bytes), emulation::from_e4m3(two_bytes >> 8));
 }
+
+inline u32 round4_to_e4m3(float a, float b, float c, float d) {
+  using emulation::to_e4m3;
+  return to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | to_e4m3(d) << 24;
+}
+
+inline u32 round_pairs_to_e4m3(u32 first, u32 second) {
+  return round4_to_e4m3(f16_to_float(first), f16_to_float(first >> 16), f16_to_float(second), f16_to_float(second >> 16));
+}
+
+inline u32 absolute_differences(u32 a, u32 b) {
+  u32 d = 0;
+  for (int i = 0; i < 32; i += 8) d |= u32(__builtin_abs(u8(a >> i) - u8(b >> i))) << i;
+  return d;
+}
+
+inline u32 select_bits(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
 
 inline u32 cvt_e2m1x2(u32 codes) {
   constexpr double VALUES[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};

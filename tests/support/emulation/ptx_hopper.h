@@ -74,6 +74,8 @@ template <int BLOCKS> void tma_load_2d(void* to, const TensorMap& map, int row, 
   }
 }
 
+struct e4m3 { u8 bits; };
+
 template <int COUNT> void stmatrix_transposed(void* row, const u32 (&m)[COUNT]) {
   const emulation::Slots& lanes = emulation::exchange(m, sizeof m);
   if (const int matrix = threadIdx.x % 32 / 8, r = threadIdx.x % 8; matrix < COUNT) {
@@ -91,5 +93,5 @@ inline void wgmma_commit() { emulation::commit_wgmma(); }
 template <int PENDING> void wgmma_wait() { emulation::wait_wgmma(PENDING); }
 
 template <class T, int SUMS> void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b, bool accumulate) {
-  emulation::start_wgmma(d, 2 * SUMS, a, b, accumulate, IS_BF16<T>);
+  emulation::start_wgmma(d, 2 * SUMS, a, b, accumulate, IS_BF16<T>, Same<T, e4m3>::value);
 }

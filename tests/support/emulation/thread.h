@@ -10,7 +10,8 @@ struct Wgmma {
   int columns;
   float a[2][16];  // the thread's two rows
   unsigned long long b;
-  bool accumulate, bf16;
+  bool accumulate, bf16, e4m3;
+  unsigned char a_bytes[2][32];
 };
 struct Copy {
   void* to;

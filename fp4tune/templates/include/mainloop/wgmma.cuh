@@ -5,7 +5,8 @@
 //   producer warps 1-3    packed weights --------------> weight_pipeline --decode, registers--> A operand
 //   consumer warpgroups   64 rows of weights each, by all the tile's tokens
 //
-// k goes in k-blocks of 64. The consumers decode the next fragments while the tensor cores work on the last.
+// k goes in k-blocks, which are 128 bytes of a token's activations. The consumers decode the next fragments while the
+// tensor cores work on the last.
 #pragma once
 
 #include "epilogue/warpgroup_store.cuh"
@@ -17,20 +18,28 @@
 
 namespace fp4tune {
 
+// What the consumers' loop keeps in shared memory. Only that of mainloop/wgmma_fp8.cuh has anything.
+template <class T, class Decoder, int TOKENS, int WARPGROUPS> struct LoopState {
+  static constexpr int SETS_OF_SUMS = Decoder::SCALE_INTERVAL ? 2 : 1;
+};
+
 // Scheduler is a WgmmaTiling that is made from the kernel's parameters. It also has:
 //   XLoader(scheduler, tile, lane), whose load(k_block, to, barrier) one warp calls, and which arrives once;
 //   Chunk<Decoder>, whose load() the WEIGHT_LOADERS call and arrive in, and whose read() gives a lane's k-block;
 //   prefetch<Chunk>(tile, chunk, warp, lane), which consumers call first of all, and after_pdl_wait().
 template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, int WEIGHT_STAGES> struct WgmmaGemm {
+  using Tiles = Scheduler;
   using Tile = typename Scheduler::Tile;
   using Chunk = typename Scheduler::template Chunk<Decoder>;
   static constexpr int TOKENS = Scheduler::TOKENS, WARPGROUPS = Scheduler::WARPGROUPS, UNROLL = Scheduler::UNROLL;
   static constexpr int MULTICAST = Scheduler::MULTICAST, SPLIT = Scheduler::SPLIT;
   static constexpr int K_BLOCKS = Scheduler::K_BLOCKS, CHUNKS = Scheduler::CHUNKS;
-  static constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, SCALE_INTERVAL = Decoder::SCALE_INTERVAL;
+  static constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
+  using Loop = LoopState<T, Decoder, TOKENS, WARPGROUPS>;
+  static constexpr bool IS_FP8 = Same<T, e4m3>::value;
   // A stage of activations is X_SPAN k-blocks, so that narrow tiles share a barrier. A chunk of weights spans two
   // stages or more, because ptxas serialises wgmma in a loop body with a single barrier wait.
-  static constexpr int X_SPAN = minimum(UNROLL / 2, TOKENS <= 32 ? 4 : TOKENS < 128 ? 2 : 1);
+  static constexpr int X_SPAN = IS_FP8 ? 1 : minimum(UNROLL / 2, TOKENS <= 32 ? 4 : TOKENS < 128 ? 2 : 1);
   static_assert(UNROLL % (2 * X_SPAN) == 0);
   // With split-K, the first OWNERS blocks of a cluster each finish OWNED of the tile's tokens.
   static constexpr int OWNERS = gcd(TOKENS / 8, SPLIT);
@@ -53,6 +62,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
     Pipeline<STAGES> x_pipeline;
     Pipeline<WEIGHT_STAGES> weight_pipeline;
     Mbarrier delivered;  // the sums of split-K
+    Loop loop;
   };
   static constexpr int THREADS = 128 * (WARPGROUPS + 1), BLOCKS_ON_SM = 1, SHARED_BYTES = sizeof(Shared);
 
@@ -172,15 +182,12 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
     else return unrolled<COUNT - 1>(step) && step(COUNT - 1);
   }
 
-  // The main loop of one tile, over its chunks from `first` to before `end`.
-  template <int WIDTH> INLINE void multiply_tile(PipelineStates& at, const Tile& tile, int first, int end) const {
-    if constexpr (WIDTH > Scheduler::WIDTH_STEP)
-      if (tile.tokens() <= WIDTH - Scheduler::WIDTH_STEP)
-        return multiply_tile<WIDTH - Scheduler::WIDTH_STEP>(at, tile, first, end);
-
-    const Results results(tile);
+  // The main loop of one tile on 16-bit tensor cores, over its chunks from `first` to before `end`.
+  template <int WIDTH>
+  INLINE void sum(PipelineStates& at, const Results& results, int first, int end, float (&acc)[WIDTH / 2]) const {
+    constexpr int SCALE_INTERVAL = Decoder::SCALE_INTERVAL;
     // Only one set of accumulators is ever in flight. With two, ptxas may copy the registers of a running wgmma.
-    float acc[WIDTH / 2] = {}, unscaled[WIDTH / 2] = {}, scales[2] = {};
+    float unscaled[WIDTH / 2] = {}, scales[2] = {};
     float(&running)[WIDTH / 2] = SCALE_INTERVAL ? unscaled : acc;
     const auto drain = [&] {
       wgmma_wait<0>();
@@ -234,6 +241,17 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
     if (K_BLOCKS % X_SPAN && end == CHUNKS) at.x.advance();
     drain();
     release_x(at);
+  }
+
+  template <int WIDTH> INLINE void multiply_tile(PipelineStates& at, const Tile& tile, int first, int end) const {
+    if constexpr (WIDTH > Scheduler::WIDTH_STEP)
+      if (tile.tokens() <= WIDTH - Scheduler::WIDTH_STEP)
+        return multiply_tile<WIDTH - Scheduler::WIDTH_STEP>(at, tile, first, end);
+
+    const Results results(tile);
+    float acc[WIDTH / 2] = {};
+    if constexpr (IS_FP8) shared.loop.template sum<WIDTH>(*this, at, tile, results.epilogue.scales, first, end, acc);
+    else sum<WIDTH>(at, results, first, end, acc);
     if constexpr (SPLIT > 1) reduce_and_store(tile, results, acc);
     else results.template store<WIDTH, Scheduler::PERSISTENT || (WIDTH < TOKENS)>(tile, 0, shared.results, acc);
   }
@@ -263,6 +281,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
     }
     if (!Scheduler::PERSISTENT && warp < CONSUMER_WARPS)
       for_each_tile([&](const Tile& tile, int first, int) { tiles.template prefetch<Chunk>(tile, first, warp, lane); });
+    if constexpr (IS_FP8) shared.loop.init();
     __syncthreads();
     if (MULTICAST > 1) cluster_sync();
     if (SPLIT > 1 && blockIdx.x / SPLIT >= tiles.token_tiles() * Scheduler::COLUMN_TILES * tiles.batches()) return;
@@ -270,13 +289,14 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
 
     // With many accumulators or several widths, the consumers need the registers that the producers can spare. Even so,
     // three warpgroups have too few for 192 tokens, and ptxas serialises that tile's wgmma.
-    constexpr bool MANY = (SCALE_INTERVAL ? 2 : 1) * TOKENS * WARPGROUPS >= 384;
+    constexpr bool MANY = Loop::SETS_OF_SUMS * TOKENS * WARPGROUPS >= 384;
+    constexpr int SPARE = !IS_FP8 ? 56 : WARPGROUPS > 2 ? 32 : TOKENS > 192 ? 24 : 40;
     constexpr bool TIGHT = WARPGROUPS > 1 && (MANY || Scheduler::WIDTH_STEP < TOKENS);
     if (warp < CONSUMER_WARPS) {
-      if constexpr (TIGHT) setmaxnreg_inc<WARPGROUPS == 2 ? 224 : 152>();
+      if constexpr (TIGHT) setmaxnreg_inc<(512 - SPARE) / WARPGROUPS / 8 * 8>();
       consume();
     } else {
-      if constexpr (TIGHT) setmaxnreg_dec<56>();
+      if constexpr (TIGHT) setmaxnreg_dec<SPARE>();
       if (warp == CONSUMER_WARPS) produce_x();
       else produce_weights();
       if (SPLIT > 1 && OWN_INBOX) cluster_wait();

@@ -5,6 +5,8 @@
 
 namespace fp4tune {
 
+struct e4m3 { u8 bits; };
+
 // The reverse of ldmatrix, for 1, 2 or 4 matrices, which it transposes.
 template <int COUNT> INLINE void stmatrix_transposed(void* row, const u32 (&m)[COUNT]) {
   const u32 to = shared_address(row);
@@ -79,18 +81,20 @@ template <int PENDING> INLINE void wgmma_wait() {
 #define FP4TUNE_BIND224 FP4TUNE_BIND208, FP4TUNE_BIND_EIGHT(104)
 #define FP4TUNE_BIND240 FP4TUNE_BIND224, FP4TUNE_BIND_EIGHT(112)
 #define FP4TUNE_BIND256 FP4TUNE_BIND240, FP4TUNE_BIND_EIGHT(120)
-#define FP4TUNE_WGMMA_OF(TYPES, N, A_B, ADD)                                                          \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N  \
-               "k16.f32" TYPES " {" FP4TUNE_D##N "}, " A_B ", add, 1, 1, 0; }"                        \
-               : FP4TUNE_BIND##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
-#define FP4TUNE_WGMMA(N, A_B, ADD)                                                                  \
-  if constexpr (2 * SUMS == N && Same<T, f16>::value) FP4TUNE_WGMMA_OF(".f16.f16", N, A_B, ADD)     \
-  if constexpr (2 * SUMS == N && Same<T, bf16>::value) FP4TUNE_WGMMA_OF(".bf16.bf16", N, A_B, ADD)
+#define FP4TUNE_WGMMA_OF(TYPE, K_AND_TYPES, TRANSPOSE, N, A_B, ADD)                                     \
+  if constexpr (2 * SUMS == N && Same<T, TYPE>::value)                                                  \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N  \
+                 K_AND_TYPES " {" FP4TUNE_D##N "}, " A_B ", add, 1, 1" TRANSPOSE "; }"                  \
+                 : FP4TUNE_BIND##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
+#define FP4TUNE_WGMMA(N, A_B, ADD)                                \
+  FP4TUNE_WGMMA_OF(f16, "k16.f32.f16.f16", ", 0", N, A_B, ADD)    \
+  FP4TUNE_WGMMA_OF(bf16, "k16.f32.bf16.bf16", ", 0", N, A_B, ADD) \
+  FP4TUNE_WGMMA_OF(e4m3, "k32.f32.e4m3.e4m3", "", N, A_B, ADD)
 
 // Starts d = a b, or d += a b, in a warpgroup. Each of its four warps has 16 rows of a and d, in registers as for mma.
-// b is [2 * SUMS][16] in shared memory, given by a matrix descriptor.
+// b is [2 * SUMS] rows of 32 bytes in shared memory, given by a matrix descriptor.
 template <class T, int SUMS> INLINE void wgmma(float (&d)[SUMS], const u32 (&a)[4], u64 b, bool accumulate) {
-  static_assert(SUMS % 8 == 0 && SUMS <= 128 && (Same<T, f16>::value || Same<T, bf16>::value));
+  static_assert(SUMS % 8 == 0 && SUMS <= 128 && (Same<T, f16>::value || Same<T, bf16>::value || Same<T, e4m3>::value));
   FP4TUNE_WGMMA(16, "{%8,%9,%10,%11}, %12", "%13")
   FP4TUNE_WGMMA(32, "{%16,%17,%18,%19}, %20", "%21")
   FP4TUNE_WGMMA(48, "{%24,%25,%26,%27}, %28", "%29")

@@ -1,4 +1,4 @@
-// The dense scheduler of the wgmma main loop. The activations come through a TMA descriptor.
+// The dense scheduler of the wgmma main loop.
 #pragma once
 
 #include "mainloop/packed_chunk.cuh"
@@ -10,16 +10,16 @@
 
 namespace fp4tune {
 
-template <class Tiling, bool PDL> struct DenseWgmma : Tiling {
+// All of it but the activations.
+template <class Tiling, bool PDL> struct DenseTiles : Tiling {
   using Product = typename Tiling::Product;
   using Tile = typename Product::Tile;
   template <class Decoder>
-  using Chunk = PackedChunk<Decoder, Product, Tiling::ROWS / 8, Tiling::UNROLL / 2, Tiling::WHOLE_TILES>;
-  static constexpr int TOKENS = Tiling::TOKENS, MULTICAST = Tiling::MULTICAST;
+  using Chunk = PackedChunk<Decoder, Product, Tiling::ROWS / 8, Tiling::CHUNK_TILES, Tiling::WHOLE_TILES>;
+  static constexpr int TOKENS = Tiling::TOKENS;
   const typename Product::Operands& op;
-  const TensorMap& x;
 
-  INLINE DenseWgmma(const typename Product::Operands& op, const TensorMap& x) : op(op), x(x) {}
+  INLINE explicit DenseTiles(const typename Product::Operands& op) : op(op) {}
   INLINE u32 batches() const { return 1; }
   INLINE u32 token_tiles() const {
     return Product::M <= TOKENS ? 1 : (u32(Product::token_count(op)) + TOKENS - 1) / TOKENS;
@@ -34,6 +34,16 @@ template <class Tiling, bool PDL> struct DenseWgmma : Tiling {
   INLINE static void after_pdl_wait() {
     if (PDL) pdl_launch_dependents();
   }
+};
+
+// 16-bit activations come through a TMA descriptor.
+template <class Tiling, bool PDL> struct DenseWgmma : DenseTiles<Tiling, PDL> {
+  using Tile = typename Tiling::Product::Tile;
+  static constexpr int TOKENS = Tiling::TOKENS, MULTICAST = Tiling::MULTICAST;
+  const TensorMap& x;
+
+  INLINE DenseWgmma(const typename Tiling::Product::Operands& op, const TensorMap& x)
+      : DenseTiles<Tiling, PDL>(op), x(x) {}
 
   // Each block of a multicast pair loads half of the tokens for both.
   struct XLoader {

@@ -10,17 +10,17 @@
 namespace fp4tune {
 
 // The sort had ended before the previous kernel let these launches start, so its Lists are read ahead of the PDL wait.
-template <class Tiling, class Lists> struct GroupedWgmma : Tiling {
+// Unless it has PLAIN_ROWS, the up GEMM writes hidden as the down GEMM's input.
+template <class Tiling, class Lists, bool PLAIN_ROWS = Tiling::Product::IS_DOWN> struct GroupedWgmma : Tiling {
   using Product = typename Tiling::Product;
   using Layer = typename Product::Layer;
   using Operands = typename Product::Operands;
   using T = typename Product::Element;
   template <class Decoder>
-  using Chunk = PackedChunk<Decoder, Product, Tiling::ROWS / 8, Tiling::UNROLL / 2, Tiling::WHOLE_TILES>;
+  using Chunk = PackedChunk<Decoder, Product, Tiling::ROWS / 8, Tiling::CHUNK_TILES, Tiling::WHOLE_TILES>;
   const Operands& op;
   const int segments;
 
-  // The up GEMM writes hidden as the down GEMM's input.
   struct HiddenRow {
     T* matrix;
     int token, rank;
@@ -38,11 +38,11 @@ template <class Tiling, class Lists> struct GroupedWgmma : Tiling {
     INLINE auto weights() const { return Product::weights(op, segment.expert); }
     INLINE int tokens() const { return segment.count; }
     INLINE auto row(int i) const {
-      if constexpr (Product::IS_DOWN) return Product::row(op, segment.first + i);
+      if constexpr (PLAIN_ROWS) return Product::row(op, segment.first + i);
       else return HiddenRow{Layer::hidden(op), segment.first + i, i};
     }
-    INLINE i64 token_stride() const { return Product::IS_DOWN ? Product::N : 64; }  // for a multiple of eight tokens
-    INLINE i64 column_stride() const { return 1; }                                  // within four columns
+    INLINE i64 token_stride() const { return PLAIN_ROWS ? Product::N : 64; }  // for a multiple of eight tokens
+    INLINE i64 column_stride() const { return 1; }                            // within four columns
   };
 
   INLINE explicit GroupedWgmma(const Operands& op) : op(op), segments(Lists::of(op).count()) {}

@@ -6,10 +6,10 @@
 namespace fp4tune {
 
 // A tile is TILE_TOKENS tokens, by 64 rows of weights for each consumer warpgroup. Its weights arrive in chunks of
-// CHUNK_BLOCKS k-blocks. The blocks of a cluster either share activations, PAIRED at a time, or divide k into K_PARTS.
-// A tile with fewer tokens is multiplied at the narrowest of WIDTHS widths that holds them.
+// CHUNK_BLOCKS k-blocks, each of BLOCK_COLUMNS. The blocks of a cluster either share activations, PAIRED at a time, or
+// divide k into K_PARTS. A tile with fewer tokens is multiplied at the narrowest of WIDTHS widths that holds them.
 template <class Gemm, int TILE_TOKENS, int GROUPS, int CHUNK_BLOCKS, int PAIRED, int K_PARTS, bool LOOPS,
-          int WIDTHS = 1>
+          int WIDTHS = 1, int BLOCK_COLUMNS = 64>
 struct WgmmaTiling {
   using Product = Gemm;
   static constexpr int TOKENS = TILE_TOKENS, WIDTH_STEP = TOKENS / WIDTHS, WARPGROUPS = GROUPS, UNROLL = CHUNK_BLOCKS;
@@ -19,7 +19,7 @@ struct WgmmaTiling {
   static constexpr int COLUMNS = ROWS / Product::MATRICES;                        // of the result, in a tile
   static constexpr int COLUMN_TILES = ceil_div(Product::N, COLUMNS * MULTICAST);  // a multicast pair counts as one
   static constexpr bool WHOLE_TILES = Product::N % (COLUMNS * MULTICAST) == 0;
-  static constexpr int K_BLOCKS = ceil_div(Product::K, 64);
+  static constexpr int K_BLOCKS = ceil_div(Product::K, BLOCK_COLUMNS), CHUNK_TILES = UNROLL * BLOCK_COLUMNS / 128;
   static constexpr int CHUNKS = ceil_div(K_BLOCKS, UNROLL);
   static constexpr int WEIGHT_LOADERS = 96;  // threads
   static_assert(SPLIT <= CHUNKS && (MULTICAST == 1 || SPLIT == 1) && !(PERSISTENT && SPLIT > 1));
