@@ -27,10 +27,14 @@ class LayerLaunch:
     gated: bool = True
     act_order: bool = False  # whether x's columns must be permuted first
 
+    @property
+    def compute(self) -> str:
+        return "fp8" if all(each.compute == "fp8" for each in self.layers.values()) else "exact"
+
     def problem(self, tokens: int, dtype: str) -> Problem:
         first, *others = self.layers.values()
         n = first.n + sum(each.n for each in others if self.family == "linear")
-        shape, options = [tokens, n, first.k], shared_variant(self.layers)
+        shape, options = [tokens, n, first.k], shared_variant(self.layers) | {"compute": self.compute}
         if first.experts:
             shape += [first.experts, self.top]
             options |= {"activation": self.activation, "gated": "yes" if self.gated else "no"}
