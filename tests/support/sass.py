@@ -57,7 +57,7 @@ def hazards(listing):
         place, groups = state
         text, predicated = code[place]
         name, registers = text.split()[0], [int(each) for each in _REGISTER.findall(text)]
-        if name.startswith("HGMMA"):
+        if name.startswith(("HGMMA", "QGMMA")):
             sums = {("sum", registers[0] + i) for i in range(int(name.split("x")[1]) // 2)}
             operand = {("operand", registers[1] + i) for i in range(4)}
             groups = (*groups[-8:-1], groups[-1] | sums | operand, *[frozenset()] * ("gsb0" in text))

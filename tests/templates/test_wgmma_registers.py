@@ -12,7 +12,7 @@ from fp4tune.db import shipped
 from fp4tune.families import get_family
 
 HOPPER = Target.for_arch("sm_90a")
-KERNELS = ("wgmma", "balanced")
+KERNELS = ("wgmma", "balanced", "fp8")
 PROBLEMS = [
     ("linear", "32x4096x4096", {}),
     ("linear", "64x28672x4096", {"weights": "int4"}),
@@ -27,6 +27,8 @@ PROBLEMS = [
     ("nvfp4-dual-gemm", "512x4096x2896", {}),
     ("moe", "64x14336x4096x8x2", {"weights": "int4"}),
     ("moe", "2048x2880x2880x128x4", {"weights": "mxfp4", "activation": "gpt_oss"}),
+    ("linear", "2048x7168x2880", {"compute": "fp8", "weights": "int4", "group_size": 32, "zero_points": "yes"}),
+    ("moe", "2048x2880x2880x32x4", {"compute": "fp8", "weights": "mxfp4", "activation": "gpt_oss"}),
 ]
 
 
@@ -37,7 +39,7 @@ def default_source(name, shape, variant):
 
 def hazards_of(source):
     listing = disassemble(compile_source(source, HOPPER.arch))
-    assert listing.count("WARPGROUP.DEPBAR") < listing.count("HGMMA"), "ptxas has serialised wgmma"
+    assert listing.count("WARPGROUP.DEPBAR") < listing.count("GMMA."), "ptxas has serialised wgmma"
     return hazards(listing)
 
 
