@@ -68,22 +68,31 @@ def _cubins(job: tuple[Served, str]) -> list[bytes]:
     return [cubin_for(render(each.problem, each.target, config).text, arch) for config in each.configs]
 
 
-def checked_replays(choices: Sequence[Served]) -> Iterator[tuple[ProblemData, list[Replay]]]:
-    """Each problem's test data, and a replay of each of its configs. Other processes compile ahead meanwhile."""
+def loaded(choices: Sequence[Served]) -> Iterator[list[KernelPlan]]:
+    """The plans of each choice's configs. Other processes compile ahead meanwhile."""
     jobs = [(each, local_target().arch) for each in choices]
     with multiprocessing.get_context("fork").Pool(max(1, len(os.sched_getaffinity(0)) - 1)) as pool:
         for (problem, target, _, configs), cubins in zip(choices, pool.imap(_cubins, jobs), strict=True):
             if torch.cuda.memory_reserved() > 16 << 30:
                 torch.cuda.empty_cache()
-            bench, replays = bench_without_bias(problem), []
-            signature = bench.family.signature(problem)
-            for config, cubin in zip(configs, cubins, strict=True):
-                schedule = bench.family.kernel(config).schedule(problem, target, config)
-                plan = KernelPlan(Program(cubin, schedule, signature, 0), signature.inputs)
-                if reason := bench.mismatch(plan):
-                    raise SystemExit(f"{problem} is wrong: {reason}")
-                replays.append(bench.replay(plan))
-            yield bench, replays
+            family = get_family(problem.family)
+            signature = family.signature(problem)
+            schedules = (family.kernel(config).schedule(problem, target, config) for config in configs)
+            programs = (Program(*each, signature, 0) for each in zip(cubins, schedules, strict=True))
+            yield [KernelPlan(program, signature.inputs) for program in programs]
+
+
+def checked_replay(bench: ProblemData, plan: KernelPlan) -> Replay:
+    if reason := bench.mismatch(plan):
+        raise SystemExit(f"{bench.problem} is wrong: {reason}")
+    return bench.replay(plan)
+
+
+def checked_replays(choices: Sequence[Served]) -> Iterator[tuple[ProblemData, list[Replay]]]:
+    """Each problem's test data, and a replay of each of its configs."""
+    for choice, plans in zip(choices, loaded(choices), strict=True):
+        bench = bench_without_bias(choice.problem)
+        yield bench, [checked_replay(bench, plan) for plan in plans]
 
 
 def bare_matmul(bench: ProblemData) -> Replay:
