@@ -152,7 +152,10 @@ class Handle:
         _described[self.tag.data_ptr()] = self
 
     def product(self, x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
-        y: Tensor = _dense_product(x, data, order, bias, self.tag, self.n)
+        """An eager call skips the operator, which would take as long as the rest of the call."""
+        y: Tensor = (_dense_product if torch.compiler.is_compiling() else _product)(
+            x, data, order, bias, self.tag, self.n
+        )
         return y
 
 
