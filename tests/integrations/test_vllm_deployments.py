@@ -35,6 +35,17 @@ WORDS = {
     "tp": RANKS | EAGER | {"tensor_parallel_size": 2},
     "dp": RANKS | EAGER | {"data_parallel_size": 2},
     "ep": {"enable_expert_parallel": True},
+    "step": vllm_engine.STEP,
+}
+# With the word "step", what must have run beside the products.
+STEPS = {
+    "qwen3.6 step": {"route", "rms-norm", "linear16", "shared-expert"},
+    "nemotron-h step": {"route", "rms-norm", "linear16"},
+    "deepseek-v3 step": {"route", "rms-norm", "linear16"},
+    "gemma-4 step": {"linear16"},
+    "qwen3_moe int4 tp dp ep step": {"route", "rms-norm"},
+    "gpt-oss drafter step": {"route", "rms-norm", "linear16"},
+    "qwen3_moe gptq lora step": {"rms-norm"},
 }
 CASES = [
     "qwen3.6",
@@ -47,6 +58,7 @@ CASES = [
     "gpt-oss drafter",
     "gpt-oss dummy",
     "qwen3_moe gptq lora",
+    *STEPS,
 ]
 
 
@@ -96,6 +108,7 @@ def test_every_rank_is_the_dequantized_model(started, case):
             assert stage in results, f"{folder.name} was never {stage}:\n{log_of(folder)[-5000:]}"
             require_logprobs(results[stage], reference, engine.unit)
         assert len(results["taken"]) == engine.taken, results["taken"]
+        assert STEPS.get(case, set()) <= set(results["families"])
         if "drafter" in case:
             drafted, accepted = results["drafts"]
             assert len(results["taken of the drafter"]) == engine.taken and accepted > 0.8 * drafted > 0

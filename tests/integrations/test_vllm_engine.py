@@ -16,7 +16,7 @@ import pytest
 import vllm_engine
 from engines import UNITS, free_port, log_of, require_logprobs, results_of, starting
 from served_checkpoints import write
-from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY
+from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY, STEP
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 LIMIT = 480  # seconds for all the engines
@@ -36,6 +36,12 @@ CASES = [
     "qwen3_moe gptq compiled newer reload",
     "qwen3_moe awq prefetch",
     "gpt_oss gpt-oss bfloat16",
+    "llama int4 compiled step",
+    "qwen3_moe nvfp4 compiled reload step",
+    "qwen3_moe int4 sleep step",
+    "qwen3_moe modelopt offload step",
+    "qwen3_moe awq prefetch step",
+    "gpt_oss gpt-oss compiled bfloat16 step",
 ]
 
 
@@ -45,6 +51,7 @@ def start_engine(start, folder, case):
     arguments = {"compilation_config": COMPILED if "compiled" in words else GRAPHS_ONLY}
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
+    arguments |= STEP if "step" in words else {}
     arguments |= {"cpu_offload_gb": 1} if "offload" in words else {}
     arguments |= {"offload_group_size": 1} if "prefetch" in words else {}
     layers = 2 if "prefetch" in words else 1  # which take turns in one set of buffers
@@ -97,6 +104,8 @@ def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     model_type, _, *words = case.split()
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
     assert len(results["taken"]) == dense + experts
+    step = {"rms-norm"} | {"qwen3_moe": {"route"}, "gpt_oss": {"route", "linear16"}}.get(model_type, set())
+    assert "step" not in words or step <= set(results["families"])
     passed = re.findall(r"self-test of (.*) has passed", log_of(engine.folder))
     assert "newer" not in words or passed == ["dense layers", "experts"]
     weights, addresses, on_gpu = results["placement"]

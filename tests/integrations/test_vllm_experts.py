@@ -1,7 +1,5 @@
 """Our experts in vLLM's own models, without its engine: activations, data parallelism and LoRA."""
 
-from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,6 +7,7 @@ import torch
 from model_kinds import write_adapter
 from served_checkpoints import write
 from vllm_ranks import CLOSE, DEVICE, Rank, error_of, methods, ranks_of
+from vllm_replica import Replica
 
 pytestmark = pytest.mark.usefixtures("vllm")
 CLAMPED = {"activation": "swigluoai_uninterleave", "swiglu_limit": 6.0}
@@ -77,47 +76,6 @@ def test_llama_4_weights_the_inputs_of_its_experts(tmp_path, monkeypatch):
     folder, reference = write(tmp_path, "llama4_text", "int4", dtype="float16", **sizes)
     ranks = ranks_of(folder, 2)
     assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 5
-
-
-class Replica(Rank):
-    """A rank of data parallelism. Each collective sees what the other ranks brought to it on the round before."""
-
-    def __init__(self, folder, place, tp, brought, **arguments):
-        self.place, self.tp, self.brought = place, tp, brought
-        super().__init__(folder, place % tp, tensor_parallel_size=tp, data_parallel_size=2, **arguments)
-        self.config.parallel_config.data_parallel_rank = place // tp
-
-    def group(self, places):
-        index = places.index(self.place)
-
-        def of_all(tensor, sizes=None):
-            self.brought[self.place, (call := next(self.calls))] = tensor.clone()
-            shapes = [(size, *tensor.shape[1:]) for size in sizes or [len(tensor)] * len(places)]
-            return [self.brought.get((at, call), tensor.new_zeros(s)) for at, s in zip(places, shapes, strict=True)]
-
-        return SimpleNamespace(
-            **{"world_size": len(places), "rank_in_group": index, "rank": self.place},
-            device_group=SimpleNamespace(size=lambda: len(places), rank=lambda: index),
-            all_reduce=lambda x: sum(of_all(x)),
-            all_gather=lambda x, dim: torch.cat(of_all(x), dim),
-            all_gatherv=lambda tensors, dim, sizes: [torch.cat(of_all(x, sizes), dim) for x in tensors],
-            reduce_scatterv=lambda x, dim, sizes: sum(of_all(x)).split(sizes, dim)[index],
-        )
-
-    @contextmanager
-    def active(self):
-        from vllm.distributed import parallel_state
-        from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
-
-        places, self.calls = range(2 * self.tp), iter(range(100))
-        tp, dp, ep = map(
-            self.group, (places[self.place - self.index :][: self.tp], places[self.index :: self.tp], places)
-        )
-        manager = object.__new__(AgRsAll2AllManager)
-        vars(manager).update(dp_world_size=2, tp_group=tp, use_ep=self.config.parallel_config.enable_expert_parallel)
-        ep.dispatch, ep.combine = manager.dispatch, manager.combine
-        with super().active(), mock.patch.multiple(parallel_state, _TP=tp, _DP=dp, _EP=ep):
-            yield
 
 
 @pytest.mark.parametrize(("tp", "by_expert"), [(1, True), (2, True), (2, False)])  # the second is sequence-parallel

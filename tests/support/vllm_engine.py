@@ -17,6 +17,7 @@ ARGUMENTS = {"quantization": "fp4tune", "max_model_len": 320, "max_num_batched_t
 ARGUMENTS |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.02, "attention_backend": "TRITON_ATTN"}
 NO_ASSERTS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
 COMPILED, GRAPHS_ONLY = {"inductor_compile_config": NO_ASSERTS}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+STEP = {"additional_config": {"fp4tune_whole_step": True}}
 
 
 def prompts(longest=LENGTHS[-1]):
@@ -77,7 +78,7 @@ def main(folder):
     import torch
     import vllm
 
-    from fp4tune.runtime import serving
+    from fp4tune.runtime import dispatch, serving
 
     one_card.start_quickly()
     if job["arguments"].get("distributed_executor_backend") == "external_launcher":
@@ -91,6 +92,7 @@ def main(folder):
 
     def note(stage, **options):
         results[stage] = generate(llm, **options)
+        results["families"] = sorted({family for family, *_ in dispatch._calls})
         if "speculative_config" in job["arguments"]:
             counts = {each.name: each.value for each in llm.get_metrics() if hasattr(each, "value")}
             results["drafts"] = [counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]

@@ -42,6 +42,7 @@ class ModelState:
     reload_refusal: str = ""
     scales: dict[str, Tensor] | None = None  # some of a few layers', by their names, if they may be swizzled
     layers: dict[str, nn.Module] = field(default_factory=dict)  # ours and vLLM's, until they have been logged
+    parents: list[nn.Module] = field(default_factory=list)  # with fp4tune_whole_step, until the model has been loaded
 
     def __deepcopy__(self, _: Any) -> "ModelState":
         """vLLM copies GPTQ's config for each layer."""

@@ -11,6 +11,7 @@ class Options(NamedTuple):
     ignore_settings: tuple[str, ...] = ()  # unknown keys of the checkpoint's config that the user knows to be harmless
     quantize: str | None = None  # the format that 16-bit layers are rounded to, or "" for none. None if unsaid.
     quantize_lm_head: str | None = None  # the same for the head
+    whole_step: bool = False  # whether routing, norms and few tokens on 16-bit layers run on fp4tune too
 
 
 def read_options(additional_config: Any) -> Options:
@@ -19,8 +20,9 @@ def read_options(additional_config: Any) -> Options:
     if unknown := [key for key in given if str(key).lower().startswith("fp4tune") and key not in (*names, CACHE_KEY)]:
         raise ValueError(f"--additional-config has {', '.join(unknown)}, but fp4tune knows only {', '.join(names)}")
     options = Options(**{name: given[key] for key, name in names.items() if key in given})
-    if not isinstance(options.swiglu, bool):
-        raise ValueError(f"fp4tune_swiglu in --additional-config must be true or false, not {options.swiglu!r}")
+    for name in ("swiglu", "whole_step"):
+        if not isinstance(value := getattr(options, name), bool):
+            raise ValueError(f"fp4tune_{name} in --additional-config must be true or false, not {value!r}")
     ignored = (options.ignore_settings,) if isinstance(options.ignore_settings, str) else options.ignore_settings
     if not isinstance(ignored, list | tuple) or not all(isinstance(name, str) for name in ignored):
         raise ValueError(f"fp4tune_ignore_settings in --additional-config must be a list of names, not {ignored!r}")

@@ -19,6 +19,11 @@ def is_of_tested_series() -> bool:
     return _series(vllm.__version__) in map(_series, TESTED)
 
 
+def knows_step() -> bool:
+    """Whether the routers, norms and blocks of experts are those that step/ was written against."""
+    return _series(vllm.__version__) == (0, 36)
+
+
 def refusal(cause: str) -> ValueError:
     return ValueError(
         f"--quantization fp4tune does not work with vLLM {vllm.__version__}: {cause}. "

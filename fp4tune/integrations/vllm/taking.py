@@ -137,17 +137,20 @@ class TakesLayers:
         layers = "dense layers" if is_dense else "experts"
         _logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
 
-    def _note_layer(self, _: nn.Module, name: str, layer: Any) -> None:
+    def _note_layer(self, parent: nn.Module, name: str, layer: Any) -> None:
         """torch calls this as a module joins its parent, so it also sees the layers that are given no config."""
         if isinstance(method := getattr(layer, "quant_method", None), RoundingMethod):
             method.finish(layer)
         config = get_current_vllm_config_or_none()
         if config is None or getattr(config.quant_config, "state", None) is not self.state:
             return
+        options = read_options(config.additional_config)
+        if options.whole_step:
+            self.state.parents.append(parent)
         is_head = isinstance(layer, ParallelLMHead)
         # A drafter's head may have no weights of its own, and a pooling model has no use for one.
         is_main_head = is_head and backends.model_tag == "backbone" and config.model_config.runner_type == "generate"
-        format = read_options(config.additional_config).quantize_lm_head if is_main_head else None
+        format = options.quantize_lm_head if is_main_head else None
         is_asked = format and isinstance(layer.quant_method, _FOR_FLOATS)
         if is_asked and (method := self._rounding(Fp4tuneRoundedHeadMethod, str(format), layer, layer.prefix)):
             method.take_over(layer)
@@ -165,6 +168,9 @@ class TakesLayers:
         if self.state.layers:
             log_summary(self.state.layers, self.tally)
             self.state.layers.clear()
+        if self.state.parents:
+            model, self.state.parents = nn.ModuleList(dict.fromkeys(self.state.parents)), []
+            _take_step(model)
 
     def begin_loading(self) -> None:
         """All layers have been made."""
@@ -182,6 +188,17 @@ class TakesLayers:
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
+
+
+def _take_step(model: nn.Module) -> None:
+    if not releases.knows_step():
+        _logger.warning(
+            "fp4tune_whole_step has no effect, as fp4tune does not know the code of vLLM %s.", vllm.__version__
+        )
+        return
+    from fp4tune.integrations.vllm.step.taking import take_step  # importing it registers a norm with vLLM
+
+    take_step(model, get_current_vllm_config())
 
 
 def _without_act_order(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,48 @@
+"""One pass over a loaded model's modules."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from vllm import envs
+from vllm.config import CompilationMode
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from fp4tune.integrations.vllm.step.experts import take_router, take_shared_sum
+from fp4tune.integrations.vllm.step.linear import take_linear
+from fp4tune.integrations.vllm.step.norms import take_gemma_norm, take_plain_norms
+from fp4tune.runtime.precompile import load_plans
+
+_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
+# Each changes a module if it knows its code, and then returns the problems that the module will launch.
+_TAKERS = {
+    "routers": take_router,
+    "shared experts' sums": take_shared_sum,
+    "16-bit layers": take_linear,
+    "Gemma's norms": take_gemma_norm,
+}
+
+
+def take_step(model: nn.Module, config: Any) -> None:
+    if envs.VLLM_BATCH_INVARIANT:  # the order of the sums depends on the token count
+        return
+    problems, counts = take_plain_norms(config), Counter[str]()
+    for name, take in _TAKERS.items():
+        for module in model.modules():
+            problems += (own := take(module, config))
+            counts[name] += bool(own)
+    if current_platform.is_cuda():
+        load_plans((problem, torch.cuda.current_device()) for problem in problems)
+        _enable_fusions(model, config)
+    _logger.info("fp4tune also runs %s.", ", ".join(f"{name}: {count}" for name, count in counts.items()))
+
+
+def _enable_fusions(model: nn.Module, config: Any) -> None:
+    """vLLM reads these when it first compiles the model, which is after loading."""
+    compilation = config.compilation_config
+    if compilation.mode == CompilationMode.VLLM_COMPILE:
+        # vLLM sets this whenever a norm is not Inductor's. It also joins the add and the norm of transformers' models.
+        compilation.pass_config.fuse_norm_quant = True
+        compilation.pass_config.enable_qk_norm_rope_fusion |= any(hasattr(each, "q_norm") for each in model.modules())

@@ -1,0 +1,301 @@
+"""Routing, norms, 16-bit layers and the shared expert's sum in vLLM's own models, against vLLM's own. No GPU needed."""
+
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from model_kinds import write_model
+from served_checkpoints import KINDS, write
+from tiny_models import tiny
+from vllm_ranks import CLOSE, DEVICE, Rank, error_of, ranks_of
+from vllm_replica import Replica
+
+from fp4tune.runtime import dispatch
+
+ON, OFF = ({"additional_config": {"fp4tune_whole_step": value}} for value in (True, False))
+PRODUCTS, STEP = {"moe", "linear", "swiglu"}, {"route", "rms-norm", "linear16", "shared-expert"}
+ROUTERS = "vllm.model_executor.layers.fused_moe.router"
+
+
+def _topk(scoring, weights, ids, _, logits, renormalize, correction=None, scale=1.0, is_padding=None):
+    """vLLM's router for the CPU, in the place of its CUDA kernels."""
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import _grouped_topk
+
+    weights[:], ids[:] = _grouped_topk(logits.float(), ids.shape[1], renormalize, 1, 1, scoring, scale, correction)
+
+
+@pytest.fixture(autouse=True)
+def launched(vllm):
+    """The families of the calls that fp4tune gets. On a CPU vLLM builds the routers that it would build on a GPU."""
+    from vllm import ir
+    from vllm.model_executor.layers.fused_moe.router import grouped_topk_router as grouped
+    from vllm.platforms import current_platform
+
+    families, prepare = set(), dispatch._prepare
+
+    def noting(family, *arguments):
+        families.add(family.name)
+        return prepare(family, *arguments)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(dispatch, "_prepare", noting))
+        stack.enter_context(ir.ops.fused_add_rms_norm.set_priority(["native"]))  # which restores the list
+        if DEVICE == "cpu":
+            platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+            stack.enter_context(mock.patch(f"{ROUTERS}.router_factory.current_platform", platform))
+            stack.enter_context(mock.patch("vllm._custom_ops.topk_sigmoid", partial(_topk, "sigmoid")))
+            stack.enter_context(mock.patch("vllm_ranks._topk_softmax", partial(_topk, "softmax")))
+            stack.enter_context(mock.patch.object(grouped, "grouped_topk", grouped.grouped_topk.__wrapped__))
+        dispatch._forget()
+        yield families
+
+
+def write_mixture(folder, model_type="qwen3_next", **changes):
+    """As in most published mixtures, attention stays in 16 bits. Qwen3-Next has Qwen3.6's norms and shared expert."""
+    kind = KINDS["modelopt"]._replace(config=KINDS["modelopt"].config | {"ignore": ["*attn*", "*gate", "lm_head"]})
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    if model_type == "qwen3_next":
+        sizes |= {"layer_types": ["full_attention"], "shared_expert_intermediate_size": 128}
+    return write(folder, model_type, kind, dtype="float16", which=r"expert.*_proj", **sizes | changes)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return write_mixture(tmp_path_factory.mktemp("mixture"))
+
+
+def tokens(count, dtype, width=256):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(count)).to(DEVICE, dtype)
+
+
+def run(rank, module, *inputs, **context):
+    from vllm.forward_context import set_forward_context
+
+    with rank.active(), set_forward_context(None, rank.config, **context), torch.inference_mode():
+        return module(*inputs)
+
+
+def blocks_of(rank):
+    return [each for each in rank.model.modules() if hasattr(getattr(each, "experts", None), "router")]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_mixture_is_the_dequantized_model(mixture, launched, vllm_log, size):
+    assert error_of(ranks_of(mixture[0], size, **ON), mixture[1]) < CLOSE
+    assert launched == PRODUCTS | STEP
+    assert any("routers: 1" in line for line in vllm_log)
+
+
+def test_gpt_oss_is_the_dequantized_model(tmp_path, launched):
+    folder, reference = write(tmp_path, "gpt_oss", "gpt-oss", dtype="float16")
+    assert error_of(ranks_of(folder, **ON), reference) < CLOSE and launched == {"moe", *STEP} - {"shared-expert"}
+
+
+@pytest.mark.parametrize(("tp", "by_expert"), [(1, True), (2, True), (2, False)])  # the second is sequence-parallel
+def test_ranks_of_data_parallelism_route_their_own_tokens(mixture, launched, tp, by_expert):
+    counts, brought = torch.tensor([5, 70], dtype=torch.int32), {}
+    ranks = [Replica(mixture[0], at, tp, brought, enable_expert_parallel=by_expert, **ON) for at in range(2 * tp)]
+
+    def error(rank):
+        x = tokens(int(counts[rank.place // tp]), torch.float16)
+        result = run(rank, blocks_of(rank)[0], x, num_tokens=len(x), num_tokens_across_dp=counts).cpu()
+        expected = mixture[1].model.layers[0].mlp(x[None].float().cpu())[0]
+        return (result - expected).norm() / expected.norm()
+
+    first, *_, last = ([error(rank) for rank in ranks] for _ in range(4))
+    assert max(last) < CLOSE < first[0] and {"route", "shared-expert"} < launched
+
+
+def test_nothing_changes_without_the_switch_or_without_the_flag(tmp_path, mixture, launched):
+    from vllm import ir
+
+    assert error_of(ranks_of(mixture[0], **OFF), mixture[1]) < CLOSE
+    mixture[1].save_pretrained(tmp_path)
+    assert error_of(ranks_of(tmp_path, quantization=None, dtype="float16", **ON), mixture[1]) < CLOSE
+    assert launched == PRODUCTS and ir.ops.fused_add_rms_norm.get_priority() == ["native"]
+
+
+@pytest.mark.parametrize(("version", "variables"), [("0.35.0", {}), ("0.36.0", {"VLLM_BATCH_INVARIANT": True})])
+def test_other_releases_and_batch_invariance_are_left_alone(tmp_path, launched, version, variables):
+    from vllm import envs
+
+    (reference := tiny("qwen3")).save_pretrained(tmp_path)
+    arguments = {"additional_config": ON["additional_config"] | {"fp4tune_quantize": False}, "dtype": "float16"}
+    with mock.patch("vllm.__version__", version), mock.patch.dict(vars(envs), variables):
+        ranks = ranks_of(tmp_path, **arguments)
+    assert error_of(ranks, reference) < CLOSE and not launched
+
+
+def test_the_switch_is_true_or_false(mixture):
+    with pytest.raises(ValueError, match="fp4tune_whole_step in --additional-config must be true or false, not 'no'"):
+        Rank(mixture[0], additional_config={"fp4tune_whole_step": "no"})
+
+
+def as_on_hopper():
+    """Elsewhere vLLM keeps Nemotron's gate in float32."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    def create(gate, *sizes, force_fp32_compute=False, create=GateLinear.__init__, **options):
+        create(gate, *sizes, **options)
+
+    return mock.patch.object(GateLinear, "__init__", create)
+
+
+@pytest.mark.parametrize(
+    ("name", "families"),
+    [
+        ("gpt-oss", {"route"}),
+        ("deepseek-v3", {"route", "linear"}),
+        ("nemotron-h", {"route", "linear"}),
+    ],
+)
+def test_a_block_of_experts_gives_what_it_gives_with_vllms_router(tmp_path, launched, name, families):
+    folder, _ = write_model(tmp_path, name)
+    with as_on_hopper():
+        ranks = [Rank(folder, language_model_only=True, **switch) for switch in (OFF, ON)]
+    assert len({tuple(dict(rank.model.named_parameters())) for rank in ranks}) == 1
+    for count in (1, 5, 70):
+        x = tokens(count, torch.bfloat16)
+        expected, result = (run(rank, blocks_of(rank)[0], x).float() for rank in ranks)
+        errors = (result - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.quantile(0.95) < 0.01  # vLLM's grouped router ranks in bfloat16 on a CPU, and so has more ties
+        assert launched - {"moe"} == (families - {"route"} if count == 70 else families)
+        launched.clear()
+
+
+def with_router(folder, correction=False, **options):
+    from vllm.model_executor.models import qwen3_moe
+
+    def experts(create=qwen3_moe.FusedMoEFactory, **usual):
+        bias = torch.linspace(-0.2, 0.2, usual["num_experts"], dtype=torch.float32) if correction else None
+        return create(**usual | options, e_score_correction_bias=bias)
+
+    with mock.patch.object(qwen3_moe, "FusedMoEFactory", experts):
+        return Rank(folder, **ON)
+
+
+@pytest.fixture(scope="module")
+def sixteen(tmp_path_factory):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    return write_mixture(tmp_path_factory.mktemp("sixteen"), "qwen3_moe", **sizes)[0]
+
+
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+SIGMOID = {"scoring_func": "sigmoid"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"renormalize": False},
+        SIGMOID,
+        SIGMOID | {"correction": True, "routed_scaling_factor": 2.5},
+        {"correction": True, "routed_scaling_factor": 2.5, "renormalize": False},
+        GROUPS,
+        GROUPS | SIGMOID | {"correction": True},
+        GROUPS | {"correction": True, "renormalize": False},
+        GROUPS | SIGMOID | {"correction": True, "num_expert_group": 1, "topk_group": 1},  # Kimi K2.5, GLM-5
+    ],
+    ids=str,
+)
+def test_the_routing_is_vllms(sixteen, launched, options):
+    rank, x = with_router(sixteen, **options), tokens(64, torch.float16) / 8
+    router, gate, captured = blocks_of(rank)[0].experts.router, blocks_of(rank)[0].gate, []
+    router.set_capture_fn(captured.append)
+    padding = (torch.arange(64) >= 60).to(DEVICE)
+    x[padding] = torch.nan
+    logits = torch.nn.functional.linear(x, gate.weight).float()
+    theirs = run(rank, type(router)._compute_routing, router, x, logits, None, is_padding=padding)
+    weights, ids = run(rank, router.select_experts, x, x, is_padding=padding)
+    assert launched == {"route"} and captured[0] is ids and (ids[60:] == -1).all() and not weights[60:].any()
+    result, expected = (logits[:60].mul(0).scatter(1, i[:60].long(), w[:60]) for w, i in ((weights, ids), theirs))
+    torch.testing.assert_close(result, expected, atol=0, rtol=0.003)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"custom_routing_function": print},
+        {"scoring_func": "sqrtsoftplus", "correction": True},
+        {"hash_indices_table": torch.zeros(128, 3, dtype=torch.int32)},
+        GROUPS | {"num_expert_group": 16},
+        GROUPS | {"num_expert_group": 3},
+        {"routed_input_transform": torch.nn.Identity()},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_any_other_router_stays_with_vllm(sixteen, vllm_log, options):
+    rank = with_router(sixteen, **options)
+    assert run(rank, blocks_of(rank)[0].gate, tokens(2, torch.float16))[0].shape == (2, 16)
+    assert any("routers: 0" in line for line in vllm_log)
+
+
+def test_with_lora_the_gates_stay_with_vllm(mixture, launched):
+    assert error_of(ranks_of(mixture[0], enable_lora=True, **ON), mixture[1]) < CLOSE
+    assert launched == {"moe", "linear", "rms-norm", "linear16"}
+
+
+def test_reloaded_weights_are_read(tmp_path, mixture, launched):
+    rank = Rank(mixture[0], **ON)
+    rank.forward(tokens(3, torch.float16))
+    folder, reference = write_mixture(tmp_path, seed=1)
+    rank.reload(folder)
+    dispatch._forget()
+    launched.clear()
+    assert error_of([rank], reference) < CLOSE and launched == PRODUCTS | STEP
+
+
+def test_one_graph_of_a_16_bit_layer_serves_few_and_many_tokens(mixture, launched):
+    layer, graphs = Rank(mixture[0], **ON).model.model.layers[0].self_attn.o_proj, []
+    compiled = torch.compile(
+        layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
+    )
+    for count in (17, 100, 16, 2):
+        x = tokens(count, torch.float16, layer.input_size)
+        with torch.inference_mode():
+            torch.testing.assert_close(compiled(x)[0], x @ layer.weight.T, atol=0.004, rtol=0.002)
+        assert launched == ({"linear16"} if count <= 16 else set())
+    assert len(graphs) == 1
+
+
+def test_a_norm_stays_vllms_operator_until_its_passes_have_run(sixteen, launched):
+    from vllm import ir
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    rank, graphs = Rank(sixteen, **ON), []
+    norm, x, residual = rank.model.model.norm, tokens(5, torch.float16), tokens(6, torch.float16)[1:]
+    compiled = torch.compile(norm, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with ir.enable_torch_wrap(True), torch.inference_mode():
+        result = compiled(x, residual)
+    assert "vllm_ir.fused_add_rms_norm" in graphs[0].code and launched == {"rms-norm"}
+    native = ir.ops.fused_add_rms_norm.impls["native"].impl_fn
+    torch.testing.assert_close(result, native(x, residual, norm.weight, norm.variance_epsilon))
+    for weight, more in ((None, ()), (norm.weight.float(), ()), (norm.weight, (128,))):
+        assert ir.ops.fused_add_rms_norm.dispatch(x, residual, weight, 1e-6, *more).provider != "fp4tune"
+    # Were the switch's default to change, only the list of providers would tell the cached graphs apart.
+    key = aot_compile_hash_factors(rank.config)
+    rank.config.kernel_config.ir_op_priority.fused_add_rms_norm.remove("fp4tune")
+    assert key != aot_compile_hash_factors(rank.config)
+
+
+@pytest.mark.parametrize("fusion", [None, "fuse_allreduce_rms", "fuse_norm_quant"])
+def test_gemmas_norm_is_vllms_and_is_left_to_a_pass_that_may_fuse_it(mixture, launched, fusion):
+    from vllm.config import CompilationMode
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+
+    from fp4tune.integrations.vllm.step.norms import take_gemma_norm
+
+    rank, x, residual = Rank(mixture[0], **OFF), tokens(5, torch.float16), tokens(6, torch.float16)[1:]
+    with rank.active():
+        norm = GemmaRMSNorm(256).to(DEVICE, torch.float16).requires_grad_(False)
+    norm.weight.copy_(tokens(1, torch.float16)[0])
+    expected, compilation = (norm(x, residual), norm(x)), rank.config.compilation_config
+    compilation.mode = CompilationMode.VLLM_COMPILE
+    for name in ("fuse_allreduce_rms", "fuse_norm_quant"):
+        setattr(compilation.pass_config, name, name == fusion)
+    take_gemma_norm(norm, rank.config)
+    torch.testing.assert_close((norm(x, residual), norm(x)), expected)
+    assert launched == (set() if fusion else {"rms-norm"})
