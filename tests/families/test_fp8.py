@@ -118,7 +118,9 @@ def test_odd_tokens_affect_no_other(backend):
     assert odd[4:6].isnan().all()
 
 
-@pytest.mark.parametrize(("kind", "fits", "too_small"), [("nvfp4", 13, 15), ("mxfp4", 14, 15), ("int4-32-zeros", 10, 12)])
+@pytest.mark.parametrize(
+    ("kind", "fits", "too_small"), [("nvfp4", 13, 15), ("mxfp4", 14, 15), ("int4-32-zeros", 10, 12)]
+)
 def test_a_weight_fits_only_if_none_of_its_blocks_would_be_flushed(kind, fits, too_small):
     def with_a_block_at(depth, factor=1):
         matrix = normal(1, 32).repeat(8, 4)
