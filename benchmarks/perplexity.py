@@ -1,9 +1,11 @@
 """What rounding to 4 bits costs a pretrained model, in perplexity and in KL divergence, and the bytes that it saves.
 
-    python benchmarks/perplexity.py [--model ID_OR_FOLDER] [--text FILE] [--device cuda]
+    python benchmarks/perplexity.py [--model ID_OR_FOLDER] [--text FILE] [--device cuda] [--fp8]
 
 The default text is the start of the Python language reference, as the standard library has it for `help`. It differs a
 little between versions of Python. The CPU computes in float32, and a GPU in bfloat16.
+
+--fp8 measures what compute="fp8" adds instead. It rounds as the kernels do, in plain torch, in each launch that fits.
 """
 
 import argparse
@@ -17,6 +19,9 @@ import torch
 import transformers
 
 import fp4tune
+from fp4tune.families.fp8 import round_tokens
+from fp4tune.formats.packing import fp8_values
+from fp4tune.integrations.torch.launches import launches
 
 FORMATS: dict[str, dict[str, Any]] = {
     "NVFP4": {"format": "nvfp4"},
@@ -49,6 +54,38 @@ def row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def emulate_fp8(model: Any, floats: Any) -> tuple[int, int]:
+    """Make a float model compute what a 4-bit one does in FP8. Return how many matrices are in FP8, of how many."""
+    fits = []
+    for launch in launches(model):
+        first, sizes = model.get_submodule(next(iter(launch.layers))), [each.n for each in launch.layers.values()]
+        layers = [floats.get_submodule(name) for name in launch.layers]
+        is_one_weight = launch.family == "linear" and len(layers) > 1
+        weights = first._shared.weights if is_one_weight else [model.get_submodule(n).weight for n in launch.layers]
+        fits += [in_fp8 := launch.compute == "fp8"] * len(layers)
+        values = [fp8_values(w._data, w._layout, slice(0, w.shape[0])) if in_fp8 else w.dequantize() for w in weights]
+        for layer, rows in zip(layers, torch.cat(values).split(sizes), strict=True):
+            layer.weight.copy_(rows)
+            if in_fp8:
+                layer.register_forward_pre_hook(lambda _, inputs: round_tokens(inputs[0]).float())
+    return sum(fits), len(fits)
+
+
+def fp8_table(original: Any, windows: torch.Tensor) -> None:
+    row("Weights", "Matrices in FP8", "Perplexity, exact", "In FP8", "KL from exact")
+    print("|---" * 5 + "|")
+    for name, options in FORMATS.items():
+        if "ignore" not in options:
+            model, floats = (
+                fp4tune.quantize_model(copy.deepcopy(original), **options, compute="fp8"),
+                copy.deepcopy(original),
+            )
+            counts = emulate_fp8(model, floats.float())
+            exact, rounded = (log_probabilities(each, windows) for each in (model.float(), floats))
+            scores = perplexity(exact, windows), perplexity(rounded, windows), divergence(rounded, exact)
+            row(name, "{} of {}".format(*counts), *scores)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -56,6 +93,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--pairs", type=int, default=2, help=f"how many pairs of windows of {WINDOW} tokens to score")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--fp8", action="store_true", help="on the CPU, for a dense model")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
@@ -65,6 +103,8 @@ def main() -> None:
         parser.error(f"the text has {ids.numel()} tokens, and {count} are needed")
     windows, dtype = ids.view(-1, WINDOW), torch.float32 if arguments.device == "cpu" else torch.bfloat16
     original = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    if arguments.fp8:
+        return fp8_table(original, windows)
     before = log_probabilities(copy.deepcopy(original).to(arguments.device, dtype), windows)
     # A token reads every weight but the embeddings, of which a tied head is a second use.
     head, whole = original.get_output_embeddings().weight, sum(each.nbytes for each in original.parameters())

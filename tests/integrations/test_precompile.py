@@ -19,8 +19,12 @@ def asked(monkeypatch):
     return problems
 
 
-def test_it_asks_for_exactly_what_the_model_launches(asked, monkeypatch):
-    model = fp4tune.quantize_model(tiny("deepseek_v3").half(), "nvfp4")
+@pytest.mark.parametrize(("kind", "compute"), [("deepseek_v3", "exact"), ("qwen3_5_moe", "fp8")])
+def test_it_asks_for_exactly_what_the_model_launches(asked, monkeypatch, kind, compute):
+    model = tiny(kind).half()
+    if compute == "fp8":  # of two layers of one shape, only one fits FP8
+        model.model.language_model.layers[0].mlp.experts.down_proj[0, 0] *= 2**-15
+    fp4tune.quantize_model(model, "nvfp4", compute=compute)
     fp4tune.precompile(model, max_tokens=130)
     launched = set()
 
@@ -35,6 +39,7 @@ def test_it_asks_for_exactly_what_the_model_launches(asked, monkeypatch):
         model(torch.ones(1, tokens, dtype=torch.long))
     assert {each.family for each in launched} == {"linear", "swiglu", "moe"}
     assert len(asked) == len(launched) and set(asked) == launched
+    assert {each.compute for each in launched} == {"exact", compute}
 
 
 def test_weights_alone(asked):
@@ -42,6 +47,11 @@ def test_weights_alone(asked):
     fp4tune.precompile({"gate": gate, "others": [up, down]}, max_tokens=1, dtype=torch.float16)
     found = {(each.family, each["n"], each.option("dtype")) for each in asked}
     assert found == {("linear", 64, "float16"), ("swiglu", 64, "float16"), ("linear", 32, "float16")}
+
+
+def test_weights_alone_allow_fp8_on_request(asked):
+    fp4tune.precompile(fp4tune.quantize(torch.ones(64, 32), "int4"), max_tokens=64, compute="fp8")
+    assert {each["m"] for each in asked if each.compute == "fp8"} == {64}
 
 
 def test_experts_alone_need_top(asked):
@@ -59,6 +69,7 @@ def test_experts_alone_need_top(asked):
         (None, {"max_tokens": 0}, "max_tokens"),
         (None, {"max_tokens": 1.5}, "max_tokens"),
         (None, {"max_tokens": 2**40}, "max_tokens"),
+        (None, {"compute": "fp4"}, "compute"),
         (None, {"dtype": torch.float32}, "dtype"),
         (torch.nn.Linear(2, 2), {}, "no 4-bit weight"),
         (torch.ones(2, 2), {}, "not Tensor"),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp4tune.formats import get_format
+from fp4tune.formats.layout import require_compute
 from fp4tune.formats.quantize import quantize
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch import llama4, older_states, stacked_experts
@@ -66,17 +67,24 @@ def install(model: nn.Module, parent: str, children: Mapping[str, nn.Module]) ->
 
 
 def quantize_model(
-    model: Model, format: str, *, group_size: int | None = None, zero_points: bool = False, ignore: Iterable[str] = ()
+    model: Model,
+    format: str,
+    *,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    ignore: Iterable[str] = (),
+    compute: str = "exact",
 ) -> Model:
     """Round a model's linear layers and experts to "nvfp4", "int4" or "mxfp4", in place, and return the model.
 
     The options are those of `quantize`. The output head, tied weights, routers, adapters, vision and audio towers,
     and layers with hooks stay as they are. So does whatever `ignore` matches: a run of whole parts of a module's name,
-    with `*` as a wildcard. To quantize a tower, pass it as the model. A summary is logged at level INFO.
+    with `*` as a wildcard. To quantize a tower, pass it as the model. `compute` is that of the new modules.
+    A summary is logged at level INFO.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
+    require_compute(compute)
     options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
     rounded: Rounding = partial(quantize, **options)
     unit = get_format(format).k_multiple
@@ -93,6 +101,7 @@ def quantize_model(
             new[child] = _rounded_experts(model, joined(parent, child), rounded)
         new |= _rounded_layers(model, parent, [child for child in children if child not in new], rounded)
         after += sum(map(packed_bytes, new.values()))
+        set_compute(new.values(), compute)
         install(model, parent, new)
     _log.info(
         f"fp4tune: quantized {len(names) - len(stacks)} linear layers and {len(stacks)} layers of experts to {format}, "
@@ -100,6 +109,11 @@ def quantize_model(
         + "".join(f" Left {count} as they are: {reason}." for reason, count in left.items())
     )
     return model
+
+
+def set_compute(modules: Iterable[nn.Module], compute: str) -> None:
+    for each in (each for module in modules for each in module.modules() if isinstance(each, PackedModule)):
+        each.compute = compute
 
 
 def packed_bytes(module: nn.Module) -> int:

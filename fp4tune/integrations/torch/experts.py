@@ -43,6 +43,7 @@ class Experts(PackedModule):
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         weighted_input: bool = False,
+        compute: str = "exact",
     ) -> None:
         super().__init__()
         stacks = {"up": up, "down": down} | ({} if gate is None else {"gate": gate})
@@ -56,6 +57,7 @@ class Experts(PackedModule):
             if stack.device != up.device:
                 raise ValueError(f"{name} is on {stack.device}, but up is on {up.device}: move them to one device")
         self.gate, self.up, self.down, self.weighted_input = gate, up, down, weighted_input
+        self.compute = compute
         self.activation, self.limit = activation, None if limit is None else checked_limit(activation, limit)
         for name, bias in biases.items():
             self.register_parameter(
@@ -71,7 +73,7 @@ class Experts(PackedModule):
             x, topk_weights = weigh_input(x, topk_weights)
         operands = (_autocast(x), gate, up, down, topk_ids, topk_weights)
         if operands[0].dtype != torch.float32:
-            return moe(*operands, activation=self.activation, limit=self.limit, **self._biases())
+            return moe(*operands, activation=self.activation, limit=self.limit, compute=self.compute, **self._biases())
         inputs, factors, description = arguments_of(*operands, self.activation, self.limit, [*self._biases().values()])
         return (traced if is_compiling() else dispatch)("moe", inputs, None, factors, IN_FLOAT32 + description)
 

@@ -22,8 +22,9 @@ def fuse(module: nn.Module) -> nn.Module:
     """The module, or an equal one to put in its place. Its `state_dict` keeps its names."""
     layers = [getattr(module, name, None) for name in QKV]
     linears = [layer for layer in layers if type(layer) is Linear and not is_altered(layer)]
-    if len(set(linears)) == len(QKV) and (whole := concatenated([layer.weight for layer in linears])):
-        shared = Projections(whole, [layer.out_features for layer in linears])
+    agree = len(set(linears)) == len(QKV) and len({layer.compute for layer in linears}) == 1
+    if agree and (whole := concatenated([layer.weight for layer in linears])):
+        shared = Projections(whole, [layer.out_features for layer in linears], linears[0].compute)
         for index, (name, layer) in enumerate(zip(QKV, linears, strict=True)):
             setattr(module, name, Projection(shared, index, layer))
         vars(module)["_projections"] = shared

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
+from fp4tune.formats.layout import require_compute
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.runtime import ops
@@ -24,11 +25,11 @@ def _autocast(x: Tensor) -> Tensor:
     return x if dtype is None else x.to(dtype)
 
 
-def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, compute: str) -> Tensor:
     """`ops.linear`, with what models need beyond it: autocast, and float32 on the CPU."""
     x = _autocast(x)
     if x.dtype != torch.float32:
-        return ops.linear(x, weight, bias if bias is None or bias.dtype == x.dtype else bias.float())
+        return ops.linear(x, weight, bias if bias is None or bias.dtype == x.dtype else bias.float(), compute=compute)
     if not x.is_cpu or not weight._data.is_cpu:
         raise TypeError(
             f"a float32 input works only on the CPU, but it is on {x.device} and the weight on {weight.device}: "
@@ -57,7 +58,7 @@ class Linear(PackedModule, nn.Linear):
         super().__init_subclass__(**options)
         cls._is_linear_itself = False
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, *, compute: str = "exact") -> None:
         super().__init__()
         ops._require_weights(weight=weight)
         if len(weight.shape) != 2:
@@ -65,12 +66,12 @@ class Linear(PackedModule, nn.Linear):
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias must have shape [{self.out_features}] to match the weight, not {list(bias.shape)}")
-        self.weight = weight
+        self.weight, self.compute = weight, compute
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.to(weight.device), False))
 
     def forward(self, x: Tensor) -> Tensor:
         is_viewed = is_dynamo_compiling() and self._is_linear_itself  # a subclass may compute its weight
-        return product(x, self._traced("weight") if is_viewed else self.weight, self.bias)
+        return product(x, self._traced("weight") if is_viewed else self.weight, self.bias, self.compute)
 
     def extra_repr(self) -> str:
         return f"{self.weight!r}, bias={self.bias is not None}"
@@ -111,9 +112,12 @@ class SwiGLU(nn.Module):
     """`silu(gate_proj(x)) * up_proj(x)`.
 
     It is one launch if both are `Linear`s without bias or hooks, whose weights agree in format and column order.
+    That launch allows FP8 if `compute` does, or that of both layers.
     """
 
-    def __init__(self, gate_proj: Linear, up_proj: Linear) -> None:
+    _compute = "exact"  # as in older pickles
+
+    def __init__(self, gate_proj: Linear, up_proj: Linear, *, compute: str = "exact") -> None:
         super().__init__()
         for name, layer in (("gate_proj", gate_proj), ("up_proj", up_proj)):
             if not isinstance(layer, Linear):
@@ -121,7 +125,19 @@ class SwiGLU(nn.Module):
         gate, up = ([layer.out_features, layer.in_features] for layer in (gate_proj, up_proj))
         if gate != up:
             raise ValueError(f"gate_proj and up_proj must have the same shape, not {gate} and {up}")
-        self.gate_proj, self.up_proj = gate_proj, up_proj
+        self.gate_proj, self.up_proj, self.compute = gate_proj, up_proj, compute
+
+    @property
+    def compute(self) -> str:
+        gate, up = getattr(self.gate_proj, "compute", None), getattr(self.up_proj, "compute", None)  # unless wrapped
+        return "fp8" if gate == up == "fp8" else self._compute
+
+    @compute.setter
+    def compute(self, compute: str) -> None:
+        require_compute(compute)
+        self._compute = compute
+        if compute == "fp8":
+            self.gate_proj._fused_compute = self.up_proj._fused_compute = compute
 
     def forward(self, x: Tensor) -> Tensor:
         return self._gated(x)
@@ -129,7 +145,7 @@ class SwiGLU(nn.Module):
     def _gated(self, x: Tensor) -> Tensor:
         x = _autocast(x)
         if x.dtype != torch.float32 and (weights := self._fused_weights()):
-            return ops.swiglu(x, *weights)
+            return ops.swiglu(x, *weights, compute=self.compute)
         return nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)
 
     def _fused_weights(self) -> tuple[QuantizedWeight, QuantizedWeight] | None:

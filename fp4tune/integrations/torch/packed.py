@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp4tune.errors import warn_once
+from fp4tune.formats.layout import require_compute
 from fp4tune.formats.weight import QuantizedWeight
 
 _REMEDY = "the layer is packed in 4 bits. Give it a QuantizedWeight, or keep it in floats with quantize_model's ignore"
@@ -18,7 +19,7 @@ def moved(weight: QuantizedWeight, convert: Callable[[Tensor], Tensor]) -> Quant
     return weight.to(convert(torch.empty(0, dtype=torch.uint8, device=weight.device)).device)
 
 
-def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
+def overwritten(old: QuantizedWeight, new: QuantizedWeight, compute: str) -> QuantizedWeight:
     """A weight with the values of `new` in the memory of `old`, which a CUDA graph may read; `new` if they do not fit.
 
     A weight is a constant, and other modules may hold `old` too. So `old` moves to a copy, which is freed at once if
@@ -27,7 +28,7 @@ def overwritten(old: QuantizedWeight, new: QuantizedWeight) -> QuantizedWeight:
     with torch.inference_mode(False):
         data, permutation = old._data.clone(), None if old._permutation is None else old._permutation.clone()
     successor = old._with(old._data, old._permutation)
-    if not successor._assign(new):  # which also waits for the copies above
+    if not successor._assign(new, compute):  # which also waits for the copies above
         return new
     old._data, old._permutation = data, permutation
     return successor
@@ -67,12 +68,16 @@ class PackedModule(nn.Module):
 
     _packed: ClassVar[tuple[str, ...]] = ("weight",)  # the attributes that hold a QuantizedWeight, or None
     _floats: ClassVar[tuple[str, ...]] = ()  # parameters of the float module that have no namesake in this one
+    compute: str = "exact"  # as in older pickles
+    _fused_compute: str | None = None  # that of a launch which another module makes with this one's weight
 
     def __init__(self) -> None:
         nn.Module.__init__(self)  # and not that of `nn.Linear`, which makes a float weight
         self._fields: dict[str, dict[str, Any] | None] = {}  # the `__dict__` of each weight
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "compute":
+            require_compute(value)
         is_absent_gate = name == "gate" and value is None
         if name in self._floats or (
             name in self._packed and not (isinstance(value, QuantizedWeight) or is_absent_gate)
@@ -120,7 +125,8 @@ class PackedModule(nn.Module):
         return self._weight(name).state_dict()
 
     def _store(self, name: str, weight: QuantizedWeight, in_place: bool) -> None:
-        setattr(self, name, overwritten(self._weight(name), weight) if in_place else weight)
+        compute = self._fused_compute or self.compute
+        setattr(self, name, overwritten(self._weight(name), weight, compute) if in_place else weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._move(fn)

@@ -24,15 +24,16 @@ class Projections:
     same unchanged tensor, and in the same grad and autocast modes. Each takes them once, as its caller may write them.
     """
 
-    def __init__(self, whole: QuantizedWeight, sizes: Sequence[int]) -> None:
-        self.__setstate__({"weights": [whole], "bounds": (0, *accumulate(sizes))})
+    def __init__(self, whole: QuantizedWeight, sizes: Sequence[int], compute: str) -> None:
+        self.__setstate__({"weights": [whole], "bounds": (0, *accumulate(sizes)), "compute": compute})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"weights": self.weights, "bounds": self.bounds}
+        return {"weights": self.weights, "bounds": self.bounds, "compute": self.compute}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.weights: list[QuantizedWeight] = state["weights"]  # one, or three if they cannot be concatenated
         self.bounds: tuple[int, ...] = state["bounds"]
+        self.compute: str = state.get("compute", "exact")
         self._sizes = [end - start for start, end in pairwise(self.bounds)]
         # What each thread that is inside the attention module keeps: nothing yet, or the tuple that `apply` makes.
         self._kept: dict[int, tuple[Any, ...]] = {}
@@ -56,7 +57,7 @@ class Projections:
 
     def apply(self, index: int, x: Tensor, is_hooked: bool) -> Tensor:
         if len(self.weights) > 1:
-            return product(x, self.weights[index], None)
+            return product(x, self.weights[index], None, self.compute)
         if is_dynamo_compiling():
             return self._product_in_graph(index, x)[..., self.bounds[index] : self.bounds[index + 1]]
         kept = self._kept.get(get_ident())
@@ -84,17 +85,17 @@ class Projections:
 
     def _parts(self, x: Tensor) -> Sequence[Tensor]:
         """q, k and v. This split is quicker than one slice, and is safe because nothing writes the whole product."""
-        return product(x, self.weights[0], None).unsafe_split_with_sizes(self._sizes, -1)
+        return product(x, self.weights[0], None, self.compute).unsafe_split_with_sizes(self._sizes, -1)
 
     def _product_in_graph(self, index: int, x: Tensor) -> Tensor:
         kept = self._kept_in_graph
         if kept is None:
-            return product(x, self.weights[0], None)
+            return product(x, self.weights[0], None, self.compute)
         state = (torch.ops.fp4_tracing.version_as_size(x).shape[1], torch.is_grad_enabled(), autocast_dtype(x))
         if kept and kept[0] is x and kept[1] == state and index not in kept[3]:
             y, takers = kept[2:]
         else:
-            y, takers = product(x, self.weights[0], None), ()
+            y, takers = product(x, self.weights[0], None, self.compute), ()
         self._kept_in_graph = (x, state, y, (*takers, index))
         return y
 
@@ -127,12 +128,12 @@ class Projections:
             self._home = None
         elif len(self.weights) == 1:
             self._home, self._unloaded = self.weights[0], set(range(len(self.bounds) - 1))
-        elif self._home is None and (stored := overwritten(self.weights[index], weight)) is not weight:
+        elif self._home is None and (stored := overwritten(self.weights[index], weight, self.compute)) is not weight:
             self.weights[index] = stored
             return
         parts = [weight if each == index else self.part(each) for each in range(len(self.bounds) - 1)]
         whole = concatenated(parts)
-        if whole and self._home and self._home._assign(whole):
+        if whole and self._home and self._home._assign(whole, self.compute):
             whole = self._home
         self.weights = [whole] if whole else parts
         self._unloaded.discard(index)
@@ -164,6 +165,15 @@ class Projection(Linear):
         if weight.shape != (self.out_features, self.in_features):
             raise ValueError(f"the weight must be {self.out_features}x{self.in_features}, not {weight!r}")
         self._store("weight", weight, in_place=False)
+
+    @property
+    def compute(self) -> str:
+        """The three have one, as they have one launch."""
+        return self._shared.compute
+
+    @compute.setter
+    def compute(self, compute: str) -> None:
+        self._shared.compute = compute
 
     def forward(self, x: Tensor) -> Tensor:
         y, bias = self._shared.apply(self._index, x, is_intercepted(self)), self.bias

@@ -127,7 +127,7 @@ class ReadableLinear(Linear):
         self.packed_weight, self._dense = weight, None
 
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.packed_weight, self.bias)
+        return product(x, self.packed_weight, self.bias, self.compute)
 
     def extra_repr(self) -> str:
         return f"{self.packed_weight!r}, bias={self.bias is not None}"

@@ -13,7 +13,8 @@ import torch
 from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.locating import INDEX, SINGLE, Location, locate, read_index, read_json
 from fp4tune.errors import Fp4tuneError, NoGpuError
-from fp4tune.formats.layout import FEW_TOKENS
+from fp4tune.formats.layout import FEW_TOKENS, require_compute
+from fp4tune.integrations.torch.converting import set_compute
 from fp4tune.integrations.torch.packed import PackedModule
 from fp4tune.integrations.torch.precompiling import precompile
 from fp4tune.layers.planning import activation_dtype
@@ -29,6 +30,7 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     precompile_tokens: int = FEW_TOKENS,
     ignore_settings: Iterable[str] | None = None,
+    compute: str = "exact",
     **options: Any,
 ) -> Any:
     """A model of transformers whose 4-bit layers stay packed, in eval mode.
@@ -36,9 +38,11 @@ def load_model(
     `path` is a folder or a Hugging Face id. `device` is the CPU by default. `dtype` is that of the activations and the
     other weights: by default the checkpoint's, except that a GPU gets bfloat16 in the place of float32. On a GPU, the
     kernels for up to `precompile_tokens` tokens are compiled now; 0 leaves each to its first call. `ignore_settings`
-    names unknown quantization settings that are known to be harmless. The other options, such as `device_map`,
-    `revision` and `attn_implementation`, go to `from_pretrained`.
+    names unknown quantization settings that are known to be harmless. `compute="fp8"` allows FP8 tensor cores where
+    they are faster. The other options, such as `device_map`, `revision` and `attn_implementation`, go to
+    `from_pretrained`.
     """
+    require_compute(compute)
     if "quantization_config" in options:
         raise ValueError("load_model reads the checkpoint's own quantization_config: leave that argument out")
     if type(precompile_tokens) is not int or precompile_tokens < 0:
@@ -71,6 +75,7 @@ def load_model(
     with torch.device("cpu"):  # transformers would take a caller's default device for a device_map
         result = loader.from_pretrained(source, config=config, dtype=chosen, **options)
     model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    set_compute([model], compute)
     if on_gpu and precompile_tokens and any(isinstance(each, PackedModule) for each in model.modules()):
         precompile(model, max_tokens=precompile_tokens, dtype=chosen)
     return result
