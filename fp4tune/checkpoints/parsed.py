@@ -63,6 +63,14 @@ class CheckpointReader:
     storage: Mapping[str, Storage] = field(default_factory=dict)  # by format
 
 
+def compute_for(bits: int | None, is_integer: bool = False) -> str:
+    """The answer is "fp8" if E4M3 is as precise as the activations that a layer is calibrated for.
+
+    On the smoothed activations that INT8 is used for, its error is a third of E4M3's.
+    """
+    return "fp8" if bits and bits <= (4 if is_integer else 8) else "exact"
+
+
 def _block_scales(
     stored: LayerTensors, part: str, dtypes: tuple[str, ...], layout: Layout, swizzled: bool
 ) -> Callable[[], Tensor]:

@@ -31,12 +31,13 @@ class Storage(NamedTuple):
     zero_points: StoredTensor | None = None
     g_idx: str = ""
     global_scale: str = ""
-    unused: tuple[str, ...] = ()  # the shape, and the scales of activations, which stay in 16 bits
+    unused: tuple[str, ...] = ()  # the shape, and the scales of activations, which no kernel needs
     omits_zeros: bool = False  # whether a symmetric layer lacks `zero_points`
     # The config for a group size, for whether the layer is symmetric, and for whether it has act-order.
     config: Callable[[int, bool, bool], dict[str, Any]] = lambda *_: {}
 
 
+INPUT_SCALES = ("input_scale", "input_zero_point")  # of activations whose scales are static
 FP4_CODES = StoredTensor("weight", torch.uint8, columns=2)
 E4M3_SCALES = StoredTensor("weight_scale", torch.float8_e4m3fn, columns=16)
 E8M0_SCALES = StoredTensor("weight_scale", torch.uint8, columns=32)

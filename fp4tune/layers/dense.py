@@ -88,12 +88,13 @@ def pack_dense(
     swiglu: bool = False,
     before: Dense | None = None,
     wide: bool = False,
+    compute: str = "exact",
 ) -> PackedDense:
     """Pack what a server has loaded: parts of `sizes` rows, each with its own global scale and its own row of g_idx.
 
     `swiglu` asks for gate and up in one launch, which is granted if their columns are in the same order. Weights that
     are reloaded get the description that they had `before`, or a ValueError. `wide` asks for the kernels that take
-    any range of scales.
+    any range of scales, and `compute` may allow FP8, which is granted if the whole layer fits it.
     """
     unit, edges = unit_of(scheme.group_size, columns), [0, *accumulate(sizes)]
     stored = (_part(scheme, tensors, part, edges[part], size) for part, size in enumerate(sizes) if size)
@@ -105,7 +106,7 @@ def pack_dense(
     ends = accumulate(part.layout.n for part in parts)
     chosen = runs_of(parts, [i for i, end in enumerate(ends, 1) if swiglu or end in kept])
     states, orders = [side_by_side(states[run]) for run in chosen], [orders[run.start] for run in chosen]
-    buffers, layouts = packed(states, wide)
+    buffers, layouts = packed(states, wide, before.runs[0].layout.compute if before else compute)
     runs = tuple(PartRun(layout, order is not None) for layout, order in zip(layouts, orders, strict=True))
     if before:
         require_same_kernels(name, [run.layout for run in before.runs], layouts, dtype)

@@ -44,11 +44,12 @@ def pack_experts(
     dtype: torch.dtype,
     before: Description | None = None,
     wide: bool = False,
+    compute: str = "exact",
 ) -> tuple[Description, dict[str, Tensor]]:
     """The layer's description, and its packed tensors: `w13` and `w2`, and their biases if there are any.
 
     Each matrix keeps its own global scale. Weights that are reloaded get the description that they had `before`, or a
-    ValueError. `wide` asks for the kernels that take any range of scales.
+    ValueError. `wide` and `compute` are as for `pack_dense`.
     """
     # One kernel decodes all three stacks, so if down's groups must be made smaller, the others' are too.
     unit = unit_of(scheme.group_size, arrangement.width)
@@ -58,7 +59,8 @@ def pack_experts(
     if "global_scale" in w13:
         for role, factors in zip(arrangement.roles, w13["global_scale"].unbind(1), strict=True):
             states[role]["global_scale"] = factors
-    buffers, layouts = packed(in_one_variant(list(states.values()), before.up if before else None), wide)
+    alike = in_one_variant(list(states.values()), before.up if before else None)
+    buffers, layouts = packed(alike, wide, before.up.compute if before else compute)
     *gate, up, down = layouts
     if before:
         require_same_kernels(name, [before.up, before.down], [up, down], dtype)

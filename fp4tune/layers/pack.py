@@ -11,6 +11,7 @@ from fp4tune.formats.layout import Layout
 from fp4tune.formats.state import layout_of
 from fp4tune.formats.variants import common_variant, in_variant
 from fp4tune.formats.weight import QuantizedWeight
+from fp4tune.runtime.ops import in_fp8
 
 
 def in_one_variant(states: Sequence[State], before: Layout | None) -> list[State]:
@@ -28,10 +29,16 @@ def in_one_variant(states: Sequence[State], before: Layout | None) -> list[State
     return list(map(in_variant, states, layouts))
 
 
-def packed(states: Iterable[State], wide: bool) -> tuple[list[Tensor], list[Layout]]:
-    """The bytes and the layouts. `wide` asks for the kernels that take any range of scales."""
+def packed(states: Iterable[State], wide: bool, compute: str) -> tuple[list[Tensor], list[Layout]]:
+    """The bytes and the layouts, which allow FP8 if `compute` does and all the matrices fit it.
+
+    `wide` asks for the kernels that take any range of scales.
+    """
     weights = [QuantizedWeight.from_state_dict(state) for state in states]
-    layouts = (replace(each._layout, scale_range="wide") if wide else each._layout for each in weights)
+    compute = "fp8" if in_fp8(compute, *weights) else "exact"
+    layouts = (
+        replace(w._layout, scale_range="wide" if wide else w._layout.scale_range, compute=compute) for w in weights
+    )
     return [each._data for each in weights], common_variant(layouts)
 
 
@@ -43,6 +50,11 @@ def require_same_kernels(name: str, before: list[Layout], now: list[Layout], dty
         serves_both = old.scale_range == "wide" or dtype != torch.float16
         return old == (replace(new, scale_range=old.scale_range) if serves_both else new)
 
+    if before[0].compute != now[0].compute:
+        raise ValueError(
+            f"the new weights of {name} have scales that span more than FP8 can hold, and the running kernels use "
+            'FP8: start the server anew with them. With fp4tune_compute set to "exact", any weights can be reloaded'
+        )
     if len(before) != len(now) or not all(map(fits, before, now)):
         raise ValueError(
             f"the new weights of {name} ({', '.join(map(str, now))}) need other kernels than the running ones "

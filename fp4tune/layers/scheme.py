@@ -16,6 +16,7 @@ from fp4tune.checkpoints.storage import Storage, StoredTensor
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
 from fp4tune.formats.format import State
+from fp4tune.formats.layout import K_TILE
 from fp4tune.integers import ceil_div
 from fp4tune.layers.act_order import take_columns
 from fp4tune.layers.shard import Columns, unit_of
@@ -31,7 +32,7 @@ class Scheme:
     symmetric: bool = True
     act_order: bool = False
     settings: tuple[tuple[str, Any], ...] = ()  # further keys of its config that the reader needs
-    activation_bits: int | None = None  # that the checkpoint is calibrated for; None if only its weights are quantized
+    compute: str = "exact"  # or "fp8", if the checkpoint is calibrated for activations that are no finer than E4M3
 
     @property
     def reader(self) -> CheckpointReader:
@@ -69,6 +70,11 @@ class Scheme:
         if any(n % part.rows for n in rows for part in self.parts):
             return "rows that are no multiple of 8"
         return None
+
+    def always_fits_fp8(self, columns: Columns) -> bool:
+        """Only INT4 in groups of whole k-tiles does, because it is scaled after the tensor cores."""
+        is_cut = self.act_order and columns.size < columns.whole  # into groups whose size depends on the order
+        return self.format == "int4" and not is_cut and unit_of(self.group_size, columns) in (-1, K_TILE)
 
     def require_readable(self, name: str) -> None:
         """Raise now the ValueError that `read` would raise for these settings, whatever the tensors."""

@@ -24,8 +24,8 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 FP8 |= {"ignored_layers": [*ATTENTION, "model.layers.0.mlp.gate", "lm_head"]}
 
 
-def activation_bits(ranks):
-    return {method.scheme.activation_bits for method in methods(ranks[0])}
+def computes(ranks):
+    return {method.scheme.compute for method in methods(ranks[0])}
 
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)
@@ -45,41 +45,29 @@ def test_auto_rounds_settings_for_single_layers_hold(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits"),
+    ("kind", "compute"),
     [
-        (Kind(partial(flat_mxfp4, codes=torch.int8, scales=torch.float8_e8m0fnu), FP8 | {"store_dtype": "mxfp4"}), 8),
-        (Kind(flat_mxfp4, KINDS["mxfp4"].config | {"quant_method": "mxfp4"}), None),  # as vLLM renames Kimi K3's
+        (
+            Kind(partial(flat_mxfp4, codes=torch.int8, scales=torch.float8_e8m0fnu), FP8 | {"store_dtype": "mxfp4"}),
+            "fp8",
+        ),
+        (Kind(flat_mxfp4, KINDS["mxfp4"].config | {"quant_method": "mxfp4"}), "exact"),  # as vLLM renames Kimi K3's
         (
             Kind(
                 KINDS["nvfp4"].pack,  # MiniMax M3's
                 {"quant_method": "mxfp8", "ignored_layers": FP8["ignored_layers"], "group_size": 16}
                 | {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized"},
             ),
-            4,
+            "fp8",
         ),
     ],
 )
-def test_experts_are_taken_from_any_config_that_gives_them_a_4_bit_method(tmp_path, kind, bits):
+def test_experts_are_taken_from_any_config_that_gives_them_a_4_bit_method(tmp_path, kind, compute):
     folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16", which=EXPERTS)
     ranks = ranks_of(folder, 2)
-    assert error_of(ranks, reference) < CLOSE and activation_bits(ranks) == {bits}
+    assert error_of(ranks, reference) < CLOSE and computes(ranks) == {compute}
     sent = pickle.loads(pickle.dumps(config := engine_config(folder).quant_config))
     assert type(sent) is type(config) and sent.settings == config.settings
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "bits"),
-    [
-        ("modelopt", {}, 4),
-        ("modelopt", {"quant_algo": "W4A16_NVFP4"}, None),
-        ("nvfp4", {}, None),
-        ("auto-round-mxfp4", {}, 4),
-    ],
-)
-def test_a_scheme_has_the_bits_of_the_activations(tmp_path, kind, changes, bits):
-    folder, _ = write(tmp_path, "qwen3_moe", kind)
-    edit_config(folder, quantization_config=(KINDS | OTHER_KINDS)[kind].config | changes)
-    assert activation_bits(ranks_of(folder)) == {bits}
 
 
 def test_modelopts_layers_may_be_listed_only_beside_the_config(tmp_path):

@@ -52,8 +52,10 @@ def engine_config(folder, **arguments):
 
 class Rank:
     def __init__(self, folder, index=0, **arguments):
+        from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
         from vllm.model_executor.model_loader import get_model
 
+        _ROPE_DICT.clear()  # a process's models share these modules, and a reload that fails leaves them empty
         self.config, self.index = engine_config(folder, **arguments), index
         with self.active():
             self.model = get_model(vllm_config=self.config)

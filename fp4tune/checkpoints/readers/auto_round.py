@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from fp4tune.checkpoints.parsed import CheckpointReader, Parsed
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, compute_for
 from fp4tune.checkpoints.readers.awq import parse_awq
 from fp4tune.checkpoints.readers.compressed import packed_fp4
 from fp4tune.checkpoints.readers.gptq import SETTINGS, layer_settings, parse_gptq
@@ -34,6 +34,12 @@ def _settings(stored: LayerTensors) -> dict[str, Any]:
     matching = (key for key in stored.checkpoint.derived(_patterns) if stored.matches(key, anywhere=True))
     overrides = extra.get(stored.name if stored.name in extra else next(matching, None), {})
     return layer_settings(stored) | {key: value for key, value in overrides.items() if value is not None}
+
+
+def compute_of(settings: dict[str, Any]) -> str:
+    """The `compute` that a layer with these settings is calibrated for."""
+    kind = settings.get("act_data_type") or settings.get("data_type") or "int"
+    return compute_for(settings.get("act_bits"), "int" in kind)
 
 
 def _parse(stored: LayerTensors) -> Parsed:

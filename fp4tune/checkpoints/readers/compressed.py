@@ -13,7 +13,7 @@ from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, 
 from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, ParsedLayer, mxfp4, nvfp4
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
-from fp4tune.checkpoints.storage import E4M3_SCALES, E8M0_SCALES, FP4_CODES, Storage, StoredTensor
+from fp4tune.checkpoints.storage import E4M3_SCALES, E8M0_SCALES, FP4_CODES, INPUT_SCALES, Storage, StoredTensor
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
 from fp4tune.integers import ceil_div
 
@@ -225,12 +225,14 @@ _STORAGE = {
         StoredTensor("weight_scale", torch.float32),
         StoredTensor("weight_zero_point", torch.int32, rows=8),
         g_idx="weight_g_idx",
-        unused=("weight_shape",),
+        unused=("weight_shape", *INPUT_SCALES),
         omits_zeros=True,
         config=_int4_config,
     ),
-    "nvfp4": Storage(_FP4_CODES, E4M3_SCALES, global_scale="weight_global_scale", unused=("input_global_scale",)),
-    "mxfp4": Storage(_FP4_CODES, E8M0_SCALES),
+    "nvfp4": Storage(
+        _FP4_CODES, E4M3_SCALES, global_scale="weight_global_scale", unused=("input_global_scale", *INPUT_SCALES)
+    ),
+    "mxfp4": Storage(_FP4_CODES, E8M0_SCALES, unused=INPUT_SCALES),
 }
 READER = CheckpointReader(
     ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, ("weight_packed",), _STORAGE

@@ -1,15 +1,16 @@
 """AMD's Quark, under its own quant_method: MXFP4 and INT4, with FP8 and INT8 beside them."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, mxfp4
+from fp4tune.checkpoints.parsed import CheckpointReader, Parsed, compute_for, mxfp4
 from fp4tune.checkpoints.readers.awq import QUARK_EXPORT, parse_awq
 from fp4tune.checkpoints.scaled import scaled
 from fp4tune.checkpoints.settings import ROTATES, Keys, known, refused
-from fp4tune.checkpoints.storage import E8M0_SCALES, FP4_CODES, Storage, StoredTensor
+from fp4tune.checkpoints.storage import E8M0_SCALES, FP4_CODES, INPUT_SCALES, Storage, StoredTensor
 from fp4tune.checkpoints.tensors import LayerTensors
 
 _TENSOR = known(
@@ -43,20 +44,29 @@ _SETTINGS: Keys = {
 }
 
 
-def _weight_settings(stored: LayerTensors) -> dict[str, Any]:
+def stages(stated: Any) -> list[Any]:
+    return stated if isinstance(stated, list) else [stated] if stated else []
+
+
+def compute_of(settings: dict[str, Any]) -> str:
+    """The `compute` that a layer with these settings is calibrated for."""
+    inputs = stages(settings.get("input_tensors"))
+    found = re.match(r"(u?int|fp)(\d+)", inputs[0]["dtype"]) if inputs else None
+    return compute_for(int(found[2]), found[1] != "fp") if found else "exact"
+
+
+def _settings(stored: LayerTensors) -> dict[str, Any]:
     config = stored.config
     named = (
         each for pattern, each in config.get("layer_quant_config", {}).items() if fnmatchcase(stored.name, pattern)
     )
     layer = next(named, None) or config.get("layer_type_quant_config", {}).get("Linear")
-    weight = (layer or config.get("global_quant_config", {})).get("weight")
-    if not isinstance(weight, dict):
-        stored.refuse("its config quantizes it in several stages or not at all, and only one stage is supported")
-    return weight
+    return dict(layer or config.get("global_quant_config", {}))
 
 
 def _parse(stored: LayerTensors) -> Parsed:
-    weight = _weight_settings(stored)
+    if not isinstance(weight := _settings(stored).get("weight"), dict):
+        stored.refuse("its config quantizes it in several stages or not at all, and only one stage is supported")
     dtype, scheme, size = weight.get("dtype"), weight.get("qscheme"), weight.get("group_size")
     along_k = scheme == "per_group" and weight.get("ch_axis") in (-1, 1, None)
     if dtype == "fp4" and along_k and size == 32 and weight.get("scale_format") == "e8m0":
@@ -82,14 +92,14 @@ _STORAGE = {
     "mxfp4": Storage(
         FP4_CODES,
         E8M0_SCALES,
-        unused=("input_scale",),
+        unused=INPUT_SCALES,
         config=lambda *_: _config(dtype="fp4", group_size=32, scale_format="e8m0"),
     ),
     "int4": Storage(
         StoredTensor("weight", torch.int32, row_axis=1, rows=8, columns=1),
         StoredTensor("weight_scale", torch.float32, row_axis=1),
         StoredTensor("weight_zero_point", torch.int32, row_axis=1, rows=8),
-        unused=("weight_zero_point",),  # a symmetric layer may have them, as zeros
+        unused=("weight_zero_point", *INPUT_SCALES),  # a symmetric layer may have zero points of 0
         omits_zeros=True,
         config=lambda size, symmetric, _: _config(dtype="int4" if symmetric else "uint4", group_size=size),
     ),

@@ -144,9 +144,9 @@ class ByMethod(TakesLayers):
         if isinstance(method, GptOssMxfp4MoEMethod):
             return Scheme("mxfp4", "mxfp4")
         if isinstance(method, Mxfp4MoEMethod):
-            return Scheme("fp8", "mxfp4", activation_bits=8 if "activation_scheme" in self.settings else None)
+            return Scheme("fp8", "mxfp4", compute="fp8" if "activation_scheme" in self.settings else "exact")
         if isinstance(method, CompressedTensorsW4A4Nvfp4MoEMethod):
-            return Scheme("compressed-tensors", "nvfp4", activation_bits=None if method.use_a16 else 4)
+            return Scheme("compressed-tensors", "nvfp4", compute="exact" if method.use_a16 else "fp8")
         if isinstance(method, ModelOptNvFp4FusedMoE):
             return self._modelopt(prefix, method.quant_config.group_size, method.use_a16)
         if isinstance(method, ModelOptLinearMethod) and method.spec.weight == kNvfp4Static:
@@ -159,4 +159,4 @@ class ByMethod(TakesLayers):
         encoding = config._resolve_layer_field(prefix, key) if is_mixed else getattr(self, key, None)
         if encoding or group_size not in (None, 16):
             raise Declined("NVFP4 with unusual scales")
-        return Scheme("modelopt", "nvfp4", activation_bits=None if is_weight_only else 4)
+        return Scheme("modelopt", "nvfp4", compute="exact" if is_weight_only else "fp8")

@@ -1,6 +1,5 @@
 """vLLM's configs that give each layer settings of its own, and the reading of those settings as a `Scheme`."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +18,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 
+from fp4tune.checkpoints.parsed import compute_for
+from fp4tune.checkpoints.readers import auto_round, quark
 from fp4tune.checkpoints.settings import ROTATES
 from fp4tune.integrations.vllm.methods import Declined
 from fp4tune.integrations.vllm.taking import TakesLayers
@@ -26,12 +27,6 @@ from fp4tune.layers.scheme import Scheme
 
 _ACT_ORDERS = ("group", "dynamic", True)  # of compressed-tensors. Its other values leave the columns in order.
 _GPTQ_PACKING = ("checkpoint_format", "format", "is_marlin_format")
-
-
-def _calibrated(scheme: Scheme, activation_bits: int | None) -> Scheme:
-    if activation_bits not in (None, 4) and scheme.format != "nvfp4":
-        raise Declined(f"meant for {activation_bits}-bit activations")
-    return replace(scheme, activation_bits=activation_bits)
 
 
 def _first_expert(layer: Any, prefix: str) -> list[str]:
@@ -101,7 +96,8 @@ class CompressedTensors(TakesLayers, CompressedTensorsConfig):
             raise Declined(f"stored as {found['format']} by {weights.strategy}")
         if found.get("output_activations") and scheme.format != "nvfp4":
             raise Declined("meant for quantized results")
-        return _calibrated(scheme, inputs.num_bits if (inputs := found.get("input_activations")) else None)
+        inputs = found.get("input_activations")
+        return replace(scheme, compute=compute_for(inputs.num_bits, inputs.type == "int")) if inputs else scheme
 
 
 class Gptq(TakesLayers, AutoGPTQConfig):
@@ -192,7 +188,7 @@ class AutoRound(TakesLayers, INCConfig):
             scheme = Scheme("gptq", "int4", found.group_size, found.sym)
         else:
             raise Declined(f"stored as {found.data_type}")
-        return _calibrated(scheme, bits if (bits := self.settings.get("act_bits") or 16) < 16 else None)
+        return replace(scheme, compute=auto_round.compute_of(self.settings | stated.get(parts[0], {})))
 
 
 class Quark(TakesLayers, QuarkConfig):
@@ -201,7 +197,7 @@ class Quark(TakesLayers, QuarkConfig):
         if should_ignore_layer(prefix, excluded, self.packed_modules_mapping, check_children=is_experts):
             return None
         found = self._find_matched_config(prefix, type(layer))
-        weight, inputs = (_stages(found.get(key)) for key in ("weight", "input_tensors"))
+        weight = quark.stages(found.get("weight"))
         if isinstance(layer, ParallelLMHead) or not weight or not weight[0]["dtype"].endswith("4"):
             return None  # vLLM takes the output layer for unquantized, whatever the config says
         if len(weight) > 1 or found.get("output_tensors") or self._input_rotation_size(prefix):
@@ -215,8 +211,4 @@ class Quark(TakesLayers, QuarkConfig):
             scheme = Scheme("quark", "int4", size, dtype == "int4", settings=(("pack_method", self.pack_method),))
         else:
             raise ValueError(f"{prefix} is a form of {dtype} that vLLM misreads: save it with fp4tune.load_model")
-        return _calibrated(scheme, int(re.findall(r"\d+", inputs[0]["dtype"])[0]) if inputs else None)
-
-
-def _stages(stated: Any) -> list[Any]:
-    return stated if isinstance(stated, list) else [stated] if stated else []
+        return replace(scheme, compute=quark.compute_of(found))

@@ -82,6 +82,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
         self.sizes, self.columns = list(output_partition_sizes), Columns(0, input_size_per_partition, input_size)
         if self.columns.size < input_size:
             self.columns = self.columns._replace(first=layer.tp_rank * input_size_per_partition)
+        self.compute = self._compute(self.columns)
         layer.input_size_per_partition = input_size_per_partition  # vLLM reads it where it expands a weight
         parts, edges = len(self.sizes), list(accumulate(self.sizes))
         for part in scheme.parts:
@@ -116,6 +117,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
                 swiglu=silu is not None,
                 before=before.dense if before else None,
                 wide=self.wide,
+                compute=self.compute,
             )
         self.codes = self.scheme.storage.codes.name
         self._replace(layer, {self.codes: data, "column_order": order})

@@ -22,9 +22,13 @@ from vllm.platforms import current_platform
 from fp4tune.checkpoints.storage import StoredTensor
 from fp4tune.checkpoints.swizzled import may_be_swizzled, require_plain_scales
 from fp4tune.formats import get_format
+from fp4tune.formats.nvfp4 import Nvfp4
+from fp4tune.integrations.vllm.options import read_options
 from fp4tune.layers.scheme import Scheme
+from fp4tune.layers.shard import Columns
 from fp4tune.layers.slabs import Slabs
 from fp4tune.layers.staging import Staged, Staging
+from fp4tune.runtime.devices import local_target
 
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 15, 512
 
@@ -67,11 +71,19 @@ class PackedMethod:
         # Real weights may follow dummy ones, so those get the kernels that serve any checkpoint of their config.
         self.is_dummy = self.config.load_config.load_format == "dummy"
         self.dtype = self.config.model_config.dtype
-        self.wide = self.is_dummy and self.dtype == torch.float16 and get_format(scheme.format).has_wide_scales
+        lacks_fp8 = current_platform.is_cuda() and not local_target(torch.cuda.current_device()).has("wgmma")
+        self.asked = "exact" if lacks_fp8 else read_options(self.config.additional_config).compute
+        may_widen = self.dtype == torch.float16 and get_format(scheme.format).has_wide_scales
+        self.wide = self.is_dummy and may_widen and self.asked != "fp8"
         # Offloading a weight would not free its part of a slab.
         offload = self.config.offload_config
         self.is_prefetched = bool(offload.prefetch.offload_group_size)
         self.slabs = None if offload.uva.cpu_offload_gb or self.is_prefetched else self.state.slabs
+
+    def _compute(self, columns: Columns) -> str:
+        """What the layer allows, if its weights turn out to fit."""
+        may_not_fit = self.is_dummy and not self.scheme.always_fits_fp8(columns)
+        return self.asked or ("exact" if may_not_fit else self.scheme.compute)
 
     def _stage(self, layer: nn.Module, name: str, parameter: Any, staged: Staged, dummy: float | None = None) -> None:
         """`dummy` is for `--load-format dummy`, whose own random values the readers would refuse."""
@@ -88,6 +100,8 @@ class PackedMethod:
             return 0x77777777 if part.name == "qzeros" and self.scheme.symmetric else 0
         if not part.dtype.is_floating_point:
             return None
+        if part.dtype == torch.float8_e4m3fn and self.asked == "fp8":
+            return Nvfp4.least_fp8_scale
         # Scales are packed in the narrowest type that holds them, which must hold the real ones too.
         likely = {self.dtype, getattr(self.config.model_config.hf_config, "dtype", None) or self.dtype}
         likely |= {torch.float16} if self.scheme.method in ("gptq", "awq") else set()

@@ -92,6 +92,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         # With data parallelism, the experts get the tokens of all ranks.
         self.most_tokens = bucket(self.config.scheduler_config.max_num_batched_tokens * moe.dp_size * moe.pcp_size)
         self.description: Description | None = None
+        self.compute = self._compute(width)
 
     def maybe_roundup_sizes(self, *_: Any) -> tuple[int, int]:
         return self.arrangement.hidden, self.arrangement.width.size
@@ -134,6 +135,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
                 dtype=self.dtype,
                 before=self.description,
                 wide=self.wide,
+                compute=self.compute,
             )
         device, self.text = packed["w2"].device, str(self.description)
         if layer.expert_map is not None:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from fp4tune.formats.layout import COMPUTES
+
 CACHE_KEY = "fp4tune_layers"  # which the plug-in writes itself
 FORMATS = ("nvfp4", "mxfp4", "int4")  # that layers can be rounded to. The first is the default.
 
@@ -12,6 +14,7 @@ class Options(NamedTuple):
     quantize: str | None = None  # the format that 16-bit layers are rounded to, or "" for none. None if unsaid.
     quantize_lm_head: str | None = None  # the same for the head
     whole_step: bool = False  # whether routing, norms and few tokens on 16-bit layers run on fp4tune too
+    compute: str | None = None  # for all layers. None leaves it to each layer's calibration.
 
 
 def read_options(additional_config: Any) -> Options:
@@ -26,9 +29,12 @@ def read_options(additional_config: Any) -> Options:
     ignored = (options.ignore_settings,) if isinstance(options.ignore_settings, str) else options.ignore_settings
     if not isinstance(ignored, list | tuple) or not all(isinstance(name, str) for name in ignored):
         raise ValueError(f"fp4tune_ignore_settings in --additional-config must be a list of names, not {ignored!r}")
+    compute = None if options.compute is None else str(options.compute).lower()
+    if compute not in (None, *COMPUTES):
+        raise ValueError(f"fp4tune_compute in --additional-config must be fp8 or exact, not {options.compute!r}")
     quantize = _format("fp4tune_quantize", options.quantize, FORMATS[0])
     head = _format("fp4tune_quantize_lm_head", options.quantize_lm_head, quantize or FORMATS[0])
-    return options._replace(ignore_settings=tuple(ignored), quantize=quantize, quantize_lm_head=head)
+    return options._replace(ignore_settings=tuple(ignored), quantize=quantize, quantize_lm_head=head, compute=compute)
 
 
 def _format(key: str, value: Any, if_true: str) -> str | None:

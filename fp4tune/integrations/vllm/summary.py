@@ -62,8 +62,11 @@ def _kind(name: str) -> str:
 def _runner(layer: Any, reason: str) -> str:
     if not _is_ours(layer):
         return f"vLLM: {reason}"
-    scheme = layer.quant_method.scheme
-    return f"fp4tune: {'rounded to ' * isinstance(scheme, Rounding)}{scheme.format}"
+    method = layer.quant_method
+    name = f"fp4tune: {'rounded to ' * isinstance(method.scheme, Rounding)}{method.scheme.format}"
+    if method.compute == "exact":
+        return name
+    return f"{name}, FP8 allowed" if _launches(method)[0].compute == "fp8" else f"{name}, exact for its scales' range"
 
 
 def _token_bytes(layer: Any) -> float:

@@ -179,7 +179,7 @@ class TakesLayers:
 
     def get_checkpoint_weight_mapper(self) -> Any:
         self.begin_loading()
-        return WeightsMapper(weights_transforms=[_without_act_order]) | super().get_checkpoint_weight_mapper()  # type: ignore[misc]
+        return WeightsMapper(weights_transforms=[_refusing_what_is_dropped]) | super().get_checkpoint_weight_mapper()  # type: ignore[misc]
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -201,9 +201,11 @@ def _take_step(model: nn.Module) -> None:
     take_step(model, get_current_vllm_config())
 
 
-def _without_act_order(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """vLLM is about to drop every g_idx, which is right only for those that leave the columns in order."""
+def _refusing_what_is_dropped(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """vLLM is about to drop every g_idx, and some of its models pass over tensors that they do not know."""
     for name, tensor in weights:
+        if name.endswith(".weight_chan_scale"):
+            raise ValueError(f"{name} is a second scale for each row, which neither vLLM nor fp4tune reads")
         if name.endswith(".g_idx") and not tensor.is_meta and bool((tensor[1:] < tensor[:-1]).any()):
             raise ValueError(f"{name} reorders the columns: set desc_act, and not static_groups, in the model's config")
         yield name, tensor
