@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 from fp4tune.codegen.cost import LATENCY, SERIAL, SM_INTAKE, Work
 from fp4tune.codegen.kernel import Config, Schedule
@@ -87,5 +88,4 @@ class LinearFp8(wgmma.TiledKernel):
                 continue
             config["persistent"] = int(split == 1 and tiles > target.sms)
             deepest = (config | {"stages": x, "weight_stages": w} for x, w in ((6, 4), (5, 3), (5, 2), (4, 2)))
-            if found := next((each for each in deepest if self.shared_bytes(problem, each) <= target.shared_bytes), 0):
-                yield found
+            yield from islice((each for each in deepest if self.shared_bytes(problem, each) <= target.shared_bytes), 1)
