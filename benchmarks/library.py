@@ -117,8 +117,8 @@ def compare(folder: Path, tokens: Sequence[int], *, timed: bool) -> bool:
     columns = ("Library, us", "Dispatched, us", "Ratio", "Control") if timed else ()
     heading(f"A library on {local_target().name}", "Layer", "Weights", "Tokens", "Bits", *columns)
     for name, layer in json.loads((folder / "manifest.json").read_text())["functions"].items():
-        problem = get_family(layer["family"]).problem({"m": 1} | layer["shape"], **layer["variant"])
         for count in tokens:
+            problem = get_family(layer["family"]).problem({"m": count} | layer["shape"], **layer["variant"])
             calls = Calls(library, name, with_tokens(problem, count))
             cells = [
                 f"`{name}`",

@@ -15,6 +15,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.families.nvfp4_operands import with_unsigned_scales
 from fp4tune.formats import get_format
 from fp4tune.formats.nibbles import unpack_nibbles
+from fp4tune.formats.rounding import E4M3_LARGEST
 from fp4tune.formats.swizzle import swizzle_scales
 
 Call = Callable[[int], Tensor]  # runs on one of the copies of the weights, and returns the result
@@ -78,11 +79,14 @@ class Baseline(ABC):
 
     def checked_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
         """A function that runs a batch on one of some copies of its weights. Raises if a result is wrong."""
-        call, exact = self._batch_call(batch, copies), [exact_product(each.x, each.values) for each in batch]
+        call, exact = self._batch_call(batch, copies), list(map(self._exact, batch))
         for copy in (0, copies - 1):
             for result, wanted in zip(call(copy), exact, strict=True):
                 require_close(self.name, result, wanted)
         return call
+
+    def _exact(self, matmul: Matmul) -> Tensor:
+        return exact_product(matmul.x, matmul.values)
 
     def _batch_call(self, batch: Sequence[Matmul], copies: int) -> Callable[[int], Sequence[Tensor]]:
         calls = [self._call(each, each.x.to(self.dtype(each)), each.state or {}, copies) for each in batch]
@@ -113,6 +117,36 @@ class Cublas(Baseline):
 
     def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
         return cublas_call(x, matmul.values.to(x.dtype), copies)
+
+
+class CublasFp8(Baseline):
+    """For problems that compute in FP8. With one scale for each operand, torch calls cuBLASLt."""
+
+    name = "cuBLAS FP8"
+
+    def refusal(self, matmul: Matmul, target: Target) -> str | None:
+        return "it needs n and k to be multiples of 16" if any(size % 16 for size in matmul.values.shape) else None
+
+    def note(self, batch: Sequence[Matmul]) -> str:
+        return "on 8-bit weights, without the time to round x"
+
+    def weight_bytes(self, matmul: Matmul) -> int:
+        return matmul.values.numel()
+
+    @staticmethod
+    def _rounded(values: Tensor) -> tuple[Tensor, Tensor]:
+        scale = values.abs().max().float() / E4M3_LARGEST
+        return (values.float() / scale).to(torch.float8_e4m3fn), scale
+
+    def _exact(self, matmul: Matmul) -> Tensor:
+        """It is checked on the operands that it is given."""
+        (x, x_scale), (weight, scale) = map(self._rounded, (matmul.x, matmul.values))
+        return exact_product(x, weight) * x_scale * scale
+
+    def _call(self, matmul: Matmul, x: Tensor, state: dict[str, Tensor], copies: int) -> Call:
+        (rounded, x_scale), (weight, scale) = map(self._rounded, (x, matmul.values))
+        weights = [weight.clone().T for _ in range(copies)]
+        return lambda i: torch._scaled_mm(rounded, weights[i], x_scale, scale, out_dtype=x.dtype)
 
 
 class TorchInt4(Baseline):

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from fp4tune.bench import humming_experts, python_kernel
-from fp4tune.bench.baselines import BASELINES, Baseline
+from fp4tune.bench.baselines import BASELINES, Baseline, CublasFp8
 from fp4tune.bench.entries import Comparison, Entry, Located, Rivals
 from fp4tune.bench.matmuls import Matmul, matmuls
 from fp4tune.bench.queued import Queued
@@ -37,9 +37,12 @@ def compare(chosen: Explanation, device: int, rivals: Rivals | None = None) -> C
         with torch.no_grad():
             data = ProblemData(chosen.problem)
             field = list(contestants(data, chosen, device))
-            if rivals and rivals.served:
-                entry = Entry("fp4tune, as served", "fp4tune", note=f"{rivals.served.source} config")
-                field.insert(1, (entry, partial(checked_replay, data, rivals.served.config, device)))
+            for name, other in (("exact", rivals.exact), ("as served", rivals.served)) if rivals else ():
+                if other:
+                    own = data if other.problem == chosen.problem else ProblemData(other.problem)
+                    note = f"{other.source} config" + f", with compute={other.problem.compute}" * (own is not data)
+                    entry = Entry(f"fp4tune, {name}", "fp4tune", note=note)
+                    field.insert(1, (entry, partial(checked_replay, own, other.config, device)))
             if rivals and rivals.function:
                 entry = Entry(f"{field[0][0].name}, queued", "fp4tune", note="outside a CUDA graph, as the next one is")
                 field.append((entry, partial(_queued_replay, data, chosen.config, device)))
@@ -68,7 +71,7 @@ def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator
         yield entry, None if reason else partial(_humming_experts_replay, data)
         return
     batch = matmuls(problem, data.arguments)
-    for baseline in BASELINES:
+    for baseline in (*[CublasFp8()] * (problem.compute == "fp8"), *BASELINES):
         reason = baseline.refusal(batch[0], chosen.target) if batch else "it does not know this family"
         entry = Entry(baseline.name, "baseline", note=reason or baseline.note(batch))
         yield entry, None if reason else partial(_baseline_replay, baseline, batch)

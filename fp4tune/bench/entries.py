@@ -40,6 +40,7 @@ class Rivals(NamedTuple):
 
     served: Explanation | None = None  # if another config was chosen
     function: Located | None = None
+    exact: Explanation | None = None  # if the others compute in FP8
 
 
 def locate(text: str) -> Located:

@@ -57,7 +57,7 @@ class PythonKernel:
     def __init__(self, name: str, function: Callable[..., Any], problem: Problem, device: torch.device) -> None:
         self._function, self._problem, self._device = function, problem, device
         self._family, self._is_submission = get_family(problem.family), name == ENTRY
-        is_linear = problem.family == "linear" and dict(problem.variant).get("compute", "exact") == "exact"
+        is_linear = problem.family == "linear" and problem.compute == "exact"
         takes_plain = is_linear or not self._family.packed_weights  # as a user's CUDA kernel does
         signature = plain_signature(problem) if takes_plain else self._family.signature(problem)
         swizzled = list(swizzled_scales(problem).values()) if takes_plain else []

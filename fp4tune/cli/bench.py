@@ -75,11 +75,22 @@ def bench(
     choose, function = o.chooser(config, kernel, include), None if against is None else locate(against)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
-        choices = [(choose(store, problem, target), explanation(store, problem, target)) for problem in problems]
+        choices = []
+        for problem in problems:
+            chosen, served = (
+                o.noting_exact(problem, choose(store, problem, target)),
+                explanation(store, problem, target),
+            )
+            exact = (
+                explanation(store, problem.exact, target)
+                if chosen.problem.compute == "fp8" == served.problem.compute
+                else None
+            )
+            choices.append((chosen, Rivals(served if chosen != served else None, function, exact)))
     results, status = [], 0
-    for chosen, served in choices:
+    for chosen, rivals in choices:
         try:
-            found = _compared(chosen, device or 0, Rivals(served if chosen != served else None, function))
+            found = _compared(chosen, device or 0, rivals)
         except Fp4tuneError as error:
             say(f"error: {error}")
             status = 1
@@ -101,7 +112,7 @@ def bench(
 
 
 def _compared(chosen: Explanation, device: int, rivals: Rivals) -> Comparison:
-    if any(rivals):
+    if rivals.served or rivals.function:
         from fp4tune.bench import isolated
 
         return isolated.compare(chosen, device, rivals)
@@ -110,7 +121,7 @@ def _compared(chosen: Explanation, device: int, rivals: Rivals) -> Comparison:
 
     comparison.use_device(device)
     with contextlib.redirect_stdout(sys.stderr):  # other libraries print as they compile
-        return comparison.compare(chosen, device)
+        return comparison.compare(chosen, device, rivals)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import say
 from fp4tune.db.reader import Reader
-from fp4tune.families import DEFAULT_FAMILY, get_family
+from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.files import decoded, write_atomically
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
@@ -78,7 +78,7 @@ def export(
         from fp4tune.cli.export_library import Contents, export_library
 
         counts = o.token_counts(",".join(tokens or [_TOKENS]))
-        contents = Contents(model, shape, shapes, family, variant, tp, counts, ignore_settings, with_weights)
+        contents = Contents(model, shape, shapes, family, variant, tp, counts, ignore_settings, with_weights, config)
         find = partial(find_target, gpu=gpu, arch=arch, device=device)
         return export_library(contents, output, _PREFIX if prefix is None else prefix, db, find, choose)
     flags = {"--tokens": tokens, "--tp": tp, "--prefix": prefix, "--ignore-setting": ignore_settings}
@@ -90,7 +90,7 @@ def export(
     if output is not None:
         _require_no_input(user_path(output), shapes, kernel)
     if shape and shapes is None:
-        problem, *more = dict.fromkeys(get_family(family).problem(each, **variant) for each in shape)
+        problem, *more = dict.fromkeys(o.shape_problems(shape, family, variant))
     else:
         problem, *more = o.named_problems(shape, shapes, family, variant)
     with Reader(store_path(db)) as store:
@@ -99,7 +99,13 @@ def export(
     others = [(each.problem, each.config, each.reason) for each in rest]
     name = None if output is None or str(output) == "-" else output.name
     text = exported(
-        problem, target, chosen.config, format=format.lower(), provenance=chosen.reason, filename=name, others=others
+        chosen.problem,
+        target,
+        chosen.config,
+        format=format.lower(),
+        provenance=chosen.reason,
+        filename=name,
+        others=others,
     )
     if output is None or name is None:
         print(text, end="")

@@ -2,12 +2,13 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fp4tune.cli import options as o
 from fp4tune.cli.printing import print_table, say
+from fp4tune.codegen.pins import parse_pins
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
@@ -18,9 +19,11 @@ from fp4tune.export.library.manifest import Call, layers_of
 from fp4tune.export.library.project import library_files
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import format_of
+from fp4tune.formats.layout import require_compute
 from fp4tune.lazy_torch import torch
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
+from fp4tune.runtime.explain import explanation, why_exact
 from fp4tune.user_kernels.kernel import user_kernel
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ class Contents(NamedTuple):
     tokens: Sequence[int]
     ignore_settings: list[str] | None
     with_weights: bool
+    config: list[str] | None
 
 
 def export_library(
@@ -60,8 +64,13 @@ def export_library(
         )
     with Reader(store_path(db)) as store:
         target = _target(store, [problem for own in layers.values() for problem in own], find)
+        # Pinning the FP8 kernel leaves the problems that are always exact with their usual configs.
+        allows_fp8 = any(each.compute == "fp8" for own in layers.values() for each in own)
+        pins = {name.lower(): value.lower() for name, value in parse_pins(*contents.config or ()).items()}
+        choosers = {"fp8": choose, "exact": explanation if allows_fp8 and pins.get("kernel") == "fp8" else choose}
         kernels = {
-            layer: [choose(store, each, target, with_source=True) for each in own] for layer, own in layers.items()
+            layer: [choosers[each.compute](store, each, target, with_source=True) for each in own]
+            for layer, own in layers.items()
         }
     for each in (each for own in kernels.values() for each in own):
         if (theirs := user_kernel(each.config)) and (reason := theirs.unserved(each.problem, target)):
@@ -70,6 +79,10 @@ def export_library(
     manifest = layers_of(calls, functions)
     write_folder(folder, library_files(list(functions.values()), manifest, target, prefix, calls))
     _show(functions.values(), Counter(layer.function for layer in manifest))
+    for layer, function in functions.items():
+        if layer.compute != function.problem.compute:
+            largest = function.problem.with_compute(layer.compute)
+            say(f"note: {function.name} has no FP8 kernel. {why_exact(largest, target)}")
     source = shlex.quote(str(folder))
     say(f"Wrote {output} for {target.name or target.arch}.")
     say(f"To build it: cmake -S {source} -B build && cmake --build build -j")
@@ -89,46 +102,67 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
             raise ValueError("--with-weights writes a model's weights, and shapes have none: name the model")
         if contents.ignore_settings:
             raise ValueError("--ignore-setting names a setting of a model: with shapes, leave it out")
-        return [], o.named_problems(contents.shape, contents.shapes, contents.family, contents.variant)
+        problems = o.asked_problems(contents.shape, contents.shapes, contents.family, contents.variant)
+        for problem in problems:
+            say(str(problem))
+        return [], problems
     if has_shapes:
         raise ValueError("name either a model or shapes, not both")
     given = {name: value for name, value in contents.variant.items() if value is not None}
-    settled = [*["family"] * (contents.family != DEFAULT_FAMILY), *sorted(given.keys() - {"dtype", "scale_range"})]
+    settled = [
+        *["family"] * (contents.family != DEFAULT_FAMILY),
+        *sorted(given.keys() - {"dtype", "scale_range", "compute"}),
+    ]
     if settled:
         raise ValueError(f"the checkpoint decides --{settled[0].replace('_', '-')}: leave it out")
 
-    calls = []
-    for launch, dtype, operands in _launches(contents, contents.model, given.get("dtype")):  # type: ignore[arg-type]
+    calls, unfit = [], list[str]()
+    require_compute(compute := str(given.pop("compute", "exact")).strip().lower())
+    for launch, dtype, operands in _launches(contents, given.get("dtype"), compute):  # type: ignore[arg-type]
         problem = launch.problem(min(contents.tokens), dtype)
         if "scale_range" in given and format_of(problem).has_wide_scales and problem.option("scale_range") != "wide":
             problem = get_family(problem.family).problem(problem.sizes, **dict(problem.variant) | given)
         rows = {name: layout.n for name, layout in launch.layers.items()}
-        calls.append(Call(problem, rows, launch.act_order, operands))
+        unfit += rows if launch.compute != compute else ()
+        calls.append(
+            Call(
+                problem.with_compute(launch.compute), rows, launch.act_order, operands if contents.with_weights else {}
+            )
+        )
+    if unfit:
+        more = f" and {len(unfit) - 3} more" * (len(unfit) > 3)
+        say(f"note: these layers stay exact, as their scales span more than FP8 can hold: {', '.join(unfit[:3])}{more}")
     if not calls:
         raise ValueError(f"{contents.model} has no 4-bit layer that a kernel would serve")
     return calls, [call.problem for call in calls]
 
 
-def _launches(contents: Contents, model: str, dtype: str | None) -> Iterator[tuple["LayerLaunch", str, dict[str, Any]]]:
-    """Each with the type of its activations and, if the weights are wanted, its constant operands."""
+def _launches(
+    contents: Contents, dtype: str | None, compute: str
+) -> Iterator[tuple["LayerLaunch", str, dict[str, Any]]]:
+    """Each with the type of its activations and, if the weights or their range matter, its constant operands."""
     from fp4tune.integrations.transformers.planning import planned_launches
 
-    if not contents.with_weights:
-        planned, dtype = planned_launches(model, contents.tp or 1, dtype, contents.ignore_settings)
+    model, tp = str(contents.model), contents.tp or 1
+    if not contents.with_weights and compute == "exact":
+        planned, dtype = planned_launches(model, tp, dtype, contents.ignore_settings)
         yield from ((launch, dtype, {}) for launch in planned)
         return
-    if (contents.tp or 1) > 1:
+    if contents.with_weights and tp > 1:
         raise ValueError("--with-weights writes whole layers, and cannot divide them for --tp: leave one of them out")
 
     from fp4tune.checkpoints.checkpoint import Checkpoint
     from fp4tune.integrations.torch.operands import launches_with_operands
     from fp4tune.integrations.transformers.loading import load_model
     from fp4tune.layers.planning import activation_dtype
+    from fp4tune.layers.shard import shard
 
-    dtype = dtype or activation_dtype(Checkpoint(model, ignore_settings=contents.ignore_settings), None, on_gpu=True)
+    checkpoint = Checkpoint(model, ignore_settings=contents.ignore_settings)
+    dtype = dtype or activation_dtype(checkpoint, None, on_gpu=True)
     dtype = get_family("linear").problem((1, 8, 16), dtype=dtype).option("dtype")  # as it is spelled in torch
-    loaded = load_model(model, device="cpu", dtype=dtype, ignore_settings=contents.ignore_settings)
-    yield from ((each, dtype, operands) for each, operands in launches_with_operands(loaded, getattr(torch, dtype)))
+    loaded = load_model(model, device="cpu", dtype=dtype, ignore_settings=contents.ignore_settings, compute=compute)
+    for launch, operands in launches_with_operands(loaded, getattr(torch, dtype)):
+        yield shard(launch, checkpoint, tp), dtype, operands  # a part of a matrix that fits FP8 fits too
 
 
 def _is_shape_file(name: str) -> bool:
@@ -147,14 +181,16 @@ def _target(store: Reader, problems: Sequence[Problem], find: FindTarget) -> Tar
     return find(store, problems[0])
 
 
-def _show(functions: Iterable[Function], layers: Counter[str]) -> None:
+def _show(functions: Collection[Function], layers: Counter[str]) -> None:
+    has_fp8 = any(each.fp8_buckets for each in functions)
     rows = [
         [
             each.name,
             str(layers[each.name] or "-"),
             str(len(each.kernels)),
             str(sum(k.source in _TUNED for k in each.kernels)),
+            *[str(len(each.fp8_buckets))] * has_fp8,
         ]
         for each in functions
     ]
-    print_table(["function", "layers", "kernels", "tuned"], rows)
+    print_table(["function", "layers", "kernels", "tuned", *["in fp8"] * has_fp8], rows)

@@ -26,7 +26,7 @@ def run(
     problems, choose = o.named_problems(shape, shapes, family, variant), o.chooser(config, kernel, include)
     target = devices.local_target(device or 0)
     with Reader(store_path(db)) as store:
-        choices = [choose(store, problem, target) for problem in problems]
+        choices = [o.noting_exact(problem, choose(store, problem, target)) for problem in problems]
 
     from fp4tune.bench import comparison
 

@@ -9,13 +9,13 @@ from typing import Annotated
 from typer import Option
 
 from fp4tune.cli.printing import say
-from fp4tune.cli.shape_file import read_shape_file
+from fp4tune.cli.shape_file import as_asked, read_shape_file
 from fp4tune.codegen.pins import parse_pins
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Key
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.families.packed import bucket
-from fp4tune.runtime.explain import Explanation, explanation
+from fp4tune.runtime.explain import Explanation, explanation, why_exact
 from fp4tune.runtime.gpu_names import names_gpu
 
 _SHAPE = "The sizes, such as 7168x16384x1 or m=7168,k=16384. Repeat it for more shapes."
@@ -66,19 +66,43 @@ KeyFilter = Callable[[Key], bool]
 
 def named_problems(shape: list[str] | None, file: Path | None, family: str, variant: Variant) -> list[Problem]:
     """The distinct problems that the user names, each echoed with its named dimensions."""
+    problems = list(dict.fromkeys(map(settled, asked_problems(shape, file, family, variant))))
+    for problem in problems:
+        say(str(problem))
+    return problems
+
+
+def asked_problems(shape: list[str] | None, file: Path | None, family: str, variant: Variant) -> list[Problem]:
+    """The distinct problems that the user names, before they are `settled`."""
     named = get_family(family)
-    problems = [named.problem(each, **variant) for each in shape or ()]
+    problems = [as_asked(named, each, variant) for each in shape or ()]
     if file is not None:
         found = read_shape_file(file, family, variant)
-        problems += found.problems
+        problems += found.asked
         for note in found.notes:
             say(f"note: {note}")
     if not problems:
         sizes = ",".join(f"{name}=.." for name in named.dimensions)
         raise ValueError(f"no shape: give one with --shape {sizes}, or a file of them with --shapes")
-    for problem in (distinct := list(dict.fromkeys(problems))):
-        say(str(problem))
-    return distinct
+    return list(dict.fromkeys(problems))
+
+
+def settled(asked: Problem) -> Problem:
+    """The valid problem, with a note if it is exact although the user allowed FP8."""
+    if (problem := get_family(asked.family).validate(asked)).compute != asked.compute:
+        say(f"note: {problem.family} {problem.shape_text}: {why_exact(asked)}")
+    return problem
+
+
+def shape_problems(shapes: list[str] | None, family: str, variant: Variant) -> list[Problem]:
+    return [settled(as_asked(get_family(family), each, variant)) for each in shapes or ()]
+
+
+def noting_exact(problem: Problem, chosen: Explanation) -> Explanation:
+    """For a command that does not print a choice's reason: say it if the problem allows FP8 and the choice is exact."""
+    if chosen.problem != problem:
+        say(f"note: {problem.family} {problem.shape_text}: {chosen.reason}")
+    return chosen
 
 
 def chooser(config: list[str] | None, kernel: Path | None, include: list[Path] | None) -> Chooser:
@@ -111,7 +135,7 @@ def key_filter(
 ) -> KeyFilter:
     """A shape stands for one problem: that of the default family and options, unless others are given."""
     name = None if family is None else get_family(family).name
-    problems = [get_family(name or DEFAULT_FAMILY).problem(each, **variant or {}) for each in shapes or ()]
+    problems = shape_problems(shapes, name or DEFAULT_FAMILY, variant or {})
     if not problems and (given := [option for option, value in (variant or {}).items() if value is not None]):
         raise ValueError(f"--{given[0].replace('_', '-')} picks the variant of a shape: give --shape too")
     return lambda key: (

@@ -36,7 +36,7 @@ def time_text(seconds: float) -> str:
 
 
 def problem_json(problem: Problem) -> dict[str, Any]:
-    return {"family": problem.family, "shape": dict(problem.dims), "variant": dict(problem.variant)}
+    return {"family": problem.family, "shape": dict(problem.dims), "variant": dict(problem.shown_variant)}
 
 
 def subject_json(problem: Problem, target: Target) -> dict[str, Any]:

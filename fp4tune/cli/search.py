@@ -16,9 +16,12 @@ from fp4tune.cli.user_kernel import compile_only, standing_json, standing_lines
 from fp4tune.codegen.kernel import config_text
 from fp4tune.codegen.pins import checked_pins, parse_pins
 from fp4tune.codegen.target import Target
+from fp4tune.db.reader import Reader
 from fp4tune.families import DEFAULT_FAMILY, get_family
 from fp4tune.paths import user_path
 from fp4tune.runtime import devices as local
+from fp4tune.runtime.choice import served_as, store_path
+from fp4tune.runtime.explain import why_exact
 from fp4tune.tuner.measure import recording
 from fp4tune.tuner.search.events import Observer, Run
 from fp4tune.tuner.search.settings import SAMPLERS, Settings, parse_budget
@@ -100,7 +103,7 @@ def search(
             return campaign.run_campaign(problems, measurers, settings, db, observer, started)
 
     with api.suggesting_replay():
-        raise Exit(run_and_print(run_all, json, own))
+        raise Exit(run_and_print(run_all, json, db, own))
 
 
 def record(
@@ -120,10 +123,12 @@ def record(
     from fp4tune.tuner import api
 
     with api.open_measurers([device or 0]) as (measurer,):
-        raise Exit(run_and_print(partial(api.record, problems, measurer, user_path(output), db), json))
+        raise Exit(run_and_print(partial(api.record, problems, measurer, user_path(output), db), json, db))
 
 
-def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: UserKernel | None = None) -> int:
+def run_and_print(
+    run_all: Callable[[Observer], list[Run]], json: bool, db: Path | None, kernel: UserKernel | None = None
+) -> int:
     """Run searches with progress bars, print their winners, and return the exit status."""
     from fp4tune.cli.progress import watched
     from fp4tune.tuner.api import compile_winner
@@ -152,6 +157,10 @@ def run_and_print(run_all: Callable[[Observer], list[Run]], json: bool, kernel: 
         if winner.key.origin == "replayed":
             lines.append("note    These times are recorded. Nothing was measured on this machine.")
             lines.append(f"note    {compile_winner(winner)}")
+        elif lines and run.problem.compute == "fp8":
+            with Reader(store_path(db)) as store:
+                if served_as(run.problem, winner.key.target, store) != run.problem:
+                    lines.append(f"note    {why_exact(run.problem)} If both have a winner, their times decide.")
         if lines:
             show("\n  ".join([heading(run.problem, winner.key.target), *lines]))
     if json:

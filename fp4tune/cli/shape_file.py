@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from fp4tune.codegen.family import Family
 from fp4tune.codegen.problem import Problem, Shape
 from fp4tune.families import all_families, get_family
 from fp4tune.files import decoded
@@ -26,8 +27,18 @@ _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
 class ShapeFile(NamedTuple):
-    problems: list[Problem]
+    asked: list[Problem]  # as `as_asked` gives them
     notes: list[str]  # on what was skipped
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [get_family(each.family).validate(each) for each in self.asked]
+
+
+def as_asked(family: Family, shape: Shape, variant: Mapping[str, object]) -> Problem:
+    """A problem that is valid, except that it keeps a compute=fp8 where `Family.validate` would make it exact."""
+    problem = family.problem(shape, **variant)
+    return problem.with_compute("fp8") if str(variant.get("compute")).strip().lower() == "fp8" else problem
 
 
 def read_shape_file(path: Path, family: str, variant: Mapping[str, object]) -> ShapeFile:
@@ -142,9 +153,10 @@ class _ShapeParser:
             if comment or (name is None and value):
                 break
         family = get_family(row.get("family", self._family)).name
-        # A column that one family alone has, such as `activation`, means something else in another family's row.
+        # A column of expert layers, such as `activation`, or of one family alone means something else in another's row.
+        of_experts = self._columns_of["moe"] - self._columns_of["linear"]
         for name in sorted(set(row) - self._columns_of[family]):
-            if sum(name in columns for columns in self._columns_of.values()) == 1:
+            if name in of_experts or sum(name in columns for columns in self._columns_of.values()) == 1:
                 self._note(f"ignoring the column {name} for {family}")
                 del row[name]
         sizes = {name: _number(cell) for name, cell in row.items() if name in self._dimensions}
@@ -178,7 +190,7 @@ class _ShapeParser:
         family = get_family(named or self._family)
         given = {name: v for name, v in self._variant.items() if not named or name in self._columns_of[family.name]}
         given |= {name: cell for name, cell in cells.items() if name in self._options}
-        self.problems.append(family.problem(shape, **given))
+        self.problems.append(as_asked(family, shape, given))
 
 
 def _require_distinct(names: list[str]) -> None:

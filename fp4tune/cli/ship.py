@@ -39,11 +39,14 @@ def ship(
         problems = [problem for problem in listed if not names or problem.family in names]
         try:
             with api.open_measurers([device or 0]) as measurers:
+                problems = [each for each in problems if each.compute == "exact" or measurers[0].target.has("wgmma")]
                 if missing:
                     with Reader(store_path(db)) as store:
                         problems = shipping.missing(problems, measurers[0].target, store.winners())
                 status = run_and_print(
-                    lambda observer: campaign.run_campaign(problems, measurers, settings, db, observer, started), False
+                    lambda observer: campaign.run_campaign(problems, measurers, settings, db, observer, started),
+                    False,
+                    db,
                 )
         except NoGpuError as error:
             raise NoGpuError(f"{error}. To write what the store already holds, add --no-search") from None

@@ -8,7 +8,7 @@ from fp4tune.cli import options as o
 from fp4tune.cli.printing import heading, print_json, resource_lines, resources_json, say, subject_json
 from fp4tune.codegen.kernel import config_text
 from fp4tune.db.reader import Reader
-from fp4tune.families import DEFAULT_FAMILY, get_family
+from fp4tune.families import DEFAULT_FAMILY
 from fp4tune.runtime import listings
 from fp4tune.runtime.building import resources_of
 from fp4tune.runtime.choice import store_path
@@ -33,10 +33,7 @@ def show(
     json: o.Json = False,
 ) -> None:
     """Say which config serves a shape, and why."""
-    problems, choose = (
-        [get_family(family).problem(each, **variant) for each in shape],
-        o.chooser(config, kernel, include),
-    )
+    problems, choose = o.shape_problems(shape, family, variant), o.chooser(config, kernel, include)
     with Reader(store_path(db)) as store:
         found = [choose(store, p, find_target(store, p, gpu=gpu, arch=arch, device=device)) for p in problems]
     wanted = {"ptx": listings.ptx} if ptx else {}

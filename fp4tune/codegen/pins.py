@@ -52,7 +52,7 @@ def checked_pins(pins: Pins, kernels: Sequence[Kernel], owner: str) -> Pins:
         if (meant := _meant(value, values)) is None:
             raise ValueError(f"{name} of {owner} must be {' or '.join(map(str, values))}, not {value!r}")
         checked = parse_pins(checked, {name: meant})
-        if len(fewer := [kernel for kernel in kernels if _allows(kernel, checked)]) < len(kernels):
+        if len(fewer := [kernel for kernel in kernels if allows(kernel, checked)]) < len(kernels):
             kernels, owner = fewer, f"{owner} with {name}={meant}"
     return checked
 
@@ -63,7 +63,7 @@ def pinned_values(kernel: Kernel, pins: Pins) -> dict[str, Sequence[object]]:
     return values | {name: [each for each in values.get(name, ()) if str(each) == pin] for name, pin in pins.items()}
 
 
-def _allows(kernel: Kernel, pins: Pins) -> bool:
+def allows(kernel: Kernel, pins: Pins) -> bool:
     return all(pinned_values(kernel, pins).values())
 
 
@@ -80,7 +80,7 @@ def pinned_space(problem: Problem, target: Target, kernels: Sequence[Kernel], pi
     legal: list[Config] = [
         config
         for kernel in kernels
-        if _allows(kernel, pins)
+        if allows(kernel, pins)
         for config in kernel.configs(problem, target)
         if has_pins(config, pins)
         and not (kernel.wasteful(problem, target, config) or family.illegal(problem, target, config))

@@ -38,8 +38,16 @@ class Problem:
     @property
     def exact(self) -> "Problem":
         """The same problem for the exact kernels."""
-        variant = tuple((name, "exact" if (name, v) == ("compute", "fp8") else v) for name, v in self.variant)
-        return replace(self, variant=variant)
+        return self.with_compute("exact") if self.compute == "fp8" else self
+
+    def with_compute(self, compute: str) -> "Problem":
+        """It is not validated: few tokens, for one, are exact only once `Family.validate` has seen them."""
+        return replace(self, variant=tuple((name, compute if name == "compute" else v) for name, v in self.variant))
+
+    @property
+    def shown_variant(self) -> tuple[tuple[str, str], ...]:
+        """The variant as it is printed, in which exact arithmetic goes without saying."""
+        return tuple(option for option in self.variant if option != ("compute", "exact"))
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -51,10 +59,10 @@ class Problem:
 
     @property
     def variant_text(self) -> str:
-        return ",".join(f"{name}={value}" for name, value in self.variant)
+        return ",".join(f"{name}={value}" for name, value in self.shown_variant)
 
     def __str__(self) -> str:
-        return " ".join([self.family, *(f"{name}={value}" for name, value in self.dims + self.variant)])
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.dims + self.shown_variant)])
 
 
 def distance(one: Sequence[int], other: Sequence[int], within: float = math.inf) -> float:

@@ -10,6 +10,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.export.text import WRITERS, rendered
 from fp4tune.families import BUILT_IN, get_family
+from fp4tune.families.fp8 import TRUNCATION
 from fp4tune.families.packed import PackedFamily, format_of, layout_of
 from fp4tune.formats.layout import Layout
 from fp4tune.user_kernels.contract import SWIZZLED, Contract, signed_scales
@@ -38,10 +39,21 @@ def schedule_of(problem: Problem, target: Target, config: Config) -> Schedule:
 
 
 class Interface:
-    """The launcher called `name` and its companions, in a single file or in the library that has `prefix`."""
+    """The launcher called `name` and its companions, in a single file or in the library that has `prefix`.
+
+    With `fp8_range` its weights must fit FP8 even if the problem is exact, since FP8 kernels read them too.
+    """
 
     def __init__(
-        self, name: str, problem: Problem, target: Target, config: Config, schedule: Schedule, prefix: str | None = None
+        self,
+        name: str,
+        problem: Problem,
+        target: Target,
+        config: Config,
+        schedule: Schedule,
+        prefix: str | None = None,
+        *,
+        fp8_range: bool = False,
     ) -> None:
         family = get_family(problem.family)
         self.name, self.signature, self.contract = name, family.signature(problem), None
@@ -64,6 +76,8 @@ class Interface:
             "config": config,
             "signature": self.signature,
             "schedule": schedule,
+            "fp8_range": fp8_range or problem.compute == "fp8",
+            "FP8_TRUNCATION": TRUNCATION,
             "WORKSPACE_ALIGNMENT": WORKSPACE_ALIGNMENT,
         }
         own = _USERS_LINEAR if kernel and family.packed_weights else f"{family.export_folder}/{family.name}.cu.j2"

@@ -52,7 +52,7 @@ def shell_word(filename: str) -> str:
 
 def shape_text(problem: Problem) -> str:
     named = [(name.upper(), size) for name, size in problem.dims]
-    return ", ".join(f"{name} = {value}" for name, value in (*named, *problem.variant))
+    return ", ".join(f"{name} = {value}" for name, value in (*named, *problem.shown_variant))
 
 
 def gpu_text(target: Target) -> str:

@@ -1,6 +1,6 @@
 """What would serve a problem, on a GPU that need not be in this machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp4tune.codegen.kernel import Config, TemplateKernel
 from fp4tune.codegen.problem import Problem, Shape
@@ -8,6 +8,7 @@ from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Winner, config_id, is_users
 from fp4tune.families import get_family
+from fp4tune.families.packed import MOST_EXACT_TOKENS
 from fp4tune.runtime import choice
 from fp4tune.runtime.choice import Choice, StorePath
 from fp4tune.runtime.gpu_names import find_target, local_targets
@@ -41,7 +42,26 @@ def explain(
 
 def explanation(store: Reader, problem: Problem, target: Target, *, with_source: bool = False) -> Explanation:
     """With `with_source`, a winner that is a library call gives way to the fastest template that was timed."""
-    family, problem = get_family(problem.family), choice.served_as(problem, target, store)
+    found = own_explanation(store, choice.served_as(problem, target, store), target, with_source=with_source)
+    return found if found.problem == problem else replace(found, reason=f"{why_exact(problem, target)} {found.reason}")
+
+
+def why_exact(problem: Problem, target: Target | None = None) -> str:
+    """A sentence on why the exact kernels serve a problem that allows FP8."""
+    if target and not target.has("wgmma"):
+        cause = f"{target.arch} has no FP8 wgmma"
+    elif problem["m"] <= MOST_EXACT_TOKENS:
+        cause = f"FP8 needs more than {MOST_EXACT_TOKENS} tokens"
+    elif get_family(problem.family).validate(problem).compute == "exact":
+        cause = "FP8 does not take these weights"
+    else:
+        cause = "FP8 is not faster here"
+    return f"{cause}, so the exact kernels serve."
+
+
+def own_explanation(store: Reader, problem: Problem, target: Target, *, with_source: bool = False) -> Explanation:
+    """As `explanation`, but a problem that allows FP8 gets an FP8 kernel."""
+    family = get_family(problem.family)
     for each in choice.choices(store, problem, target, recorded=target not in local_targets()):
         if not with_source or isinstance(family.kernel(each.config), TemplateKernel):
             return _explained(problem, target, each)

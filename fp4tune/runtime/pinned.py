@@ -1,14 +1,16 @@
 """The config that a user means by pinning some knobs, or by naming a kernel of their own."""
 
+from dataclasses import replace
+
 from fp4tune.codegen.code_hash import source_hash
 from fp4tune.codegen.kernel import Config, Kernel, TemplateKernel, config_text, product_of
-from fp4tune.codegen.pins import Pins, checked_pins, has_pins, parse_pins, pinned_space, pinned_values
+from fp4tune.codegen.pins import Pins, allows, checked_pins, has_pins, parse_pins, pinned_space, pinned_values
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Origin, Trial, config_id
 from fp4tune.families import get_family
-from fp4tune.runtime.explain import Explanation, explanation
+from fp4tune.runtime.explain import Explanation, explanation, own_explanation, why_exact
 from fp4tune.runtime.gpu_names import local_targets
 from fp4tune.user_kernels.kernel import UserKernel, user_kernel
 
@@ -19,7 +21,8 @@ def pinned_explanation(
     """The first of these that has the pins, and is of `own` if that is given.
 
     They are the config that serves, the fastest stored trial, and the legal config that differs least from the one
-    that serves or, for `own`, from the one in its file.
+    that serves or, for `own`, from the one in its file. Where FP8 is allowed, pins that only the FP8 kernel has, or
+    only exact ones, also decide the arithmetic.
     """
     served = explanation(store, problem, target, with_source=with_source)
     if not pins and not own:
@@ -30,6 +33,13 @@ def pinned_explanation(
     else:
         start, kernels = served.config, [*family.kernels, *filter(None, [user_kernel(served.config)])]
     pins = checked_pins(pins, kernels, own.path if own else family.name)
+    computes = {each.compute for each in kernels if allows(each, pins)}
+    preface = f"{why_exact(problem, target)} " * (served.problem != problem)
+    if served.problem.compute not in computes and problem.compute == "fp8":  # the pins overrule the dispatcher
+        served = own_explanation(store, problem.with_compute(computes.pop()), target, with_source=with_source)
+        preface = "Only the exact kernels have these knobs. " * (served.problem != problem)
+        start, served = served.config, replace(served, reason=preface + served.reason)
+    problem = served.problem
     if with_source and pins.get("kernel") not in [each.name for each in kernels]:
         kernels = [each for each in kernels if isinstance(each, TemplateKernel)]
 
@@ -41,7 +51,7 @@ def pinned_explanation(
     origin, trials = _stored_trials(store, problem, target)
     trials = [each for each in trials if not family.illegal(problem, target, each.config)]
     latest = {config_id(each.config): each for each in trials if fits(each.config)}
-    lead = f"Pinned to {' with '.join(filter(None, [own.file if own else '', config_text(pins)]))}"
+    lead = f"{preface}Pinned to {' with '.join(filter(None, [own.file if own else '', config_text(pins)]))}"
     if own and any(each.outcome == "wrong" and each.config["kernel"] == own.name for each in trials):
         lead += ", which gave wrong results in some trials"
     for trial in sorted((each for each in latest.values() if each.us), key=lambda each: (each.disturbed, each.us)):

@@ -109,7 +109,7 @@ def search(
     winner, key = run.winner, run.winner.key
     pinned = run.final.pinned if run.final else None
     times, yours = (winner.us, winner.floor_us, winner.default_us), standing(run, own) if own else None
-    return SearchResult(problem, key.target, key.origin, winner.config, *times, run.outcomes, yours, pinned)
+    return SearchResult(key.problem, key.target, key.origin, winner.config, *times, run.outcomes, yours, pinned)
 
 
 def own_kernel(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import History, Key, Winner
 from fp4tune.db.store import Store
-from fp4tune.errors import Fp4tuneError
+from fp4tune.errors import Fp4tuneError, warn_once
 from fp4tune.runtime.choice import StorePath, store_path
 from fp4tune.tuner.measure.measurer import Measurer
 from fp4tune.tuner.search.engine import Engine
@@ -56,7 +56,13 @@ def run_campaign(
     observer: Observer | None = None,
     started: float | None = None,
 ) -> list[Run]:
-    """Search each problem once, on whichever measurer is free. The first one's budget runs from `started`."""
+    """Search each problem once, on whichever measurer is free. The first one's budget runs from `started`.
+
+    On GPUs without FP8 wgmma, a problem that allows FP8 is searched as the exact one, which is what serves there.
+    """
+    if not any(each.target.has("wgmma") for each in measurers) and any(each.compute == "fp8" for each in problems):
+        warn_once(f"{measurers[0].target.arch} has no FP8 wgmma, so the exact kernels are searched")
+        problems = list(dict.fromkeys(each.exact for each in problems))
     for measurer in measurers:
         for problem in problems:
             measurer.require(problem)

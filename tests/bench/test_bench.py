@@ -12,7 +12,7 @@ from scaled_mm import scaled_mm
 
 from fp4tune import cli
 from fp4tune.bench import comparison
-from fp4tune.bench.baselines import BASELINES, Cublas, ScaledMm, TorchInt4, exact_product, require_close
+from fp4tune.bench.baselines import BASELINES, Cublas, CublasFp8, ScaledMm, TorchInt4, exact_product, require_close
 from fp4tune.bench.comparison import Comparison, Entry
 from fp4tune.bench.matmuls import matmuls
 from fp4tune.codegen.target import Target
@@ -150,6 +150,17 @@ def test_a_row_says_how_a_baseline_differs_or_why_it_cannot_run():
     assert found["torch._scaled_mm"] == (False, "fp4tune gives it only NVFP4 weights")
 
 
+@pytest.mark.parametrize("family", ["linear", "swiglu"])
+def test_cublas_in_fp8_is_a_baseline_of_fp8_problems_and_multiplies_their_operands(family):
+    assert "cuBLAS FP8" not in field(f"{family} 64x32x256")
+    line = f"{family} 64x32x256 compute=fp8"
+    assert field(line)["cuBLAS FP8"][0]
+    assert field(f"{family} 64x36x256 compute=fp8")["cuBLAS FP8"] == (False, "it needs n and k to be multiples of 16")
+    (matmul,) = batch = batch_of(line)
+    (result,), exact = CublasFp8().checked_call(batch, 2)(1), exact_product(matmul.x, matmul.values)
+    assert 0.02 < (result - exact).norm() / exact.norm() < 0.05
+
+
 def test_each_time_goes_to_its_own_entry_and_a_failure_costs_no_other():
     def taking(us):
         return lambda: SimpleNamespace(samples=lambda count: [us] * count)
@@ -169,7 +180,7 @@ def bench(monkeypatch, capsys, tmp_path):
     """Runs the command on a comparison whose times are given, by a library that prints as it compiles."""
 
     def run(line, status=0, ours=10.0):
-        def compare(chosen, device):
+        def compare(chosen, device, rivals):
             print("compiling")
             first = Entry("fp4tune", "fp4tune", ours, ours and 0.1, "" if ours else "failed: 3 elements are wrong")
             return Comparison([first, Entry("cuBLAS", "baseline", 25.0, 0.2), Entry("Humming", "baseline")], True)
@@ -211,6 +222,7 @@ def test_a_wrong_kernel_of_ours_fails_the_command_and_the_json_stays_clean(bench
         ("swiglu 16x1024x2048 weights=int4 zero_points=yes", {"cuBLAS", "torch INT4"}),
         ("linear 16x4096x4096 weights=mxfp4", {"cuBLAS"}),
         ("moe 1x768x2048x128x8", set()),
+        ("linear 2048x4096x4096 compute=fp8", {"fp4tune, exact", "cuBLAS FP8", "cuBLAS"}),
     ],
 )
 def test_on_a_gpu_no_kernel_fails(tmp_path, capsys, line, timed):

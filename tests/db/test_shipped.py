@@ -205,6 +205,16 @@ def test_ship_tunes_the_list_first(folder, tmp_path, monkeypatch):
     assert [str(each.key.problem) for each in shipped.winners(GPU)] == ["int4-gemv m=128 k=256 dtype=float32"]
 
 
+@pytest.mark.parametrize(("arch", "computes"), [("sm_90a", ["exact", "fp8"]), ("sm_89", ["exact"])])
+def test_ship_tunes_the_fp8_lines_only_on_a_card_that_has_fp8(folder, tmp_path, monkeypatch, arch, computes):
+    (listed := tmp_path / "list.txt").write_text("int4-gemv 128x256\nlinear 64x64x128 compute=fp8\n")
+    monkeypatch.setattr(shipping, "SHAPES", listed)
+    monkeypatch.setattr(fakes, "GPU", replace(GPU, arch=arch))
+    monkeypatch.setattr(api, "GpuMeasurer", lambda *_: fakes.ScriptedMeasurer())
+    assert cli.run(["ship", "--trials", "1"]) == 0
+    assert [each.key.problem.compute for each in shipped.winners(fakes.GPU)] == computes
+
+
 def test_ship_can_skip_the_lines_that_have_a_fresh_winner(folder, tmp_path, monkeypatch):
     (listed := tmp_path / "list.txt").write_text("".join(f"nvfp4-gemv {m}x256\n" for m in (16, 32, 64, 128)))
     monkeypatch.setattr(shipping, "SHAPES", listed)

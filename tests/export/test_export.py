@@ -92,7 +92,7 @@ def test_an_export_holds_only_the_main_loop_the_format_and_the_epilogue_that_it_
     held = set(re.findall(r"(?m)^// =+ (\S+)\.cuh", text))
     assert {"mainloop/wgmma", "formats/nvfp4", "epilogue/bias"} <= held
     assert not [name for name in held if re.search("int4|mxfp4|few_tokens|experts/|grouped|swiglu|/mma$", name)]
-    assert not re.search(r"\b(zero_points|scales_in_range|expert_bytes)\b", text.partition(heading("Packing"))[2])
+    assert not re.search(r"\b(zero_points|packed_scale|expert_bytes|FP8)\b", text.partition(heading("Packing"))[2])
 
 
 @pytest.mark.parametrize("family", ["nvfp4-gemv", "int4-gemv", "linear"])
@@ -311,7 +311,14 @@ def test_the_banners_line_builds_the_self_check_with_no_warning(family, tmp_path
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_template_gets_a_warning_from_nvccs_front_end(family, tmp_path):
     for tokens, config in ragged_cases(family, HOPPER):
-        build(tmp_path / config["kernel"], ragged_of(family, tokens), HOPPER, config, "-ptx", "-fdevice-syntax-only")
+        build(
+            tmp_path / config["kernel"],
+            ragged_of(family, tokens, config["kernel"]),
+            HOPPER,
+            config,
+            "-ptx",
+            "-fdevice-syntax-only",
+        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -319,4 +326,5 @@ def test_the_exports_that_run_on_a_card_have_a_legal_case_of_every_template(fami
     hopper = Target.for_arch("sm_90a")
     cases = ragged_cases(family, hopper)
     assert [config["kernel"] for _, config in cases] == templates_of(family)
-    assert not any(get_family(family).illegal(ragged_of(family, tokens), hopper, config) for tokens, config in cases)
+    for tokens, config in cases:
+        assert not get_family(family).illegal(ragged_of(family, tokens, config["kernel"]), hopper, config)

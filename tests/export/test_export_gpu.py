@@ -41,9 +41,10 @@ def built(folder, cases, *instead):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_launcher_runs_on_a_new_thread_and_a_side_stream_and_in_a_graph(family, tmp_path):
     cases = ragged_cases(family, local_target())
-    exported = [(ragged_of(family, count), config) for count, config in cases]
-    for (count, _), library in zip(cases, built(tmp_path, exported, "-shared", "-Xcompiler=-fPIC"), strict=True):
-        launcher = Launcher(library, ragged_of(family, count), local_target(), "cuda")
+    exported = [(ragged_of(family, count, config["kernel"]), config) for count, config in cases]
+    libraries = built(tmp_path, exported, "-shared", "-Xcompiler=-fPIC")
+    for (count, _), (problem, _), library in zip(cases, exported, libraries, strict=True):
+        launcher = Launcher(library, problem, local_target(), "cuda")
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         tokens = launcher.most_tokens and count  # fewer than the export's M, unless that is 1
         torch.cuda.synchronize()
@@ -85,7 +86,7 @@ def test_the_submission_is_right(family, template, tmp_path):
 def test_the_self_check_passes(family, tmp_path):
     """They run one at a time, since each takes up to 2 GB for its copies of the weights."""
     large, target = problem_of(family, **LARGE), local_target()
-    cases = [(ragged_of(family, tokens), config) for tokens, config in ragged_cases(family, target)]
+    cases = [(ragged_of(family, tokens, config["kernel"]), config) for tokens, config in ragged_cases(family, target)]
     for program in built(tmp_path, [(large, default_of(large, target)), *cases]):
         printed = run([program]).stdout
         assert "PASSED" in printed and float(re.search(r"([\d.]+) us", printed)[1]) > 0

@@ -47,13 +47,16 @@ def features(case):
     if "weights" in dict(problem.variant) and format_of(problem).rounds_scaled_weights:
         # On each side of where the bound changes.
         found.add(("rounded", (problem["m"] > FEW_TOKENS) - (problem["m"] < FEW_TOKENS)))
+    if problem.compute == "fp8":  # each format has a reference of its own, and so have INT4's short groups
+        found.add(("fp8", problem.option("weights"), problem.option("group_size") in ("32", "64")))
     return found
 
 
 def cost(case):
-    """Roughly the seconds that it takes: to build, to start the emulated threads, and to multiply."""
+    """Roughly the seconds that it takes: to build, to start the emulated threads, to multiply, and to copy weights."""
     threads = sum(math.prod(each.grid) * each.threads for each in launches_of(case))
-    return 1 + threads / 2e4 + get_family(case.problem.family).flops(case.problem) / 5e7
+    family = get_family(case.problem.family)
+    return 1 + threads / 2e4 + family.flops(case.problem) / 5e7 + family.operand_bytes(case.problem) / 5e5
 
 
 def chosen_cases():

@@ -62,9 +62,9 @@ def states(layout):
         yield state | {"scales": scales} | dict.fromkeys(format.numbers, -0.3)
 
 
-def pack(library, problem, state):
+def pack(library, problem, state, arch=ARCH):
     """The status, and the bytes. They start at an odd address, between guards. A tensor that is None is null."""
-    name, numbers = launcher_name(problem, target_for(ARCH)), format_of(problem).numbers
+    name, numbers = launcher_name(problem, target_for(arch)), format_of(problem).numbers
     size = library[f"{name}_packed_bytes"]
     size.restype = ctypes.c_size_t
     memory = torch.full((size() + 66,), GUARD, dtype=torch.uint8)

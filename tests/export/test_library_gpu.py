@@ -51,3 +51,19 @@ def test_the_bits_are_the_dispatchers():
     options = ["--no-timing", "--jobs", str(JOBS), "--exported", "1,16,100,2048"]
     printed = run([sys.executable, ROOT / "benchmarks/library.py", *LAYERS, *options], env=fakes.environment()).stdout
     assert printed.count("| equal |") == 4 * len(LAYERS)
+
+
+def test_a_library_with_fp8_has_the_dispatchers_bits_and_passes_its_self_checks(tmp_path):
+    if not local_target().has("wgmma"):
+        pytest.skip("needs FP8 wgmma")
+    layers = [
+        "linear 1x4096x2048 compute=fp8",
+        "swiglu 1x2048x2048 compute=fp8 weights=int4 group_size=32 zero_points=yes",
+        "moe 1x256x512x4x2 compute=fp8 weights=mxfp4",
+    ]
+    options = ["--no-timing", "--exported", "16,2048", "--tokens", "16", "2000", "--folder", tmp_path]
+    printed = run([sys.executable, ROOT / "benchmarks/library.py", *layers, *options], env=fakes.environment()).stdout
+    assert printed.count("| equal |") == 2 * len(layers)
+    assert (tmp_path / "manifest.json").read_text().count('"kernel": "fp8"') == len(layers)
+    run(["cmake", "--build", build := tmp_path / "build", "-j", str(JOBS)])
+    assert "100% tests passed" in run(["ctest", "--test-dir", build, "--output-on-failure", "-j", "2"]).stdout

@@ -22,8 +22,9 @@ class Function:
 
     @property
     def problem(self) -> Problem:
-        """That of the largest bucket."""
-        return self.kernels[-1].problem
+        """That of the largest bucket, with compute=fp8 if any bucket has that."""
+        largest = self.kernels[-1].problem
+        return largest.with_compute("fp8") if self.fp8_buckets else largest
 
     @property
     def family(self) -> Family:
@@ -31,7 +32,7 @@ class Function:
 
     @property
     def takes_tokens(self) -> bool:
-        return takes_tokens(self.problem)
+        return takes_tokens(self.kernels[0].problem)
 
     @property
     def has_common_type(self) -> bool:
@@ -56,6 +57,10 @@ class Function:
     def buckets(self) -> list[int]:
         return [each.problem["m"] for each in self.kernels] if self.takes_tokens else []
 
+    @property
+    def fp8_buckets(self) -> list[int]:
+        return [each.problem["m"] for each in self.kernels if self.takes_tokens and each.problem.compute == "fp8"]
+
 
 def takes_tokens(problem: Problem) -> bool:
     return isinstance(get_family(problem.family), PackedFamily)
@@ -71,7 +76,7 @@ def with_tokens(problem: Problem, tokens: int) -> Problem:
 
 
 def layer_of(problem: Problem) -> Problem:
-    """What the problems that one function serves have in common."""
+    """What the problems that one function serves have in common. It keeps a compute=fp8, for the larger buckets."""
     return with_tokens(problem, 1) if takes_tokens(problem) else problem
 
 
@@ -84,10 +89,13 @@ def require_prefix(prefix: str) -> None:
 
 
 def problems_by_layer(problems: Iterable[Problem], tokens: Sequence[int]) -> dict[Problem, list[Problem]]:
-    """For each distinct layer, the given problems and those of the buckets of `tokens`, in ascending order."""
+    """For each distinct layer, the given problems and those of the buckets of `tokens`, in ascending order.
+
+    A given problem has the compute that was asked for, however few its tokens.
+    """
     found: dict[Problem, set[Problem]] = defaultdict(set)
     for problem in problems:
-        found[layer_of(problem)].add(problem)
+        found[layer_of(problem)].add(get_family(problem.family).validate(problem))
     for layer in filter(takes_tokens, found):
         family = get_family(layer.family)
         found[layer] |= {family.problem(with_tokens(layer, m).sizes, **dict(layer.variant)) for m in tokens}

@@ -15,7 +15,7 @@ VERSION = 1  # of manifest.json
 class Call(NamedTuple):
     """One call in a forward pass, with the rows of each of the layers that it computes, by name."""
 
-    problem: Problem
+    problem: Problem  # with compute=fp8 if the call allows it and its weights fit, however few its tokens
     layers: Mapping[str, int]
     act_order: bool
     operands: Mapping[str, Any] = {}  # its packed weights and other constant tensors, if they are to be written
@@ -49,7 +49,7 @@ def manifest(functions: Iterable[Function], layers: Sequence[Layer], target: Tar
         function.name: {
             "family": function.problem.family,
             "shape": function.dims,
-            "variant": dict(function.problem.variant),
+            "variant": dict(function.problem.shown_variant),
             "kernels": [
                 ({"tokens": each.problem["m"]} if function.takes_tokens else {})
                 | {"config": dict(each.config), "source": each.source, "us": each.us}

@@ -3,15 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import fp4tune
 from fp4tune.codegen import headers
+from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.render import Source, render
 from fp4tune.codegen.target import TABLE, Target
 from fp4tune.export.interface import WORKSPACE_ALIGNMENT, Interface, schedule_of
 from fp4tune.export.library.folder import Content
-from fp4tune.export.library.functions import Function, with_tokens
+from fp4tune.export.library.functions import Function, layer_of, with_tokens
 from fp4tune.export.library.manifest import Call, Layer, manifest
 from fp4tune.export.single_file import export
 from fp4tune.export.text import rendered
@@ -37,7 +39,7 @@ class _Project:
     def __init__(self, functions: Sequence[Function], layers: Sequence[Layer], target: Target, prefix: str) -> None:
         self.functions, self.layers, self.target, self.prefix = functions, layers, target, prefix
         self.package = f"{prefix}_kernels"
-        self.interfaces = {each.name: self._interface(each) for each in functions}
+        self.interfaces = {each.name: self._interface(each, each.problem) for each in functions}
         self.headers: dict[str, str] = {}  # of the kernels so far
         self.weight_values: dict[str, Any] = {"tensors": ()}  # what the templates see of the file of weights
 
@@ -82,12 +84,19 @@ class _Project:
             **{f"tests/{name}.cpp": text for name, text in checks.items()},
         }
 
-    def _interface(self, function: Function, tokens: int | None = None) -> Interface:
+    def _interface(self, function: Function, problem: Problem) -> Interface:
         """A family's template sees the config and the schedule of the largest bucket."""
         chosen = function.kernels[-1]
-        problem = chosen.problem if tokens is None else with_tokens(chosen.problem, tokens)
         schedule = schedule_of(chosen.problem, self.target, chosen.config)
-        interface = Interface(function.name, problem, self.target, chosen.config, schedule, self.prefix)
+        interface = Interface(
+            function.name,
+            problem,
+            self.target,
+            chosen.config,
+            schedule,
+            self.prefix,
+            fp8_range=bool(function.fp8_buckets),
+        )
         if block := next((each for each in _SINGLE_FILE_BLOCKS if each in interface.own_blocks), None):
             raise ValueError(
                 f"{problem.family} cannot be part of a library, because its export template has the block {block}: "
@@ -145,8 +154,8 @@ class _Project:
     def _checks(self, function: Function) -> dict[str, str]:
         """The self-check programs, by name. A family from another package need not have any."""
         programs, groups = {}, _checked_counts(function)
-        for counts in groups:
-            interface = self._interface(function, max(counts, default=None))
+        for problem, counts in groups.items():
+            interface = self._interface(function, problem)
             name = function.name + (f"_up_to_{counts[-1]}" if len(groups) > 1 else "")
             if interface.blocks["check"].strip():
                 programs[name] = interface.render("export/library/check.cpp.j2", package=self.package, checked=counts)
@@ -157,7 +166,7 @@ class _Project:
         function = min(
             self.functions, key=lambda each: (not each.takes_tokens, len(self.interfaces[each.name].pointers))
         )
-        interface = self._interface(function, 1 if function.takes_tokens else None)
+        interface = self._interface(function, layer_of(function.problem))
         return interface.render("export/library/example.c.j2", package=self.package)
 
 
@@ -170,12 +179,16 @@ def _token_bytes(function: Function) -> dict[str, int]:
     return {first.name: second.nbytes - first.nbytes for first, second in pairs if second.nbytes > first.nbytes}
 
 
-def _checked_counts(function: Function) -> list[list[int]]:
-    """The token counts to check, in groups with one error bound: each bucket's ends, and a call that is cut in two."""
+def _checked_counts(function: Function) -> dict[Problem, list[int]]:
+    """The token counts to check, by the problem of their reference: each bucket's ends, and a call cut in two."""
     if not function.takes_tokens:
-        return [[]]
-    groups: dict[bool, list[int]] = defaultdict(list)
-    ends = [0, *function.buckets]
-    for before, last in zip(ends, [*ends[1:], ends[-1] + 1], strict=True):
-        groups[format_of(function.problem).rounds_scaled_weights and last > FEW_TOKENS] += sorted({before + 1, last})
-    return list(groups.values())
+        return {function.problem: []}
+    computes, ends = [each.problem.compute for each in function.kernels], [0, *function.buckets]
+    counts = [(compute, {before + 1, last}) for compute, (before, last) in zip(computes, pairwise(ends), strict=True)]
+    # The second round of that call is the smallest that rounds as the first does.
+    counts.append((computes[-1], {ends[-1] + ends[computes.index(computes[-1])] + 1}))
+    groups: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    for compute, own in counts:
+        rounds = compute == "exact" and format_of(function.problem).rounds_scaled_weights and max(own) > FEW_TOKENS
+        groups[compute, rounds] += sorted(own)
+    return {with_tokens(function.problem, own[-1]).with_compute(compute): own for (compute, _), own in groups.items()}

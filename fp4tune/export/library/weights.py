@@ -6,7 +6,8 @@
     data     the tensors, each at a multiple of ALIGNMENT bytes, with zeros between them
 
 The library has the index as a constant, and takes any file with the same one. So a file outlives retuning, and a
-library takes the weights of any checkpoint with the same layers.
+library takes the weights of any checkpoint with the same layers. The layout of a weight that FP8 kernels may read
+ends in "fp8", so that they never get one whose scales they cannot hold.
 """
 
 import json
@@ -44,6 +45,7 @@ def stored_tensors(calls: Sequence[Call]) -> list[StoredTensor]:
         for operand, value in call.operands.items():
             if isinstance(value, QuantizedWeight):
                 shape, kind, data = value.shape, " ".join(value._layout.variant.values()), value._data
+                kind += " fp8" * (call.problem.compute == "fp8")
             else:
                 shape, kind, data = value.shape, dtype_name(value.dtype), value.contiguous().view(-1).view(torch.uint8)
             line = f"{json.dumps('+'.join(call.layers))} {operand} {'x'.join(map(str, shape))} {kind}"
