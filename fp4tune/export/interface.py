@@ -87,6 +87,7 @@ class Interface:
         self.blocks: Mapping[str, str] = declared.block_texts
         self.arguments_of = declared.arguments_of  # the block `arguments`, for a launch
         self.varied: str | None = getattr(declared, "varied", None)
+        self.judges: bool = getattr(declared, "judges", False)  # its check defines `is_right` itself
         self.counts = tuple(getattr(declared, "counts", ()))  # the signature's integers that are parameters
         self.used_factors = tuple(getattr(declared, "factors", ()))
         self.layouts = {each.name: each.doc for each in self.pointers} | getattr(declared, "layouts", {})

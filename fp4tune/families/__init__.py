@@ -11,7 +11,7 @@ from fp4tune.families.step.norm import RmsNorm
 from fp4tune.families.step.route import Route
 from fp4tune.families.step.shared_expert import SharedExpert
 
-__all__ = ["BUILT_IN", "DEFAULT_FAMILY", "all_families", "get_family", "register_family"]
+__all__ = ["BUILT_IN", "DEFAULT_FAMILY", "STEP", "all_families", "get_family", "register_family"]
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
 

@@ -36,6 +36,7 @@ class _Call:
     allocate: Callable[[], Tensor]
     requires_grad: bool  # of any tensor
     operands: tuple[Operand, ...] = ()  # the signature's inputs; none if the result is empty
+    output: tuple[Operand, ...] = ()  # the signature's, if the caller gives `out`
     footprints: tuple[Footprint | None, ...] = ()  # of the inputs and `out`; None for those that are absent
     serving: Serving | None = None  # None on the CPU
     launch: Callable[..., None] | None = None  # of a generated kernel, which takes addresses in the place of tensors
@@ -159,6 +160,8 @@ def _checked_addresses(call: _Call, *addresses: int) -> tuple[int, ...] | None:
             if not operand.copied:
                 require_aligned([operand], [pointer])
             misaligned = True
+    if call.launch and call.output:
+        require_aligned(call.output, addresses[-1:])
     return None if misaligned else (*pointers, *given)
 
 
@@ -214,7 +217,7 @@ def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
         return call
     signature = family.signature(binding.problem)
     _require_signature(family.name, signature, arguments)
-    call.operands = signature.inputs
+    call.operands, call.output = signature.inputs, () if out is None else (signature.output,)
     _require_one_device(dict(zip((*map(_name, call.operands), "out"), tensors, strict=True)))
     call.footprints = tuple(None if t is None else Footprint.of(t) for t in tensors)
     if out is not None and Footprint.of(out).aliases_itself():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fp4tune.codegen.operands import ELEMENTS, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
+from fp4tune.families import STEP
 from fp4tune.families.packed import format_of, layout_of
 from fp4tune.integers import ceil_div
 
@@ -30,7 +31,7 @@ def plain_signature(problem: Problem) -> Signature:
     """The family's signature or, for `linear`, one with the plain weight. Raises ValueError if there is none."""
     family = get_family(problem.family)
     signature = family.signature(problem)
-    if not family.packed_weights:
+    if not family.packed_weights and family not in STEP:
         return signature
     if family.name != "linear" or dict(problem.variant).get("compute", "exact") != "exact":
         raise ValueError(

@@ -281,12 +281,10 @@ def test_exports_of_every_family_and_architecture_build_and_link_into_one_c_prog
     """Each takes another family, and the next test has Hopper. test_compiles.py has the kernels of all pairs."""
     objects, names = [], []
     archs = ("sm_80", "sm_89", "sm_100a", "sm_120a", "sm_87", "sm_103a", "sm_121a", "sm_110a", "sm_86")
-    targets = [Target.for_arch(arch) for arch in archs[: len(FAMILIES)]]
-    assert len(targets) >= len(FAMILIES)
-    for i, (target, family) in enumerate(zip(targets, itertools.cycle(FAMILIES))):
+    for i, (family, target) in enumerate(zip(FAMILIES, itertools.cycle(map(Target.for_arch, archs)))):
         problem = problem_of(family, **SIZES)
         config = elaborate_configs(problem, target)[0]
-        objects.append(build(tmp_path / target.arch, problem, target, config, "-c").rename(tmp_path / f"{i}.o"))
+        objects.append(build(tmp_path / family, problem, target, config, "-c").rename(tmp_path / f"{i}.o"))
         names.append(f"{launcher_name(problem, target)}_workspace_bytes")
 
     symbols = re.findall(r" [TDB] (\w+)", run(["nm", "--extern-only", *objects]).stdout)

@@ -20,7 +20,7 @@ from fp4tune.codegen.family import Family
 from fp4tune.codegen.kernel import Launch, Schedule, TemplateKernel, TmaDescriptor
 from fp4tune.codegen.operands import ELEMENTS, Arguments, Operand, Signature
 from fp4tune.export.single_file import export
-from fp4tune.families import get_family
+from fp4tune.families import STEP, get_family
 from fp4tune.families.packed import format_of
 from fp4tune.formats.layout import FEW_TOKENS
 from fp4tune.tuner.measure import timing
@@ -100,7 +100,7 @@ def test_the_self_check_passes_a_right_kernel_and_times_it(case):
     calls, copies = map(int, re.search(r"graph of (\d+) launches on (\d+) copies", done.stderr).groups())
     cold_bytes = sum(operand.nbytes for operand in signature_of(case).inputs if operand.cold)
     assert calls == timing.MOST_COPIES * len(launches)
-    assert copies == min(timing.MOST_COPIES, math.ceil(timing.ROTATED_BYTES / cold_bytes))
+    assert copies == (min(timing.MOST_COPIES, math.ceil(timing.ROTATED_BYTES / cold_bytes)) if cold_bytes else 1)
     assert f"\n{5 * len(launches)}.000 us" in done.stdout
 
 
@@ -150,7 +150,7 @@ def test_the_self_check_can_fail(case, fault, status, message):
     assert "PASSED" not in done.stdout and " us" not in done.stdout
 
 
-@pytest.mark.parametrize("case", CHOSEN, ids=str)
+@pytest.mark.parametrize("case", [case for case in CHOSEN if case.problem.family != "route"], ids=str)
 def test_the_self_checks_reference_and_bound_are_the_familys(case):
     program, family, given = host_exports.program(case), get_family(case.problem.family), example(case.problem)
     assert self_check(case, "dump").returncode == 0
@@ -184,8 +184,9 @@ def test_the_self_checks_reference_and_bound_are_the_familys(case):
 def test_the_launcher_refuses_bad_pointers_and_takes_good_ones(case):
     launcher = launcher_of(case)
     operands = [*launcher.signature.inputs, launcher.signature.output]
-    assert launcher.pointers[-1], "the case should have a workspace"
-    for i, operand in enumerate([*operands, Operand("workspace", "u8", "", 0, 256)]):
+    workspace = [] if launcher.family in STEP else [Operand("workspace", "u8", "", 0, 256)]
+    assert launcher.pointers[-1] or not workspace, "the case should have a workspace"
+    for i, operand in enumerate([*operands, *workspace]):
         bad = [] if operand.optional else [0]
         if operand.alignment > 1:
             bad.append((launcher.pointers[i] or launcher.pointers[0]) + operand.alignment // 2)

@@ -53,7 +53,7 @@ def test_the_bytes_are_those_of_a_quantized_stack(problem, library):
 def test_the_limit_is_an_argument_and_must_be_positive(library):
     launcher = Launcher(library, PROBLEMS[0], target_for(ARCH), "cpu")
     for limit in (0.0, -7.0, float("nan"), 0.75, float("inf")):
-        launcher.limit, launcher.arguments = [ctypes.c_float(limit)], launcher.arguments._replace(factors=(limit,))
+        launcher.factors, launcher.arguments = [ctypes.c_float(limit)], launcher.arguments._replace(factors=(limit,))
         assert launcher() == (0 if limit > 0 else 1)
         assert launcher.mismatch() is None if limit > 0 else launcher.out.isnan().all()
 

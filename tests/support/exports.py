@@ -17,7 +17,7 @@ from fp4tune.codegen.jinja import TEMPLATES
 from fp4tune.codegen.kernel import TemplateKernel
 from fp4tune.codegen.operands import Arguments
 from fp4tune.export.single_file import export, launcher_name
-from fp4tune.families import all_families, get_family
+from fp4tune.families import STEP, all_families, get_family
 from fp4tune.families.moe.activations import LIMITS
 
 FAMILIES = [family.name for family in all_families()]
@@ -72,13 +72,13 @@ def build(folder, problem, target, config, *instead):
     return folder / command[-1]
 
 
-def is_clamped(problem):
-    return dict(problem.variant).get("activation") in LIMITS
+def takes_factors(problem):
+    return dict(problem.variant).get("activation") in LIMITS or get_family(problem.family) in STEP
 
 
 def launcher_factors(problem, arguments):
-    """They are 1, but for an expert layer's limit. That is an argument, and the self-check passes the example's."""
-    return arguments.factors if is_clamped(problem) else (1.0,) * len(arguments.factors)
+    """They are 1, unless they are arguments, as an expert layer's limit is. The self-check passes the example's."""
+    return arguments.factors if takes_factors(problem) else (1.0,) * len(arguments.factors)
 
 
 class Launcher:
@@ -98,7 +98,7 @@ class Launcher:
             for operand, tensor in zip(self.signature.inputs, given.inputs, strict=True)
         ]
         self.arguments = Arguments(tuple(inputs), launcher_factors(problem, given), given.layout)
-        self.limit = [ctypes.c_float(given.factors[0])] if is_clamped(problem) else []
+        self.factors = [ctypes.c_float(factor) for factor in given.factors if takes_factors(problem)]
         binding = family.bind(self.arguments, None)
         self.out = torch.empty_strided(binding.out_shape, binding.out_strides, dtype=binding.out_dtype, device=device)
         self.out.fill_(float("nan"))
@@ -110,12 +110,21 @@ class Launcher:
     def __call__(self, pointers=None, stream=0, tokens=None):
         *operands, workspace = map(ctypes.c_void_p, pointers or self.pointers)
         counts = [ctypes.c_int64(self.most_tokens if tokens is None else tokens)] if self.most_tokens else []
-        return self.function(*operands, *counts, *self.limit, workspace, ctypes.c_void_p(stream))
+        return self.function(*operands, *counts, *self.factors, workspace, ctypes.c_void_p(stream))
 
     def mismatch(self, tokens=None):
-        if tokens and not self.out[tokens:].isnan().all():
+        arguments, out = self.arguments, self.out
+        if not tokens:
+            return self.family.expected(arguments).mismatch(out)
+        if self.family in STEP:  # the result is dense, and may have several parts
+            pairs = zip(self.signature.inputs, arguments.inputs, strict=True)
+            inputs = (t[:tokens] if t is not None and each.doc.startswith("[tokens]") else t for each, t in pairs)
+            expected = self.family.expected(arguments._replace(inputs=tuple(inputs)))
+            out, rest = out.flatten().tensor_split([expected.exact.numel()])
+            return expected.mismatch(out.view(expected.exact.shape)) if rest.isnan().all() else "too much was written"
+        if not out[tokens:].isnan().all():
             return "rows beyond the token count were written"
-        return self.family.expected(self.arguments).map(lambda tensor: tensor[:tokens]).mismatch(self.out[:tokens])
+        return self.family.expected(arguments).map(lambda tensor: tensor[:tokens]).mismatch(out[:tokens])
 
 
 def load_submission(path, problem, target, config, others=()):

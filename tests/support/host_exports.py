@@ -102,5 +102,8 @@ def program_for_counts(case, counts):
 def program(case):
     """The self-check, under AddressSanitizer."""
     inputs = get_family(case[0].family).signature(case[0]).inputs
-    text = _on_host(*case) + _DUMPING_MAIN % "".join(f'dump("{each.name}", data.{each.name});' for each in inputs)
+    main = _DUMPING_MAIN % "".join(f'dump("{each.name}", data.{each.name});' for each in inputs)
+    if case[0].family == "route":  # it has no bound for each element
+        main = "#undef main\nint main() { return check_main(); }\n"
+    text = _on_host(*case) + main
     return _build(text, case, "-include", _common() / "headers.h", "-DFP4TUNE_MAIN", "-Dmain=check_main", *_SANITIZER)

@@ -6,7 +6,7 @@ from backends import target_for
 
 from fp4tune import extend
 from fp4tune.codegen.kernel import TemplateKernel
-from fp4tune.families import BUILT_IN, get_family
+from fp4tune.families import BUILT_IN, STEP, get_family
 from fp4tune.user_kernels.real_data import real_calls
 
 GEMV, INT4, DUAL = map(get_family, ("nvfp4-gemv", "int4-gemv", "nvfp4-dual-gemm"))
@@ -25,7 +25,9 @@ def calls(problem):
 
 
 def test_every_family_that_takes_users_kernels_has_them():
-    assert {family.name for family in BUILT_IN if not family.packed_weights} == {each.family for each in PROBLEMS}
+    assert {family.name for family in BUILT_IN if not family.packed_weights and family not in STEP} == {
+        each.family for each in PROBLEMS
+    }
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,10 @@ def rows(problem: Problem, name: str, doc: str = "[tokens][K]", *, optional: boo
     return Operand(name, element_of(problem), doc, 2 * problem["m"] * problem["k"], 16, optional, copied=True)
 
 
+def unused(name: str, element: str) -> Operand:
+    return Operand(name, element, "null", 0, 16, optional=True)
+
+
 def require_rows(name: str, x: Tensor) -> None:
     require_dtype(name, x, *DTYPE.values)
     if not x.dim():

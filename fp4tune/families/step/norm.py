@@ -18,6 +18,7 @@ from fp4tune.families.step.common import (
     require_like,
     require_rows,
     rows,
+    unused,
 )
 from fp4tune.lazy_torch import Tensor, torch
 
@@ -33,9 +34,9 @@ class RmsNorm(StepFamily):
 
     def signature(self, problem: Problem) -> Signature:
         adds = problem.option("residual") == "yes"
-        residual = rows(problem, "residual", "[tokens][K]" if adds else "unused", optional=not adds)
+        residual = rows(problem, "residual") if adds else unused("residual", element_of(problem))
         doc = "[2][tokens][K]: the norm, and then x + residual" if adds else "[tokens][K]"
-        out = Operand("out", residual.element, doc, (1 + adds) * residual.nbytes, 16)
+        out = Operand("out", residual.element, doc, 2 * (1 + adds) * problem["m"] * problem["k"], 16)
         inputs = (rows(problem, "x"), norm_weight(problem, "weight"), residual)
         return Signature(inputs, out, {"tokens": problem["m"]}, ("eps",))
 
@@ -65,9 +66,8 @@ class RmsNorm(StepFamily):
 
 
 def norm_weight(problem: Problem, name: str) -> Operand:
-    element, size = ("float", 4) if (norm := problem.option("norm")) == "float32" else (element_of(problem), 2)
-    unused = norm == "none"
-    return Operand(name, element, "unused" if unused else "[K]", size * problem["k"], 16, unused, copied=True)
+    element, size = ("float", 4) if problem.option("norm") == "float32" else (element_of(problem), 2)
+    return Operand(name, element, "[K]", size * problem["k"], 16, copied=True)
 
 
 def random_norm_weight(problem: Problem, generator: torch.Generator) -> Tensor:

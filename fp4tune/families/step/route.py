@@ -11,7 +11,15 @@ from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.packed import DTYPE
-from fp4tune.families.step.common import StepFamily, element_of, random_operand, require_like, require_matrix, rows
+from fp4tune.families.step.common import (
+    StepFamily,
+    element_of,
+    random_operand,
+    require_like,
+    require_matrix,
+    rows,
+    unused,
+)
 from fp4tune.families.step.norm import NORM_DOC, NORMS, bind_norm, norm_weight, random_norm_weight
 from fp4tune.families.step.routing import ExpectedRouting, Router, Rule
 from fp4tune.integers import ceil_div
@@ -83,8 +91,8 @@ class Route(StepFamily):
                 "correction", "float", "[EXPERTS], added to the scores to choose by; or null", 4 * experts, 4, True
             ),
             Operand("padding", "u8", "[tokens], not 0 where a token gets the ids -1; or null", m, 1, True),
-            rows(problem, "residual", "[tokens][K]" if adds else "unused", optional=not adds),
-            norm_weight(problem, "norm_weight"),
+            rows(problem, "residual") if adds else unused("residual", element),
+            norm_weight(problem, "norm_weight") if adds else unused("norm_weight", element),
         )
         doc = f"the norm and the sum, each {element} [tokens][K]; " * adds
         doc += "the weights, [tokens][TOP]; the ids, int32 [tokens][TOP]"
