@@ -157,11 +157,11 @@ def random_size(rng, largest):
 
 def random_problems(family, count):
     """All whose operands would fit in the memory of a large card."""
-    rng, largest = random.Random(0), {"experts": MOST_EXPERTS, "top": MOST_TOP}
+    rng, largest = random.Random(0), {"experts": MOST_EXPERTS, "top": MOST_TOP, "groups": 4, "top_groups": 2}
     while count:
         sizes = {name: random_size(rng, largest.get(name, LARGEST_DIMENSION)) for name in family.dimensions}
         sizes["k"] = 8 * random_size(rng, LARGEST_DIMENSION // 8)
-        if "experts" in sizes:
+        if family.name == "moe":
             sizes["n"] = 8 * random_size(rng, 1 << 14)
         try:
             problem = family.problem(sizes, **{option.name: rng.choice(option.values) for option in family.options})

@@ -88,11 +88,11 @@ PROBLEMS = {
         ("2x1096", {"norm": "float32", "dtype": "fp16"}, "sm_90a"),
     ],
     "shared-expert": [("2x2056", {}, "sm_90a"), ("1x72", {"dtype": "fp16"}, "sm_80")],
-    "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("64x35x520", {}, "sm_90a")],
+    "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("32x35x520", {}, "sm_90a")],
     "route": [
         ("2x520x128x8", {}, "sm_90a"),
         ("8x72x160x6x8x3", {"scoring": "sigmoid", "float32_logits": "yes", "norm": "plain"}, "sm_90a"),
-        ("4x40x512x10", {"renormalize": "no", "dtype": "fp16", "norm": "gemma"}, "sm_80"),
+        ("4x40x512x10", {"renormalize": "no", "dtype": "fp16", "norm": "gemma"}, "sm_90a"),
     ],
 }
 # Every format in the registry has problems: these, unless it is listed above.

@@ -19,7 +19,7 @@ from fp4tune.lazy_torch import Tensor, torch
 
 VECTOR = 8  # the elements of one load
 LONGEST_ROW = 1 << 15  # that a block holds in its registers
-THREADS = Knob("threads", (32, 128, 256, 512, 1024), "in the block that takes one token")
+THREADS = Knob("threads", (32, 128, 256, 512), "in the block that takes one token")
 
 
 class StepFamily(Family):
@@ -70,8 +70,9 @@ class BlockPerToken(TemplateKernel):
 
     @classmethod
     def default(cls, problem: Problem) -> Config:
-        vectors = problem["k"] // VECTOR
-        return {"kernel": cls.name, "threads": next((n for n in THREADS.values if n >= vectors), 1024)}
+        """Two loads for each thread."""
+        enough = (threads for threads in THREADS.values if 2 * VECTOR * threads >= problem["k"])
+        return {"kernel": cls.name, "threads": next(enough, THREADS.values[-1])}
 
 
 def element_of(problem: Problem) -> str:

@@ -14,7 +14,7 @@ from fp4tune.families.step.common import StepFamily, element_of, random_operand,
 from fp4tune.integers import ceil_div
 from fp4tune.lazy_torch import Tensor, torch
 
-BLOCK_TOKENS = 32  # the most; further blocks read the weight again
+BLOCK_TOKENS = 16  # the most; further blocks read the weight again
 
 
 class Linear16Mma(TemplateKernel):
@@ -22,9 +22,9 @@ class Linear16Mma(TemplateKernel):
     template = "step/linear16.cu.j2"
     knobs = (
         Knob("strips", (1, 2, 4), "of 8 rows, in a block"),
-        Knob("k_warps", (2, 4, 8, 16), "warps that share k"),
+        Knob("k_warps", (4, 8, 16), "warps that share k"),
         Knob("unroll", (2, 4, 8), "k-tiles of 32 that a warp loads at once"),
-        Knob("warm", (0, 1, 2, 4), "rounds of loads that are brought into L2 before the PDL wait"),
+        Knob("warm", (0, 1, 4), "rounds of loads that are brought into L2 before the PDL wait"),
     )
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
@@ -37,10 +37,13 @@ class Linear16Mma(TemplateKernel):
         return "a round is longer than the rows" if round_ * max(1, config["warm"]) >= 2 * problem["k"] else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        tokens = min(problem["m"], BLOCK_TOKENS)
-        blocks = ceil_div(problem["m"], tokens) * ceil_div(problem["n"], 8 * config["strips"])
-        sums = 4 * tokens * 8 * config["strips"] * config["k_warps"]
-        return Schedule((Launch("linear16", (blocks, 1, 1), 32 * config["k_warps"], sums, overlap=target.has("pdl")),))
+        return Schedule((product_launch("linear16", problem["m"], problem["n"], target, config),))
+
+
+def product_launch(function: str, m: int, n: int, target: Target, config: Config) -> Launch:
+    blocks = ceil_div(m, BLOCK_TOKENS) * ceil_div(n, 8 * config["strips"])
+    sums = 4 * min(m, BLOCK_TOKENS) * 8 * config["strips"] * config["k_warps"]
+    return Launch(function, (blocks, 1, 1), 32 * config["k_warps"], sums, overlap=target.has("pdl"))
 
 
 class Linear16(StepFamily):
@@ -49,9 +52,6 @@ class Linear16(StepFamily):
     dimensions = MappingProxyType({"m": None, "n": None, "k": None})
     kernels = (Linear16Mma(),)
     longest_row = math.inf
-
-    def template_values(self, problem: Problem) -> dict[str, object]:
-        return super().template_values(problem) | {"tokens": min(problem["m"], BLOCK_TOKENS)}
 
     def signature(self, problem: Problem) -> Signature:
         (m, n, k), element = problem.sizes, element_of(problem)
@@ -63,8 +63,10 @@ class Linear16(StepFamily):
         return 2 * math.prod(problem.sizes)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        strips = 1 if problem["m"] <= 4 or problem["n"] < 16 * target.sms else 2
-        return {"kernel": "mma", "strips": strips, "k_warps": 8, "unroll": 4, "warm": int(target.has("pdl"))}
+        """Two strips halve the loads of x. Warming gains only for the blocks that start early."""
+        strips = 2 if problem["m"] > 8 and problem["n"] > 16 * target.sms else 1
+        warm = target.has("pdl") and problem["n"] < 256 * target.sms
+        return {"kernel": "mma", "strips": strips, "k_warps": 8, "unroll": 4, "warm": int(warm)}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, bias = arguments.inputs

@@ -1,4 +1,4 @@
-"""Routing in one launch: the residual add and the norm if they are wanted, the router's product, and the top-k."""
+"""Routing: the residual add and the norm if they are wanted, the router's product, and the top-k."""
 
 from __future__ import annotations
 
@@ -20,32 +20,34 @@ from fp4tune.families.step.common import (
     rows,
     unused,
 )
+from fp4tune.families.step.linear16 import Linear16Mma, product_launch
 from fp4tune.families.step.norm import NORM_DOC, NORMS, bind_norm, norm_weight, random_norm_weight
 from fp4tune.families.step.routing import ExpectedRouting, Router, Rule
-from fp4tune.integers import ceil_div
+from fp4tune.integers import ceil_div, round_up
 from fp4tune.lazy_torch import Tensor, torch
 
 MOST = {"experts": 512, "top": 32, "groups": 32}
+BLOCKS = Knob("blocks", (2, 4, 8), "in a cluster, which share the experts")
 TOKENS = Knob("tokens", (1, 2, 4, 8), "that a cluster routes")
 _WARPS = 16
+_MOST_NORMALIZED = 1 << 15  # elements in one block
+_MOST_FOR_A_CLUSTER = 1 << 19  # weights of a router, by default
 
 
 class RouteCluster(TemplateKernel):
     name = "cluster"
     template = "step/route.cu.j2"
-    knobs = (Knob("blocks", (1, 2, 4, 8), "in a cluster, which share the experts"), TOKENS)
+    knobs = (BLOCKS, TOKENS)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
-        if config["blocks"] > 1 and not target.has("clusters"):
+        if not target.has("clusters"):
             return f"{target.arch} has no clusters"
-        if problem.option("norm") != "none" and config["tokens"] * problem["k"] > self.most_normalized:
+        if problem.option("norm") != "none" and config["tokens"] * problem["k"] > _MOST_NORMALIZED:
             return "a thread would hold too much of the rows"
         return None
 
-    most_normalized = 1 << 15  # elements in one block
-
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
-        idle = config["tokens"] > problem["m"] or 8 * config["blocks"] >= 2 * max(8, problem["experts"])
+        idle = config["tokens"] > problem["m"] or 8 * config["blocks"] >= 2 * max(16, problem["experts"])
         return "there are too few tokens or experts" if idle else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
@@ -54,6 +56,17 @@ class RouteCluster(TemplateKernel):
         row = 0 if problem.option("norm") == "none" else 2 * problem["k"] + 64
         grid, shared = (ceil_div(problem["m"], tokens) * blocks, 1, 1), tokens * (sums + logits + row) + logits + 64
         return Schedule((Launch("route", grid, 32 * _WARPS, shared, blocks, overlap=target.has("pdl")),))
+
+
+class RouteApart(Linear16Mma):
+    name = "apart"
+    template = "step/route_apart.cu.j2"
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        m, experts, pdl = problem["m"], problem["experts"], target.has("pdl")
+        norm = [] if problem.option("norm") == "none" else [Launch("route_norm", (m, 1, 1), 512, overlap=pdl)]
+        choice = Launch("route_choice", (m, 1, 1), round_up(experts, 32), overlap=pdl)
+        return Schedule((*norm, product_launch("route_product", m, experts, target, config), choice), 4 * m * experts)
 
 
 class Route(StepFamily):
@@ -67,7 +80,7 @@ class Route(StepFamily):
         Option("float32_logits", ("no", "yes"), "whether the logits are left unrounded"),
         Option("norm", ("none", *NORMS), f"the residual add and RMSNorm that come first: {NORM_DOC}"),
     )
-    kernels = (RouteCluster(),)
+    kernels = (RouteCluster(), RouteApart())
 
     def validate(self, problem: Problem) -> Problem:
         _, _, experts, top, groups, top_groups = problem.sizes
@@ -103,9 +116,13 @@ class Route(StepFamily):
         return 2 * math.prod(problem.sizes[:3])
 
     def default(self, problem: Problem, target: Target) -> Config:
-        blocks = min(8, 1 << (ceil_div(problem["experts"], 8) - 1).bit_length()) if target.has("clusters") else 1
-        fitting = math.inf if problem.option("norm") == "none" else RouteCluster.most_normalized // 2 // problem["k"]
-        return {"kernel": "cluster", "blocks": blocks, "tokens": TOKENS.at_most(min(problem["m"] / 8, fitting))}
+        m, k, experts, *_ = problem.sizes
+        if experts * k > _MOST_FOR_A_CLUSTER or m > 64 or not target.has("clusters"):
+            strips, warm = 1 if m <= 32 else 2, 4 * target.has("pdl")
+            return {"kernel": "apart", "strips": strips, "k_warps": 16, "unroll": 4, "warm": warm}
+        fitting = math.inf if problem.option("norm") == "none" else _MOST_NORMALIZED // 2 // k
+        blocks = BLOCKS.at_most(experts / 8 * 2 - 1)
+        return {"kernel": "cluster", "blocks": blocks, "tokens": TOKENS.at_most(min(m, max(4, m // 8), fitting))}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, router, bias, correction, padding, residual, weight = arguments.inputs

@@ -42,10 +42,10 @@ template <class T, int K, int THREADS, NormKind KIND, bool ADDS> struct Normaliz
 };
 
 // A kernel as short as this lets the next one start at once, which then fetches its weights the sooner.
-template <class T, class Operands, int K, int THREADS_, NormKind KIND, bool ADDS> struct RmsNorm {
+template <class T, int K, int THREADS_, NormKind KIND, bool ADDS> struct RmsNorm {
   static constexpr int THREADS = THREADS_, BLOCKS_ON_SM = 1, SHARED_BYTES = 0;
 
-  INLINE static void run(const Operands& op) {
+  template <class Operands> INLINE static void run(const Operands& op) {
     const i64 token = blockIdx.x;
     pdl_launch_dependents();
     if (token >= op.tokens) return;

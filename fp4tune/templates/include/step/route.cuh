@@ -10,7 +10,7 @@ namespace fp4tune {
 
 CONSTANT int power_of_two(int at_least) { return at_least > 1 ? 2 * power_of_two((at_least + 1) / 2) : 1; }
 
-template <class T, class Operands, class Chooser, int EXPERTS, int TOP, int K, NormKind NORM, int BLOCKS, int TOKENS>
+template <class T, class Operands, class Chooser, int EXPERTS, int K, NormKind NORM, int BLOCKS, int TOKENS>
 struct Route {
   static constexpr int THREADS = 512, BLOCKS_ON_SM = 1;
   static constexpr bool NORMALIZES = NORM != NormKind::none;
@@ -52,21 +52,19 @@ struct Route {
     const int tokens = minimum<i64>(op.tokens - first_token, TOKENS), experts = minimum(EXPERTS - first_expert, ROWS);
     pdl_launch_dependents();  // at once, as the norm does
     if (tokens <= 0) return;
-    if constexpr (BLOCKS > 1) {
-      if (threadIdx.x == 0) {
-        mbarrier_init(shared.delivered, 1);
-        mbarrier_arrive_expect_tx(shared.delivered, 4 * EXPERTS * ((tokens - rank + BLOCKS - 1) / BLOCKS));
-        fence_mbarrier_init();
-      }
-      cluster_arrive();
+    if (threadIdx.x == 0) {
+      mbarrier_init(shared.delivered, 1);
+      mbarrier_arrive_expect_tx(shared.delivered, 4 * EXPERTS * ((tokens - rank + BLOCKS - 1) / BLOCKS));
+      fence_mbarrier_init();
     }
+    cluster_arrive();
     if (first_token == 0) {
       warm<THREADS>(op.router + i64(first_expert) * K, 2 * K * experts);
       warm<THREADS>(op.bias, 2 * EXPERTS);
       warm<THREADS>(op.correction, 4 * EXPERTS);
       if constexpr (NORMALIZES) warm<THREADS>(op.norm_weight, K * sizeof(*op.norm_weight));
     }
-    if constexpr (BLOCKS > 1) cluster_wait();
+    cluster_wait();
     pdl_wait();
 
     const int own_token = warp * BLOCKS + rank, own_expert = minimum<int>(threadIdx.x, EXPERTS - 1);
@@ -91,19 +89,12 @@ struct Route {
       const int token = i / ROWS, row = i % ROWS;
       if (row >= experts) continue;
       const float product = shared.sums[row / Sums::ROWS].total(token, row % Sums::ROWS);
-      float* to = &shared.products[token / BLOCKS][first_expert + row];
-      if constexpr (BLOCKS > 1) st_async(to, product, shared.delivered, token % BLOCKS);
-      else *to = product;
+      st_async(&shared.products[token / BLOCKS][first_expert + row], product, shared.delivered, token % BLOCKS);
     }
-    if constexpr (BLOCKS == 1) __syncthreads();
     if (own_token >= tokens) return;
-    if constexpr (BLOCKS > 1) mbarrier_wait(shared.delivered, 0);
-
-    const auto choice = Chooser::choose(shared.products[warp], shared.biases, op.correction, shared.scratch[warp]);
-    if (lane >= TOP) return;
-    float* weight = op.out + (NORMALIZES ? op.tokens * K : 0) + (first_token + own_token) * TOP + lane;
-    *weight = is_padding ? 0.f : op.scale * choice.weight;
-    *reinterpret_cast<int*>(weight + op.tokens * TOP) = is_padding ? -1 : choice.expert;
+    mbarrier_wait(shared.delivered, 0);
+    const i64 first = NORMALIZES ? op.tokens * K : 0, token = first_token + own_token;
+    Chooser::route(op, first, token, is_padding, shared.products[warp], shared.biases, shared.scratch[warp]);
   }
 };
 

@@ -5,11 +5,11 @@
 
 namespace fp4tune {
 
-template <class T, class Operands, int K, int THREADS_> struct AddSharedExpert {
+template <class T, int K, int THREADS_> struct AddSharedExpert {
   static constexpr int THREADS = THREADS_, BLOCKS_ON_SM = 1, SHARED_BYTES = 0;
   using Part = RowPart<T, K, THREADS>;
 
-  INLINE static void run(const Operands& op) {
+  template <class Operands> INLINE static void run(const Operands& op) {
     const i64 token = blockIdx.x;
     const bool gated = op.x && op.gate;
     pdl_launch_dependents();

@@ -14,7 +14,6 @@ INLINE u32 ordered(float v) {
 // Lane i holds the experts i, i + 32 and so on. Ties go to the lower expert. Logits are rounded to the type Logit.
 template <class Logit, int EXPERTS, int TOP, int GROUPS, int TOP_GROUPS, bool SOFTMAX, bool RENORMALIZE> struct TopK {
   static constexpr int HELD = ceil_div(EXPERTS, 32), GROUP = EXPERTS / GROUPS;
-  struct Choice { int expert; float weight; };
   struct Biases { float bias[EXPERTS], correction[EXPERTS]; };
 
   // A bit for each of the best groups. A group counts by its best expert or, with `two`, by its best two.
@@ -72,8 +71,12 @@ template <class Logit, int EXPERTS, int TOP, int GROUPS, int TOP_GROUPS, bool SO
     return own;
   }
 
-  // Lane i gets choice i. The arrays are in shared memory, and `scratch` has room for a float for each expert.
-  INLINE static Choice choose(const float* products, const Biases& biases, bool corrected, float* scratch) {
+  // Stores a token's weights and ids, which start `first` words into op.out. The arrays are in shared memory, and
+  // `scratch` has room for a float for each expert.
+  template <class Operands>
+  INLINE static void route(const Operands& op, i64 first, i64 token, bool is_padding, const float* products,
+                           const Biases& biases, float* scratch) {
+    const bool corrected = op.correction;
     const int lane = threadIdx.x % 32;
     const auto exists = [&](int i) { return 32 * i + 32 <= EXPERTS || 32 * i + lane < EXPERTS; };
     const auto logit_of = [&](int expert) { return to_float(round_to<Logit>(products[expert] + biases.bias[expert])); };
@@ -111,7 +114,10 @@ template <class Logit, int EXPERTS, int TOP, int GROUPS, int TOP_GROUPS, bool SO
     for (int i = 0; i < HELD; ++i) key[i] = exists(i) && open >> (32 * i + lane) / GROUP & 1 ? ordered(value[i]) : 0;
     const int expert = sizeof(Logit) == 2 && !corrected ? choose_short(key) : choose_long(key);
     const float weight = lane < TOP ? score(logit_of(expert)) : 0.f, sum = RENORMALIZE ? sum_in_warp(weight) : 1.f;
-    return {expert, sum > 0 ? weight * rcp_approx(sum) : weight};
+    if (lane >= TOP) return;
+    float* out = op.out + first + token * TOP + lane;
+    *out = is_padding ? 0.f : op.scale * (sum > 0 ? weight * rcp_approx(sum) : weight);
+    *reinterpret_cast<int*>(out + op.tokens * TOP) = is_padding ? -1 : expert;
   }
 };
 
