@@ -122,6 +122,8 @@ def test_the_sections_come_in_order_and_the_host_code_calls_every_function_that_
 def test_every_config_has_the_same_launcher(family):
     problem = problem_of(family, **SIZES)
     configs = [default_of(problem, HOPPER), *elaborate_configs(problem, HOPPER)]
+    if len(templates_of(family)) == 1:
+        configs.append(get_family(family).space(problem, HOPPER)[-1])
     texts = {export(problem, HOPPER, config, provenance="") for config in configs}
     assert len(texts) > 1
     assert len({re.search(r'extern "C" cudaError_t .*?;', text, re.S)[0] for text in texts}) == 1
