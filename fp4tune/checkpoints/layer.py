@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS, cpu_by_default
 from fp4tune.checkpoints.parsed import Contents, Parsed, ParsedExpanded, ParsedLayer
+from fp4tune.checkpoints.readers import READERS
 from fp4tune.checkpoints.tensors import LayerTensors
 from fp4tune.formats import get_format
 from fp4tune.formats.layout import Layout
@@ -163,6 +164,13 @@ class Layer(_Stored[ParsedLayer]):
     @property
     def format(self) -> str:
         return self._parsed.layout.format
+
+    @property
+    def compute(self) -> str:
+        """The arithmetic that is as precise as its calibration asks. Only a server's default follows it."""
+        method = self._stored.config.get("quant_method")
+        with refusing_malformed(self._stored):
+            return next((each.compute(self._stored) for each in READERS if method in each.methods), "exact")
 
     @property
     def doubtful_scales(self) -> Callable[[], Tensor] | None:

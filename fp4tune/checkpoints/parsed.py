@@ -61,6 +61,7 @@ class CheckpointReader:
     parse: Callable[[LayerTensors], Parsed]  # looks at headers and settings, and reads no tensor
     without_config: tuple[str, ...] = ()  # those of `codes` that it also reads where there is no quant_method
     storage: Mapping[str, Storage] = field(default_factory=dict)  # by format
+    compute: Callable[[LayerTensors], str] = lambda _: "exact"  # what `compute_for` makes of a layer's calibration
 
 
 def compute_for(bits: int | None, is_integer: bool = False) -> str:

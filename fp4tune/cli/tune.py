@@ -14,6 +14,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.db.records import Winner
 from fp4tune.errors import NoGpuError
 from fp4tune.formats import get_format
+from fp4tune.formats.layout import require_compute
 from fp4tune.tuner.search.settings import parse_budget
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ def tune(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the shapes, and measure nothing.")] = False,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="The activations' type. Default: the model's.")] = None,
+    compute: Annotated[
+        str | None,
+        Option(metavar="VALUE", help="fp8 tunes the FP8 kernels too. Default: exact, or with --vllm what vLLM allows."),
+    ] = None,
     ignore_settings: o.IgnoredSettings = None,
     device: o.Device = None,
     db: o.Db = None,
@@ -44,6 +49,8 @@ def tune(
     counts, seconds = o.token_counts(",".join(tokens or ["1,16"])), None if budget is None else parse_budget(budget)
     if expert_parallel and not vllm:
         raise ValueError("--expert-parallel describes vLLM's ranks: add --vllm")
+    if compute is not None:
+        require_compute(compute := compute.strip().lower())
 
     from fp4tune.cli.progress import watched
     from fp4tune.integrations.transformers.planning import workload
@@ -52,16 +59,19 @@ def tune(
     from fp4tune.tuner.budget import shares, spend, stored_winners
 
     if vllm:
-        uses = vllm_workload(model, counts, tp, dtype, expert_parallel=expert_parallel, ignore_settings=ignore_settings)
+        uses = vllm_workload(
+            model, counts, tp, dtype, expert_parallel=expert_parallel, ignore_settings=ignore_settings, compute=compute
+        )
     else:
-        uses = workload(model, counts, tp, dtype, ignore_settings)
-    parts = shares({use.problem: use.calls for use in uses})
+        uses = workload(model, counts, tp, dtype, ignore_settings, compute)
     if dry_run:
-        return _show(uses, parts, None, json)
-    say(f"{model}: {len(uses)} shapes")
+        return _show(uses, shares({use.problem: use.calls for use in uses}), None, json)
     started = time.monotonic()
     try:
         with api.open_measurers([device or 0]) as (measurer,):
+            uses = [use for use in uses if use.problem.compute == "exact" or measurer.target.has("wgmma")]
+            parts = shares({use.problem: use.calls for use in uses})
+            say(f"{model}: {len(uses)} shapes")
             _, status = watched(lambda observer: spend(parts, measurer, seconds, db, observer, started))
             winners = stored_winners(list(parts), measurer, db)
     except NoGpuError as error:
@@ -87,10 +97,20 @@ def _show(
             last = [f"{parts[problem]:.0%}"] if winners is None else _times([(1, winners.get(problem))])
             rows.append([*cells, _format(problem), *last])
         if winners is not None:
-            total = _times([(use.calls, winners.get(use.problem)) for use in here])
-            rows.append([str(m), "all", str(sum(use.calls for use in here)), "", "", "", *total])
+            served = _served(here, winners)
+            rows.append([str(m), "all", str(sum(calls for calls, _ in served)), "", "", "", *_times(served)])
     last = ["budget"] if winners is None else ["before us", "after us", "speedup"]
     print_table(["tokens", "layer", "calls", "family", "n x k", "variant", *last], rows)
+
+
+def _served(uses: Sequence[Use], winners: Mapping[Problem, Winner]) -> list[tuple[int, Winner | None]]:
+    """Each call once, with the faster winner where it allows FP8."""
+    calls = {use.problem: use.calls for use in uses}
+    for problem in [each for each in calls if each.compute == "fp8"]:
+        fp8, exact = winners.get(problem), winners.get(problem.exact)
+        slower = problem if fp8 and exact and exact.us <= fp8.us else problem.exact
+        calls[slower] -= calls[problem]
+    return [(count, winners.get(problem)) for problem, count in calls.items() if count]
 
 
 def _format(problem: Problem) -> str:
@@ -100,7 +120,7 @@ def _format(problem: Problem) -> str:
         words += ["zero points"] * (problem.option("zero_points") == "yes")
     if experts := dict(problem.dims).get("experts"):
         words += [f"{problem['top']} of {experts} experts", problem.option("activation")]
-    return ", ".join([*words, problem.option("dtype")])
+    return ", ".join([*words, problem.option("dtype"), *["fp8"] * (problem.compute == "fp8")])
 
 
 def _times(winners: list[tuple[int, Winner | None]]) -> list[str]:

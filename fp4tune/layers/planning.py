@@ -73,11 +73,12 @@ def workload(
     *,
     expert_parallel: bool = False,
     ignore_settings: Sequence[str] | None = None,
+    compute: str | None = None,
 ) -> list[Use]:
-    """The distinct problems of a server's `tp` ranks, by token count."""
+    """The distinct problems of a server's `tp` ranks, by token count. `compute` overrides the layers' calibration."""
     checkpoint = Checkpoint(source, ignore_settings=ignore_settings)
     dtype = dtype or activation_dtype(checkpoint, None, on_gpu=True)
-    return uses_of(_launches(checkpoint, tp, expert_parallel), tokens, dtype)
+    return uses_of(_launches(checkpoint, tp, expert_parallel), tokens, dtype, compute)
 
 
 def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterator[LayerLaunch]:
@@ -88,12 +89,13 @@ def _launches(checkpoint: Checkpoint, tp: int, expert_parallel: bool) -> Iterato
         if place := expert_role(layer):
             experts[place[0]][place[1]] += layer.matrices()
         elif leaf == "lm_head":
-            rows = round_up(layer.layout.n, _VOCABULARY_STEP)
-            yield shard(LayerLaunch("linear", {name: replace(layer.layout, n=rows)}, _META), checkpoint, tp)
+            padded = replace(layer.layout, n=round_up(layer.layout.n, _VOCABULARY_STEP), compute=layer.compute)
+            yield shard(LayerLaunch("linear", {name: padded}, _META), checkpoint, tp)
         elif leaf != "embed_tokens":
             dense[parent, _FUSED_WITH.get(leaf, (leaf,))][leaf] = layer
     for (_, order), layers in dense.items():
-        yield from _dense(checkpoint, {leaf: layers[leaf] for leaf in order if leaf in layers}, tp)
+        parts = {leaf: layers[leaf] for leaf in order if leaf in layers}
+        yield from (each.allowing(next(iter(parts.values())).compute) for each in _dense(checkpoint, parts, tp))
     for roles in experts.values():
         yield from _experts(checkpoint, roles, tp, expert_parallel)
 
@@ -158,4 +160,5 @@ def _experts(
     up = next(layer for role in ("up", "gate_up") for layer in roles.get(role, ())).planned_layout
     layout = replace(_regrouped(up, Columns(0, size, ranks * size)), n=size, k=hidden, zero_points=zero_points)
     for count in {len(down) // tp, ceil_div(len(down), tp)} - {0} if expert_parallel else {len(down)}:
-        yield LayerLaunch("moe", {"experts": replace(layout, experts=count)}, _META, top, activation, gated)
+        stack = replace(layout, experts=count, compute=down[0].compute)
+        yield LayerLaunch("moe", {"experts": stack}, _META, top, activation, gated)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,9 @@ class LayerLaunch:
     def compute(self) -> str:
         return "fp8" if all(each.compute == "fp8" for each in self.layers.values()) else "exact"
 
+    def allowing(self, compute: str) -> "LayerLaunch":
+        return replace(self, layers={name: replace(each, compute=compute) for name, each in self.layers.items()})
+
     def problem(self, tokens: int, dtype: str) -> Problem:
         first, *others = self.layers.values()
         n = first.n + sum(each.n for each in others if self.family == "linear")
@@ -50,18 +53,24 @@ class Use:
     calls: int
 
 
-def uses_of(launches: Iterable[LayerLaunch], tokens: Sequence[int], dtype: str) -> list[Use]:
-    """The distinct problems of one forward pass's launches, by token count."""
-    calls, examples = Counter[tuple[str, Problem]](), {}
-    for launch in launches:
+def uses_of(
+    launches: Iterable[LayerLaunch], tokens: Sequence[int], dtype: str, compute: str | None = None
+) -> list[Use]:
+    """The distinct problems that may serve one forward pass, by token count. `compute` overrides the launches' own.
+
+    A launch that allows FP8 counts for the exact problem too, because the faster of the two serves.
+    """
+    calls, examples = Counter[tuple[str, Problem, str]](), {}
+    for launch in (each.allowing(compute or each.compute) for each in launches):
         label = "+".join(next(p for p in reversed(f"model.{n}".split(".")) if not p.isdigit()) for n in launch.layers)
-        calls[key := (label, launch.problem(1, dtype))] += 1
+        calls[key := (label, launch.problem(1, dtype), launch.compute)] += 1
         examples[key] = launch
-    found: dict[Problem, dict[str, int]] = defaultdict(dict)
-    for m in sorted(tokens):
+    found: dict[Problem, Counter[str]] = defaultdict(Counter)
+    for m in sorted(set(map(bucket, tokens))):
         for key, count in calls.items():
-            found[examples[key].problem(m, dtype)][key[0]] = count  # token counts that share a problem count once
-    return [Use(problem, tuple(uses), sum(uses.values())) for problem, uses in found.items()]
+            for problem in dict.fromkeys([(allowed := examples[key].problem(m, dtype)).exact, allowed]):
+                found[problem][key[0]] += count
+    return [Use(problem, tuple(uses), uses.total()) for problem, uses in found.items()]
 
 
 def buckets(max_tokens: int) -> list[int]:

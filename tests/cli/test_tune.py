@@ -1,5 +1,8 @@
 import json
 import shutil
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import fakes
@@ -122,6 +125,7 @@ def test_gate_and_up_are_apart_without_silu(tune, tmp_path):
         (NVFP4, "--tokens 64-1", "bad token counts"),
         (NVFP4, "--budget soon", "bad budget"),
         (NVFP4, "--dtype float32", "dtype"),
+        (NVFP4, "--compute int8", "compute must be"),
         (NVFP4, "--tp 0", "--tp"),
         (NVFP4, "--tp 8", "4 heads"),
         (INT4, "--tp 2", "o_proj (128x128) among 2 ranks"),
@@ -160,6 +164,39 @@ def test_tuning_stores_winners_prints_a_table_and_resumes(tune, tmp_path, monkey
         before, after = (sum(getattr(each, name) for each in store.winners()) for name in ("default_us", "us"))
     assert after < before and total == ["1", "all", "4", f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}"]
     assert all(row["us"] <= row["default_us"] for row in tune(NVFP4, "--tokens 1 --json")) and len(begun) == 9
+
+
+@pytest.mark.parametrize(
+    ("model", "line", "fp8"),
+    [
+        (NVFP4, "", 0),
+        (NVFP4, "--vllm", 4),
+        (NVFP4, "--vllm --compute exact", 0),
+        (INT4, "--vllm", 0),
+        (INT4, "--compute FP8", 4),
+    ],
+)
+def test_fp8_is_listed_beside_the_exact_problem_where_it_may_serve(tune, model, line, fp8):
+    rows = tune(model, f"--dry-run --tokens 32,500,512 --json {line}")
+    found = Counter((row["shape"]["m"], row["variant"].get("compute", "exact"), row["calls"]) for row in rows)
+    assert found == Counter({(32, "exact", 1): 4, (512, "exact", 1): 4, (512, "fp8", 1): fp8})
+
+
+@pytest.mark.parametrize(("arch", "searched", "us"), [("sm_90a", 8, 10 + 3 * 20), ("sm_80", 4, 4 * 20)])
+def test_the_total_has_the_faster_compute_and_a_card_without_fp8_skips_it(tune, monkeypatch, arch, searched, us):
+    def run_campaign(problems, *_):
+        with Store(store_path()) as store:
+            for problem in problems:
+                time = 20 if problem.compute == "exact" else 10 if problem.family == "swiglu" else 30
+                store.put_winner(fakes.winner(problem, us=time, target=card))
+        seen.extend(problems)
+        return []
+
+    card, seen = replace(fakes.GPU, arch=arch), []
+    monkeypatch.setattr(budget, "run_campaign", run_campaign)
+    monkeypatch.setattr(api, "open_measurers", lambda _: nullcontext([SimpleNamespace(target=card, origin="measured")]))
+    total = tune(NVFP4, "--tokens 512 --vllm").out.splitlines()[-1].split()
+    assert len(seen) == searched and total[:3] == ["512", "all", "4"] and f"{us:.2f}" in total
 
 
 @pytest.mark.parametrize(("seconds", "searched"), [(300, 8), (70, 8), (20, 2), (1, 1)])

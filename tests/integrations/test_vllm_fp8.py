@@ -4,16 +4,18 @@ import copy
 
 import pytest
 import torch
-from served_checkpoints import KINDS, OTHER_KINDS, Kind, edit_config, write
+from served_checkpoints import KINDS, OTHER_KINDS, Kind, edit_config, flat_mxfp4, write
 from tiny_models import PROJECTIONS
 from vllm_ranks import CLOSE, Rank, edit_tensors, error_of, methods, ranks_of
 
+from fp4tune.layers.planning import workload
 from fp4tune.runtime.devices import local_target
 
 pytestmark = pytest.mark.usefixtures("vllm")
 FP8 = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
 FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "dynamic": "local"}
+MODELOPT_MXFP4 = KINDS["modelopt"].config | {"quant_algo": "W4A8_MXFP4_FP8", "group_size": 32}
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +72,8 @@ CALIBRATIONS = {
     "nvfp4 with fp4": (calibrated("nvfp4", FP4), "fp8"),
     "modelopt": (calibrated("modelopt"), "fp8"),
     "modelopt without activations": (calibrated("modelopt", quant_algo="W4A16_NVFP4"), "exact"),
+    "modelopt's mxfp4 with fp8": (Kind(flat_mxfp4, MODELOPT_MXFP4), "fp8"),
+    "auto-round's nvfp4, which is converted": (calibrated("auto-round-nvfp4"), "fp8"),
     "auto-round with fp4": (calibrated("auto-round-mxfp4"), "fp8"),
     "auto-round with int8": (calibrated("auto-round", act_bits=8), "exact"),
     "quark with static fp8": (calibrated("quark-mxfp4", {"dtype": "fp8_e4m3", "is_dynamic": False}), "fp8"),
@@ -82,6 +86,8 @@ def test_fp8_is_allowed_where_it_is_as_precise_as_the_calibration(tmp_path, kind
     folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16")
     rank = Rank(folder)
     assert len(methods(rank)) == 3 and computes(rank) == {compute} and error_of([rank], reference) < CLOSE
+    allowed = {launch.problem(512, "float16") for launch in launches(rank)}
+    assert {use.problem for use in workload(folder, [512])} == allowed | {problem.exact for problem in allowed}
 
 
 def test_the_option_overrides_either_way_and_reaches_the_kernels_and_the_caches_key(tmp_path, monkeypatch, vllm_log):
@@ -108,6 +114,7 @@ def test_a_4_bit_head_follows_its_calibration(tmp_path):
     folder, _ = write(tmp_path, "llama", kind, which=f"({PROJECTIONS}|lm_head)", tie_word_embeddings=False)
     rank = Rank(folder)
     assert len(methods(rank)) == 5 and computes(rank) == {"fp8"}
+    assert ("lm_head",) in [use.layers for use in workload(folder, [512]) if use.problem.compute == "fp8"]
 
 
 def test_rounded_layers_are_exact_unless_asked(tmp_path):
@@ -146,7 +153,8 @@ def test_weights_that_do_not_fit_never_meet_fp8_kernels(tmp_path, vllm_log, mode
 )
 def test_dummy_layers_allow_fp8_by_default_only_if_any_weights_fit(tmp_path, kind, compute):
     folder, _ = write(tmp_path, "qwen3_moe", kind, dtype="float16")
-    shrink_a_scale(folder, "mlp.experts.0.up_proj") if kind is KINDS["modelopt"] else None
+    if kind is KINDS["modelopt"]:
+        shrink_a_scale(folder, "mlp.experts.0.up_proj")
     rank = Rank(folder, load_format="dummy")
     rank.reload(folder)
     assert computes(rank) == {compute}

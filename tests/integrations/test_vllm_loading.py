@@ -110,6 +110,7 @@ def test_a_demand_for_direct_reloading_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     with pytest.raises(ValueError, match="do not set VLLM_RELOAD_MODE=direct"):
         Rank(write(tmp_path, "llama", "int4")[0])
+    assert not torch.nn.modules.module._global_module_registration_hooks
 
 
 def test_vllms_record_for_reloading_keeps_no_layer_alive(tmp_path):

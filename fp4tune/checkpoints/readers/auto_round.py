@@ -61,5 +61,9 @@ def _parse(stored: LayerTensors) -> Parsed:
 
 
 READER = CheckpointReader(
-    ("auto-round", "auto_round", "intel/auto-round"), ("qweight", "weight_packed", "weight"), _SETTINGS, _parse
+    ("auto-round", "auto_round", "intel/auto-round"),
+    ("qweight", "weight_packed", "weight"),
+    _SETTINGS,
+    _parse,
+    compute=lambda stored: compute_of(_settings(stored)),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4tune.checkpoints.checkpoint import FLOATS
 from fp4tune.checkpoints.integers import Integers, checked_bits, column_groups, group_count, parse_integers, unpack
-from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, ParsedLayer, mxfp4, nvfp4
+from fp4tune.checkpoints.parsed import AMBIGUOUS, CheckpointReader, Parsed, ParsedLayer, compute_for, mxfp4, nvfp4
 from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
 from fp4tune.checkpoints.storage import E4M3_SCALES, E8M0_SCALES, FP4_CODES, INPUT_SCALES, Storage, StoredTensor
@@ -22,6 +22,7 @@ Scheme = dict[str, Any]
 # factors that are not under this key, which other libraries ignore.
 EXACT_FACTORS = "fp4tune_global_scales"
 _EMBEDDING = re.compile(r"(.*\.)?(\w*embed\w*|wte|wpe|shared)")
+_NOT_OF_WEIGHTS = dict.fromkeys(("format", "inputs"))
 _PACKINGS = {"I32": ("int", "pack-quantized"), "U8": ("float", "nvfp4-pack-quantized")}
 
 _ARGUMENTS = known(
@@ -57,7 +58,8 @@ class _Targets:
         for group in config.get("config_groups", {}).values():
             if not group.get("weights"):
                 continue
-            self.all.append(scheme := {**group["weights"], "format": group.get("format") or config.get("format")})
+            own = {"format": group.get("format") or config.get("format"), "inputs": group.get("input_activations")}
+            self.all.append(scheme := {**group["weights"], **own})
             for target in group.get("targets", ()):
                 if target.startswith("re:"):
                     self.patterns.append((target[3:], scheme))
@@ -86,7 +88,7 @@ def _scheme(stored: LayerTensors, codes: str) -> Scheme:
         targets.all,
     ):
         if fitting := [scheme for scheme in found or () if could_write(scheme)]:
-            if any(scheme | {"format": None} != fitting[0] | {"format": None} for scheme in fitting):
+            if any(scheme | _NOT_OF_WEIGHTS != fitting[0] | _NOT_OF_WEIGHTS for scheme in fitting):
                 several = "several of config_groups target it, with different weights"
                 stored.refuse("none of config_groups targets it" if found is targets.all else several)
             return fitting[0]
@@ -111,6 +113,11 @@ def _parse(stored: LayerTensors) -> Parsed:
     if scheme.get("format") not in (packing, "mixed-precision", None):
         stored.refuse(f"its format is {scheme['format']}, but its tensors are those of {packing} of {kind}")
     return packed_fp4(stored) if is_fp4 else _integers(stored, scheme)
+
+
+def _compute(stored: LayerTensors) -> str:
+    inputs = _scheme(stored, "weight_packed")["inputs"] if stored.config.get("config_groups") else None
+    return compute_for(inputs.get("num_bits", 8), inputs.get("type", "int") == "int") if inputs else "exact"
 
 
 def packed_fp4(stored: LayerTensors) -> ParsedLayer:
@@ -235,5 +242,5 @@ _STORAGE = {
     "mxfp4": Storage(_FP4_CODES, E8M0_SCALES, unused=INPUT_SCALES),
 }
 READER = CheckpointReader(
-    ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, ("weight_packed",), _STORAGE
+    ("compressed-tensors",), ("weight_packed", "weight"), _SETTINGS, _parse, ("weight_packed",), _STORAGE, _compute
 )

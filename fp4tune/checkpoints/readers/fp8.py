@@ -25,4 +25,11 @@ def _parse(stored: LayerTensors) -> Parsed:
     return scaled(stored, scale, (block[0], block[-1]) if block else None)
 
 
-READER = CheckpointReader(("fp8",), ("weight",), _SETTINGS, _parse, storage={"mxfp4": Storage(FP4_CODES, E8M0_SCALES)})
+def _compute(stored: LayerTensors) -> str:
+    if "weight_scale_2" in stored.parts:
+        return modelopt.READER.compute(stored)
+    return "fp8" if "activation_scheme" in stored.config else "exact"
+
+
+_STORAGE = {"mxfp4": Storage(FP4_CODES, E8M0_SCALES)}
+READER = CheckpointReader(("fp8",), ("weight",), _SETTINGS, _parse, storage=_STORAGE, compute=_compute)

@@ -106,7 +106,13 @@ def _parse(stored: LayerTensors) -> Parsed:
     return scaled(stored)
 
 
+def _compute(stored: LayerTensors) -> str:
+    groups = stored.config.get("config_groups", {}).values()
+    lacks_inputs = groups and not any(group.get("input_activations") for group in groups)
+    return "exact" if lacks_inputs or "A16" in str(_settings(stored).get("quant_algo")) else "fp8"
+
+
 _STORAGE = {"nvfp4": Storage(FP4_CODES, E4M3_SCALES, global_scale="weight_scale_2", unused=("input_scale",))}
 READER = CheckpointReader(
-    ("modelopt", "modelopt_fp4", "modelopt_mixed"), ("weight",), _SETTINGS, _parse, ("weight",), _STORAGE
+    ("modelopt", "modelopt_fp4", "modelopt_mixed"), ("weight",), _SETTINGS, _parse, ("weight",), _STORAGE, _compute
 )

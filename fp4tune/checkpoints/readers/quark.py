@@ -104,4 +104,6 @@ _STORAGE = {
         config=lambda size, symmetric, _: _config(dtype="int4" if symmetric else "uint4", group_size=size),
     ),
 }
-READER = CheckpointReader(("quark",), ("weight",), _SETTINGS, _parse, storage=_STORAGE)
+READER = CheckpointReader(
+    ("quark",), ("weight",), _SETTINGS, _parse, storage=_STORAGE, compute=lambda stored: compute_of(_settings(stored))
+)

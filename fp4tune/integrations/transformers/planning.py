@@ -23,10 +23,11 @@ def workload(
     tp: int = 1,
     dtype: str | None = None,
     ignore_settings: Iterable[str] | None = None,
+    compute: str | None = None,
 ) -> list[Use]:
     """The distinct problems of one of `tp` ranks, by token count."""
     found, dtype = planned_launches(source, tp, dtype, ignore_settings)
-    return uses_of(found, tokens, dtype)
+    return uses_of(found, tokens, dtype, compute)
 
 
 def planned_launches(

@@ -24,6 +24,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from fp4tune.checkpoints.checkpoint import Checkpoint
 from fp4tune.checkpoints.readers import auto_round
 from fp4tune.integrations.vllm.layouts import AutoRound, Awq, CompressedTensors, Gptq, Quark
 from fp4tune.integrations.vllm.methods import Declined
@@ -84,6 +85,9 @@ def _may_need_converting(config: dict[str, Any]) -> bool:
             INCConfig.from_config(config)
         except (ValueError, AssertionError):
             return True
+    if config["quant_method"] == "modelopt":  # converting would drop the scales of a quantized KV cache
+        stated = Checkpoint.of({}, config).quantization
+        return "W4A8" in str(stated.get("quant_algo")) and not any(stated[key] for key in stated if "kv_cache" in key)
     keys = {key for key in config if not key.startswith(("total_num_", "fp4tune_"))}
     if keys == _KEYS_THAT_WE_SAVE:
         groups = config["config_groups"].values()

@@ -28,6 +28,7 @@ from fp4tune.integrations.vllm.audit import naming_the_flag
 from fp4tune.integrations.vllm.layouts import CompressedTensors
 from fp4tune.integrations.vllm.options import read_options
 from fp4tune.layers.fuse import QKV, SIDE_BY_SIDE
+from fp4tune.layers.scheme import Scheme
 
 _POOLING_HEAD = re.compile(r"score|classifier(\..*)?")  # vLLM computes these in float32
 _ALIASES = (
@@ -48,6 +49,7 @@ class Converted(CompressedTensors):
     source: tuple[str, str | None]  # the model's name and revision
     opening: dict[str, Any]  # the arguments of `Checkpoint` that come from the user's options
     floats: set[str] | None = None  # the layers to expand, once the files have been opened
+    compute = "exact"  # or "fp8", if the files are calibrated for that throughout
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -74,8 +76,13 @@ class Converted(CompressedTensors):
                 self._describe(Checkpoint(self.source[0], revision=self.source[1], **self.opening))
         return super().get_quant_method(layer, prefix)
 
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        scheme = super().scheme_of(layer, prefix)
+        return scheme and replace(scheme, compute=self.compute)
+
     def _describe(self, checkpoint: Checkpoint) -> None:
         plan = plan_checkpoint(checkpoint)
+        self.compute = "fp8" if all(layer.compute == "fp8" for layer in plan.layers.values()) else "exact"
         expert = next(filter(expert_role, plan.layers.values()), None)
         if expert and checkpoint.setting("model_type") == "gpt_oss":
             raise ValueError(

@@ -90,10 +90,20 @@ class PackedMethod:
         if dummy is not None:
             parameter.dummy_weight_value = dummy
         if not self.staging.staged:
-            _reload_layerwise()
+            self._reload_layerwise()
             if self.slabs:
                 self.slabs.expect_layer()
         self.staging.add(layer, name, parameter, staged)
+
+    def _reload_layerwise(self) -> None:
+        """vLLM's direct reloading writes a checkpoint's tensors to their old places, which packing has freed.
+
+        vLLM makes the same choice for its own methods that repack, but it knows those by their classes.
+        """
+        if os.environ.get("VLLM_RELOAD_MODE") == "direct":
+            self.begin_loading()
+            raise ValueError("fp4tune reloads weights layer by layer: do not set VLLM_RELOAD_MODE=direct")
+        envs.VLLM_RELOAD_MODE = "layerwise"
 
     def _dummy(self, part: StoredTensor) -> float | None:
         if part.dtype == torch.int32:
@@ -138,16 +148,6 @@ def _sample_scales(samples: dict[str, Tensor] | None, prefix: str, name: str, lo
         return
     if prefix in samples or len(samples) < _SAMPLED_LAYERS:
         samples[prefix] = loaded[:_SAMPLED_ROWS].to("cpu", copy=True).view(torch.float8_e4m3fn)
-
-
-def _reload_layerwise() -> None:
-    """vLLM's direct reloading writes a checkpoint's tensors to their old places, which packing has freed.
-
-    vLLM makes the same choice for its own methods that repack, but it knows those by their classes.
-    """
-    if os.environ.get("VLLM_RELOAD_MODE") == "direct":
-        raise ValueError("--quantization fp4tune reloads weights layer by layer: do not set VLLM_RELOAD_MODE=direct")
-    envs.VLLM_RELOAD_MODE = "layerwise"
 
 
 def add_placeholders(layer: nn.Module, names: Iterable[str], loader: Callable[..., Any]) -> None:
