@@ -64,12 +64,9 @@ class CheckpointReader:
     compute: Callable[[LayerTensors], str] = lambda _: "exact"  # what `compute_for` makes of a layer's calibration
 
 
-def compute_for(bits: int | None, is_integer: bool = False) -> str:
-    """The answer is "fp8" if E4M3 is as precise as the activations that a layer is calibrated for.
-
-    On the smoothed activations that INT8 is used for, its error is a third of E4M3's.
-    """
-    return "fp8" if bits and bits <= (4 if is_integer else 8) else "exact"
+def compute_for(bits: int | None) -> str:
+    """The arithmetic that is precise enough for a layer that is calibrated for activations of so many bits."""
+    return "fp8" if bits and bits <= 8 else "exact"
 
 
 def _block_scales(

@@ -32,7 +32,7 @@ class Scheme:
     symmetric: bool = True
     act_order: bool = False
     settings: tuple[tuple[str, Any], ...] = ()  # further keys of its config that the reader needs
-    compute: str = "exact"  # or "fp8", if the checkpoint is calibrated for activations that are no finer than E4M3
+    compute: str = "exact"  # or "fp8", if the checkpoint is calibrated for activations of 8 bits or fewer
 
     @property
     def reader(self) -> CheckpointReader:

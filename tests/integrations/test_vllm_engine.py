@@ -42,7 +42,12 @@ CASES = [
     "qwen3_moe modelopt offload step",
     "qwen3_moe awq prefetch step",
     "gpt_oss gpt-oss compiled bfloat16 step",
+    "llama modelopt compiled reload calibrated",
+    "qwen3_moe int4 fp8",
 ]
+# The engines are exact unless a case leaves that to the checkpoint or asks for FP8, which narrow layers never use.
+COMPUTES, WIDE = {"calibrated": None, "fp8": "fp8"}, {"hidden_size": 2048, "intermediate_size": 8192}
+FP8_UNIT = 0.1  # rounding the input of every layer of the reference gives 0.054
 
 
 def start_engine(start, folder, case):
@@ -52,14 +57,17 @@ def start_engine(start, folder, case):
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
     arguments |= STEP if "step" in words else {}
+    if words and words[-1] in COMPUTES:
+        arguments |= {"additional_config": {"fp4tune_compute": COMPUTES[words[-1]]}, "max_num_batched_tokens": 512}
+    sizes = WIDE if "calibrated" in words else {}
     arguments |= {"cpu_offload_gb": 1} if "offload" in words else {}
     arguments |= {"offload_group_size": 1} if "prefetch" in words else {}
     layers = 2 if "prefetch" in words else 1  # which take turns in one set of buffers
-    first, reference = write(folder / "first", model_type, kind, dtype=dtype, num_hidden_layers=layers)
+    first, reference = write(folder / "first", model_type, kind, dtype=dtype, num_hidden_layers=layers, **sizes)
     job, references = {"first": str(first), "arguments": arguments}, {"started": reference}
     job |= {"version": "0.99.0"} if "newer" in words else {}
     if "reload" in words:
-        second, references["reloaded"] = write(folder / "second", model_type, kind, dtype=dtype, seed=1)
+        second, references["reloaded"] = write(folder / "second", model_type, kind, dtype=dtype, seed=1, **sizes)
         job["second"] = str(second)
     if "sleep" in words:
         references |= {"woken": reference, "woken and reloaded": reference}
@@ -98,10 +106,12 @@ def started(request, tmp_path_factory):
 def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     engine = started[case]
     results = results_of(engine.process, engine.folder, engine.deadline - time.monotonic())
+    model_type, _, *words = case.split()
+    in_fp8 = not COMPUTES.keys().isdisjoint(words)
     for stage, reference in engine.references.items():
         assert stage in results, f"the engine was never {stage}:\n{log_of(engine.folder)[-3000:]}"
-        require_logprobs(results[stage], reference, UNITS[engine.dtype])
-    model_type, _, *words = case.split()
+        require_logprobs(results[stage], reference, FP8_UNIT if in_fp8 else UNITS[engine.dtype])
+    assert bool({"swiglu", "moe"} & set(results["in FP8"])) == in_fp8
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
     assert len(results["taken"]) == dense + experts
     step = {"rms-norm"} | {"qwen3_moe": {"route"}, "gpt_oss": {"route", "linear16"}}.get(model_type, set())

@@ -66,7 +66,7 @@ CALIBRATIONS = {
     "int4": (calibrated("int4"), "exact"),
     "int4 with fp8": (calibrated("int4", FP8), "fp8"),
     "int4 with zero points and static fp8": (calibrated("int4-zero-points", STATIC), "fp8"),
-    "int4 with int8": (calibrated("int4-by-row", FP8 | {"type": "int"}), "exact"),
+    "int4 with int8": (calibrated("int4-by-row", FP8 | {"type": "int"}), "fp8"),
     "mxfp4 with fp8": (calibrated("mxfp4", FP8), "fp8"),
     "nvfp4": (calibrated("nvfp4"), "exact"),
     "nvfp4 with fp4": (calibrated("nvfp4", FP4), "fp8"),
@@ -75,14 +75,14 @@ CALIBRATIONS = {
     "modelopt's mxfp4 with fp8": (Kind(flat_mxfp4, MODELOPT_MXFP4), "fp8"),
     "auto-round's nvfp4, which is converted": (calibrated("auto-round-nvfp4"), "fp8"),
     "auto-round with fp4": (calibrated("auto-round-mxfp4"), "fp8"),
-    "auto-round with int8": (calibrated("auto-round", act_bits=8), "exact"),
+    "auto-round with int8": (calibrated("auto-round", act_bits=8), "fp8"),
     "quark with static fp8": (calibrated("quark-mxfp4", {"dtype": "fp8_e4m3", "is_dynamic": False}), "fp8"),
     "quark with bfloat16": (calibrated("quark-int4", {"dtype": "bfloat16", "is_dynamic": True}), "exact"),
 }
 
 
 @pytest.mark.parametrize(("kind", "compute"), CALIBRATIONS.values(), ids=CALIBRATIONS)
-def test_fp8_is_allowed_where_it_is_as_precise_as_the_calibration(tmp_path, kind, compute):
+def test_fp8_is_allowed_where_the_calibration_is_for_8_bits_or_fewer(tmp_path, kind, compute):
     folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16")
     rank = Rank(folder)
     assert len(methods(rank)) == 3 and computes(rank) == {compute} and error_of([rank], reference) < CLOSE

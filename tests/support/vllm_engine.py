@@ -84,7 +84,9 @@ def main(folder):
     if job["arguments"].get("distributed_executor_backend") == "external_launcher":
         one_card.share_with_other_ranks()
     vllm.__version__ = job.get("version", vllm.__version__)
-    llm = vllm.LLM(job["first"], skip_tokenizer_init=True, enable_prefix_caching=False, **ARGUMENTS | job["arguments"])
+    arguments = ARGUMENTS | job["arguments"]
+    arguments["additional_config"] = {"fp4tune_compute": "exact"} | arguments.get("additional_config", {})
+    llm = vllm.LLM(job["first"], skip_tokenizer_init=True, enable_prefix_caching=False, **arguments)
 
     def too_late(problem, *_):
         os.write(2, f"{problem} was compiled during a request\n".encode())
@@ -93,6 +95,8 @@ def main(folder):
     def note(stage, **options):
         results[stage] = generate(llm, **options)
         results["families"] = sorted({family for family, *_ in dispatch._calls})
+        served = (each.problem for each in serving._serving.values())
+        results["in FP8"] = sorted({problem.family for problem in served if problem.compute == "fp8"})
         if "speculative_config" in job["arguments"]:
             counts = {each.name: each.value for each in llm.get_metrics() if hasattr(each, "value")}
             results["drafts"] = [counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]

@@ -36,12 +36,6 @@ def _settings(stored: LayerTensors) -> dict[str, Any]:
     return layer_settings(stored) | {key: value for key, value in overrides.items() if value is not None}
 
 
-def compute_of(settings: dict[str, Any]) -> str:
-    """The `compute` that a layer with these settings is calibrated for."""
-    kind = settings.get("act_data_type") or settings.get("data_type") or "int"
-    return compute_for(settings.get("act_bits"), "int" in kind)
-
-
 def _parse(stored: LayerTensors) -> Parsed:
     config = _settings(stored)
     data_type = str(config.get("data_type", "int"))
@@ -65,5 +59,5 @@ READER = CheckpointReader(
     ("qweight", "weight_packed", "weight"),
     _SETTINGS,
     _parse,
-    compute=lambda stored: compute_of(_settings(stored)),
+    compute=lambda stored: compute_for(_settings(stored).get("act_bits")),
 )

@@ -117,7 +117,7 @@ def _parse(stored: LayerTensors) -> Parsed:
 
 def _compute(stored: LayerTensors) -> str:
     inputs = _scheme(stored, "weight_packed")["inputs"] if stored.config.get("config_groups") else None
-    return compute_for(inputs.get("num_bits", 8), inputs.get("type", "int") == "int") if inputs else "exact"
+    return compute_for(inputs.get("num_bits", 8)) if inputs else "exact"
 
 
 def packed_fp4(stored: LayerTensors) -> ParsedLayer:

@@ -51,8 +51,8 @@ def stages(stated: Any) -> list[Any]:
 def compute_of(settings: dict[str, Any]) -> str:
     """The `compute` that a layer with these settings is calibrated for."""
     inputs = stages(settings.get("input_tensors"))
-    found = re.match(r"(u?int|fp)(\d+)", inputs[0]["dtype"]) if inputs else None
-    return compute_for(int(found[2]), found[1] != "fp") if found else "exact"
+    found = re.match(r"(?:u?int|fp)(\d+)", inputs[0]["dtype"]) if inputs else None
+    return compute_for(int(found[1])) if found else "exact"
 
 
 def _settings(stored: LayerTensors) -> dict[str, Any]:

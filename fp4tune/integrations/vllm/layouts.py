@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.utils import WeightsMapper
 
 from fp4tune.checkpoints.parsed import compute_for
-from fp4tune.checkpoints.readers import auto_round, quark
+from fp4tune.checkpoints.readers import quark
 from fp4tune.checkpoints.settings import ROTATES
 from fp4tune.integrations.vllm.methods import Declined
 from fp4tune.integrations.vllm.taking import TakesLayers
@@ -97,7 +97,7 @@ class CompressedTensors(TakesLayers, CompressedTensorsConfig):
         if found.get("output_activations") and scheme.format != "nvfp4":
             raise Declined("meant for quantized results")
         inputs = found.get("input_activations")
-        return replace(scheme, compute=compute_for(inputs.num_bits, inputs.type == "int")) if inputs else scheme
+        return replace(scheme, compute=compute_for(inputs.num_bits)) if inputs else scheme
 
 
 class Gptq(TakesLayers, AutoGPTQConfig):
@@ -188,7 +188,7 @@ class AutoRound(TakesLayers, INCConfig):
             scheme = Scheme("gptq", "int4", found.group_size, found.sym)
         else:
             raise Declined(f"stored as {found.data_type}")
-        return replace(scheme, compute=auto_round.compute_of(self.settings | stated.get(parts[0], {})))
+        return replace(scheme, compute=compute_for((self.settings | stated.get(parts[0], {})).get("act_bits")))
 
 
 class Quark(TakesLayers, QuarkConfig):
