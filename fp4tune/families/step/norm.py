@@ -22,14 +22,13 @@ from fp4tune.families.step.common import (
 )
 from fp4tune.lazy_torch import Tensor, torch
 
-NORMS = ("plain", "gemma", "float32")
-NORM_DOC = "the norm's weight w is applied after a rounding (plain), as 1 + w (gemma), or is in float32"
+NORM = Option("norm", ("plain", "gemma", "float32"), "the weight w: applied after a rounding, as 1 + w, or in float32")
 
 
 class RmsNorm(StepFamily):
     name = "rms-norm"
     summary = "out = rms_norm(x + residual) * weight, and that sum"
-    options = (DTYPE, Option("norm", NORMS, NORM_DOC), Option("residual", ("yes", "no"), "whether one is added first"))
+    options = (DTYPE, NORM, Option("residual", ("yes", "no"), "whether one is added first"))
     kernels = (BlockPerToken("rms_norm"),)
 
     def signature(self, problem: Problem) -> Signature:

@@ -21,7 +21,7 @@ from fp4tune.families.step.common import (
     unused,
 )
 from fp4tune.families.step.linear16 import Linear16Mma, product_launch
-from fp4tune.families.step.norm import NORM_DOC, NORMS, bind_norm, norm_weight, random_norm_weight
+from fp4tune.families.step.norm import NORM, bind_norm, norm_weight, random_norm_weight
 from fp4tune.families.step.routing import ExpectedRouting, Router, Rule
 from fp4tune.integers import ceil_div, round_up
 from fp4tune.lazy_torch import Tensor, torch
@@ -78,7 +78,7 @@ class Route(StepFamily):
         Option("scoring", ("softmax", "sigmoid"), "what makes scores of the logits"),
         Option("renormalize", ("yes", "no"), "whether a token's weights are divided by their sum"),
         Option("float32_logits", ("no", "yes"), "whether the logits are left unrounded"),
-        Option("norm", ("none", *NORMS), f"the residual add and RMSNorm that come first: {NORM_DOC}"),
+        Option("norm", ("none", *NORM.values), "the residual add and RMSNorm that come first, as in rms-norm"),
     )
     kernels = (RouteCluster(), RouteApart())
 
