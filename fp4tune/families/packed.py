@@ -18,7 +18,6 @@ from fp4tune.lazy_torch import Tensor, torch
 
 DTYPE = Option("dtype", ("bfloat16", "float16"), "the type of the activations and the result")
 MOST_EXACT_TOKENS = 32  # up to here memory sets the time, and FP8 would only add its pass
-_FP8_MARGIN = 0.97  # estimates that are closer than this do not justify rounding
 _LAYOUT_OPTIONS = ("weights", "group_size", "zero_points", "scale_dtype", "scale_range")
 
 
@@ -57,7 +56,8 @@ class PackedFamily(Family):
     def fp8_is_faster(self, problem: Problem, target: Target) -> bool:
         """Whether the default of a problem that allows FP8 should beat that of the exact one."""
         fp8, exact = (next(self.ranked(each, target), (math.inf,))[0] for each in (problem, problem.exact))
-        return fp8 < _FP8_MARGIN * exact
+        # A gain within the model's error does not justify rounding, and it rates long FP8 launches too well.
+        return fp8 < (0.93 if problem["m"] <= 512 else 0.87) * exact
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         format = format_of(problem)
