@@ -34,7 +34,7 @@ def pinned_explanation(
         start, kernels = served.config, [*family.kernels, *filter(None, [user_kernel(served.config)])]
     pins = checked_pins(pins, kernels, own.path if own else family.name)
     computes = {each.compute for each in kernels if allows(each, pins)}
-    preface = f"{why_exact(problem, target)} " * (served.problem != problem)
+    preface = "" if served.problem == problem else f"{why_exact(problem, target)} "
     if served.problem.compute not in computes and problem.compute == "fp8":  # the pins overrule the dispatcher
         served = own_explanation(store, problem.with_compute(computes.pop()), target, with_source=with_source)
         preface = "Only the exact kernels have these knobs. " * (served.problem != problem)

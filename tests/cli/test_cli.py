@@ -92,7 +92,7 @@ def test_a_variant_goes_from_search_to_list_show_export_and_report(
     flags = f"--family {family} " + " ".join(f"--{name} {value}" for name, value in variant.items())
     assert "compiles for sm_90a" in run(f"search {flags} --shape {named} --replay x100.json --trials 4").out
     (listed,) = json.loads(run(f"list --family {family} --json").out)
-    assert (listed["shape"], listed["variant"]) == (dict(problem.dims), dict(problem.variant))
+    assert (listed["shape"], listed["variant"]) == (dict(problem.dims), dict(problem.shown_variant))
     (shown,) = json.loads(run(f"show {flags} --shape {unnamed} --json").out)
     assert (shown["source"], shown["config"]) == ("recorded", listed["config"])
     assert "MXFP4" in run(f"export {flags} --shape {unnamed}").out.upper()
