@@ -15,6 +15,7 @@ from fp4tune.codegen.operands import Arguments
 from fp4tune.families import get_family
 from fp4tune.tuner.measure import stress, timing
 from fp4tune.tuner.measure.problem_data import ProblemData
+from fp4tune.user_kernels.contract import contract_of
 
 N = 64
 
@@ -27,6 +28,15 @@ def memory(address, count):
     return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
 
 
+def verdict_on(problem, *launches):
+    """Of a kernel that takes every plain operand. The two functions stand for its plain and its shaken build."""
+    signature = get_family(problem.family).signature(problem)
+    contract = contract_of(problem, [*(each.name for each in signature.inputs), *signature.factors], (), (), False)
+    alike = {"contract": contract, "workspace_bytes": 4, "packed_bytes": {}, "pack": lambda _: None, "overlaps": False}
+    test = stress.StressTest(ProblemData(problem, device=torch.device("cpu")), contract)
+    return str(test.mismatch(*(SimpleNamespace(launch=launch, **alike) for launch in launches)))
+
+
 def program(change=None):
     """Adds x and y, and then lets `change` spoil the result. The output is given with one element past its end."""
     runs = itertools.count()
@@ -37,7 +47,7 @@ def program(change=None):
         if change:
             change(out, workspace, next(runs))
 
-    return SimpleNamespace(launch=launch, workspace_bytes=4)
+    return launch
 
 
 def now_and_then(out, workspace, run):
@@ -77,8 +87,7 @@ def from_the_workspace(out, workspace, run):
 )
 def test_verdicts(plain, shaken, verdict):
     with toy.registered() as family:
-        test = stress.StressTest(ProblemData(family.problem([N]), device=torch.device("cpu")))
-        assert re.fullmatch(verdict, str(test.mismatch(program(plain), program(shaken))))
+        assert re.fullmatch(verdict, verdict_on(family.problem([N]), program(plain), program(shaken)))
 
 
 @pytest.mark.parametrize(("largest_scale", "verdict"), [(448, "None"), (255, "on quantize_nvfp4's output, .*")])
@@ -96,9 +105,7 @@ def test_a_kernel_is_run_on_real_data_too(largest_scale, verdict):
         result = family.reference(Arguments((a.view(4, -1), b.view(1, -1), *scales, alpha), factors))
         memory(out, 8)[:] = result.flatten().half().view(torch.uint8).numpy()
 
-    kernel = SimpleNamespace(launch=launch, workspace_bytes=0)
-    test = stress.StressTest(ProblemData(problem, device=torch.device("cpu")))
-    assert re.fullmatch(verdict, str(test.mismatch(kernel, kernel)))
+    assert re.fullmatch(verdict, verdict_on(problem, launch, launch))
 
 
 @pytest.fixture(autouse=True)
