@@ -58,7 +58,7 @@ def test_a_library_with_fp8_has_the_dispatchers_bits_and_passes_its_self_checks(
         pytest.skip("needs FP8 wgmma")
     layers = [
         "linear 1x4096x2048 compute=fp8",
-        "swiglu 1x2048x2048 compute=fp8 weights=int4 group_size=32 zero_points=yes",
+        "swiglu 1x4096x4096 compute=fp8 weights=int4 zero_points=yes",
         "moe 1x256x512x4x2 compute=fp8 weights=mxfp4",
     ]
     options = ["--no-timing", "--exported", "16,2048", "--tokens", "16", "2000", "--folder", tmp_path]
