@@ -63,10 +63,11 @@ class Linear16(StepFamily):
         return 2 * math.prod(problem.sizes)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        """Two strips halve the loads of x. Warming gains only for the blocks that start early."""
-        strips = 2 if problem["m"] > 8 and problem["n"] > 16 * target.sms else 1
-        warm = target.has("pdl") and problem["n"] < 256 * target.sms
-        return {"kernel": "mma", "strips": strips, "k_warps": 8, "unroll": 4, "warm": int(warm)}
+        """Two strips halve the loads of x. Few rows need more warps each, and only a small weight gains by warming."""
+        m, n, k = problem.sizes
+        strips, k_warps = 2 if m > 8 and n > 16 * target.sms else 1, 16 if n <= 8 * target.sms else 8
+        warm = int(target.has("pdl") and n * k <= 1 << 22)
+        return {"kernel": "mma", "strips": strips, "k_warps": k_warps, "unroll": 32 // k_warps, "warm": warm}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, bias = arguments.inputs

@@ -31,7 +31,6 @@ BLOCKS = Knob("blocks", (2, 4, 8), "in a cluster, which share the experts")
 TOKENS = Knob("tokens", (1, 2, 4, 8), "that a cluster routes")
 _WARPS = 16
 _MOST_NORMALIZED = 1 << 15  # elements in one block
-_MOST_FOR_A_CLUSTER = 1 << 19  # weights of a router, by default
 
 
 class RouteCluster(TemplateKernel):
@@ -116,10 +115,13 @@ class Route(StepFamily):
         return 2 * math.prod(problem.sizes[:3])
 
     def default(self, problem: Problem, target: Target) -> Config:
+        """On an H100, one cluster is the faster up to a router of 512 KB, or of 1 MB with several tokens."""
         m, k, experts, *_ = problem.sizes
-        if experts * k > _MOST_FOR_A_CLUSTER or m > 64 or not target.has("clusters"):
-            strips, warm = 1 if m <= 32 else 2, 4 * target.has("pdl")
-            return {"kernel": "apart", "strips": strips, "k_warps": 16, "unroll": 4, "warm": warm}
+        if experts * k > (1 << 18 if m <= 4 else 1 << 19) or m > 64 or not target.has("clusters"):
+            many = m > 64 and experts > 128
+            strips, k_warps, unroll, warm = (1, 16, 8, 4) if m <= 16 else (4, 8, 4, 1) if many else (2, 16, 4, 4)
+            warm *= target.has("pdl")
+            return {"kernel": "apart", "strips": strips, "k_warps": k_warps, "unroll": unroll, "warm": warm}
         fitting = math.inf if problem.option("norm") == "none" else _MOST_NORMALIZED // 2 // k
         blocks = BLOCKS.at_most(experts / 8 * 2 - 1)
         return {"kernel": "cluster", "blocks": blocks, "tokens": TOKENS.at_most(min(m, max(4, m // 8), fitting))}
