@@ -54,7 +54,8 @@ def load(paths: Iterable[Path]) -> dict[Path, list[Case]]:
                     path = kernel.constants_path
                     timings.append(Timing(kernel.name, kernel.work(problem, target, config), trial.us))
             if timings:
-                cases[path].append(Case(f"`{family.name}` | {target.name}", matrix_of(problem), timings))
+                group = "`linear` and `swiglu` in FP8" if problem.compute == "fp8" else f"`{family.name}`"
+                cases[path].append(Case(f"{group} | {target.name}", matrix_of(problem), timings))
     return cases
 
 
