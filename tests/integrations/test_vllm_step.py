@@ -302,13 +302,20 @@ def test_gemmas_norm_is_vllms_and_is_left_to_a_pass_that_may_fuse_it(mixture, la
 
 
 @pytest.mark.parametrize("gemma", [True, False])
-def test_a_card_would_compile_every_kernel_as_it_loads_and_get_vllms_fusions(mixture, sixteen, gemma):
+def test_a_card_would_compile_every_kernel_as_it_loads_and_keep_the_users_passes(mixture, sixteen, gemma):
+    from vllm.config import CompilationMode
+
     from fp4tune.integrations.vllm.step import taking
 
+    off = {"fuse_norm_quant": False, "enable_qk_norm_rope_fusion": False}
+    compilation = {"custom_ops": ["none"], "pass_config": dict(off)}
     folder, compiled, used = mixture[0] if gemma else sixteen, {}, set()
     on_card = {"current_platform": mock.Mock(is_cuda=lambda: True), "load_plans": compiled.update}
     with mock.patch.multiple(taking, **on_card), mock.patch("torch.cuda.current_device", lambda: 0):
-        rank = Rank(folder, max_num_batched_tokens=70, **ON)
+        rank = Rank(folder, max_num_batched_tokens=70, compilation_config=compilation, **ON)
+        rank.config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        taking.take_step(rank.model.model.layers[0].self_attn, rank.config)
+    assert off.items() <= vars(rank.config.compilation_config.pass_config).items()
 
     def noting(family, arguments, out, prepare=dispatch._prepare):
         used.add(family.bind(arguments, out).problem)
@@ -318,8 +325,3 @@ def test_a_card_would_compile_every_kernel_as_it_loads_and_get_vllms_fusions(mix
         for count in (1, 3, 16, 64, 70):
             rank.forward(tokens(count, torch.float16))
     assert {each.family for each in used - set(compiled)} <= PRODUCTS and len(used & set(compiled)) >= 15
-    passes = rank.config.compilation_config.pass_config
-    passes.fuse_norm_quant, rank.config.compilation_config.mode = False, taking.CompilationMode.VLLM_COMPILE
-    assert not passes.enable_qk_norm_rope_fusion
-    taking._enable_fusions(rank.model, rank.config)
-    assert passes.fuse_norm_quant and passes.enable_qk_norm_rope_fusion

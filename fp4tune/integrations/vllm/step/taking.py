@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
-from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -35,14 +34,4 @@ def take_step(model: nn.Module, config: Any) -> None:
             counts[name] += bool(own)
     if current_platform.is_cuda():
         load_plans((problem, torch.cuda.current_device()) for problem in problems)
-        _enable_fusions(model, config)
     _logger.info("fp4tune also runs %s.", ", ".join(f"{name}: {count}" for name, count in counts.items()))
-
-
-def _enable_fusions(model: nn.Module, config: Any) -> None:
-    """vLLM reads these when it first compiles the model, which is after loading."""
-    compilation = config.compilation_config
-    if compilation.mode == CompilationMode.VLLM_COMPILE:
-        # vLLM sets this whenever a norm is not Inductor's. It also joins the add and the norm of transformers' models.
-        compilation.pass_config.fuse_norm_quant = True
-        compilation.pass_config.enable_qk_norm_rope_fusion |= any(hasattr(each, "q_norm") for each in model.modules())
