@@ -168,9 +168,8 @@ class Layer(_Stored[ParsedLayer]):
     @property
     def compute(self) -> str:
         """The arithmetic that is as precise as its calibration asks. Only a server's default follows it."""
-        method = self._stored.config.get("quant_method")
         with refusing_malformed(self._stored):
-            return next((each.compute(self._stored) for each in READERS if method in each.methods), "exact")
+            return next(each for each in READERS if each.parse is self._parse).compute(self._stored)
 
     @property
     def doubtful_scales(self) -> Callable[[], Tensor] | None:
