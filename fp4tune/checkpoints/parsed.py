@@ -60,7 +60,7 @@ class CheckpointReader:
     settings: Keys  # every key of its config, beside the common ones
     parse: Callable[[LayerTensors], Parsed]  # looks at headers and settings, and reads no tensor
     without_config: tuple[str, ...] = ()  # those of `codes` that it also reads where there is no quant_method
-    storage: Mapping[str, Storage] = field(default_factory=dict)  # by format
+    storage: Mapping[str, Storage] = field(default_factory=dict)  # by format, or by `Scheme.stored_as`
     compute: Callable[[LayerTensors], str] = lambda _: "exact"  # what `compute_for` makes of a layer's calibration
 
 

@@ -33,6 +33,7 @@ class Scheme:
     act_order: bool = False
     settings: tuple[tuple[str, Any], ...] = ()  # further keys of its config that the reader needs
     compute: str = "exact"  # or "fp8", if the checkpoint is calibrated for activations of 8 bits or fewer
+    stored_as: str = ""  # the reader's name for the storage, if it has a second one for the format
 
     @property
     def reader(self) -> CheckpointReader:
@@ -40,7 +41,7 @@ class Scheme:
 
     @property
     def storage(self) -> Storage:
-        return self.reader.storage[self.format]
+        return self.reader.storage[self.stored_as or self.format]
 
     @property
     def parts(self) -> list[StoredTensor]:

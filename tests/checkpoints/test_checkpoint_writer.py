@@ -96,6 +96,8 @@ def test_compressed_tensors_reads_a_model_of_every_variant():
         ("float-quantized", (3, 2), {"type": "float", "strategy": "block", "block_structure": [16, 64]}),
         ("float-quantized", (48, 1), {"type": "float", "strategy": "channel"}),
         ("int-quantized", (48, 1), {"strategy": "channel", "symmetric": False}),
+        ("int-quantized", (48, 4), {"num_bits": 4, "group_size": 32, "symmetric": False}),
+        ("int-quantized", (48, 1), {"num_bits": 4, "strategy": "channel"}),
         ("pack-quantized", (48, 4), {"group_size": 32, "symmetric": False}),
         ("pack-quantized", (48, 4), {"num_bits": 2, "group_size": 32}),
     ],
@@ -109,12 +111,15 @@ def test_other_layers_expand_to_the_values_that_compressed_tensors_gives(format,
     scheme = QuantizationScheme(targets=["odd"], weights=weights, format=format)
     plain = {"weight": torch.randn(48, 128), "weight_scale": (1 + torch.rand(grid)) / 64}
     if not scheme.weights.symmetric:
-        plain["weight_zero_point"] = torch.randint(-9, 9, grid, dtype=torch.int8)
+        plain["weight_zero_point"] = torch.randint(-8, 8, grid, dtype=torch.int8)
     compressor = BaseCompressor.get_value_from_registry(format)
     parts = compressor.compress(plain, scheme)
     tensors, config = written({"fc": (quantized(*CASES["int4"]),)})
     config["config_groups"]["odd"] = scheme.model_dump(mode="json")
     plan = plan_checkpoint(Checkpoint.of(tensors | {f"odd.{part}": each for part, each in parts.items()}, config))
-    torch.testing.assert_close(
-        plan.expanded["odd"].expand(torch.float32), compressor.decompress(parts, scheme)["weight"]
-    )
+    layer = (plan.layers if scheme.weights.num_bits == 4 else plan.expanded)["odd"]
+    torch.testing.assert_close(layer.expand(torch.float32), compressor.decompress(parts, scheme)["weight"])
+    if scheme.weights.num_bits == 4:
+        parts["weight"][-1, -1] = 8
+        with pytest.raises(ValueError, match="values outside -8 to 7"):
+            layer.load()

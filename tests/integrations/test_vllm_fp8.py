@@ -67,6 +67,7 @@ CALIBRATIONS = {
     "int4 with fp8": (calibrated("int4", FP8), "fp8"),
     "int4 with zero points and static fp8": (calibrated("int4-zero-points", STATIC), "fp8"),
     "int4 with int8": (calibrated("int4-by-row", FP8 | {"type": "int"}), "fp8"),
+    "int4 in bytes with fp8": (calibrated("w4a8", FP8), "fp8"),
     "mxfp4 with fp8": (calibrated("mxfp4", FP8), "fp8"),
     "nvfp4": (calibrated("nvfp4"), "exact"),
     "nvfp4 with fp4": (calibrated("nvfp4", FP4), "fp8"),
@@ -149,7 +150,7 @@ def test_weights_that_do_not_fit_never_meet_fp8_kernels(tmp_path, vllm_log, mode
 
 @pytest.mark.parametrize(
     ("kind", "compute"),
-    [(calibrated("int4", FP8), "fp8"), (calibrated("int4-zero-points", FP8), "exact"), (KINDS["modelopt"], "exact")],
+    [(calibrated("w4a8"), "fp8"), (calibrated("int4-zero-points", FP8), "exact"), (KINDS["modelopt"], "exact")],
 )
 def test_dummy_layers_allow_fp8_by_default_only_if_any_weights_fit(tmp_path, kind, compute):
     folder, _ = write(tmp_path, "qwen3_moe", kind, dtype="float16")
@@ -174,7 +175,7 @@ def test_dummy_layers_allow_fp8_when_asked(tmp_path, kind):
     assert computes(rank) == {"fp8"} and error_of([rank], reference) < CLOSE
 
 
-@pytest.mark.parametrize("kind", [KINDS["modelopt"], calibrated("int4-zero-points", FP8)])
+@pytest.mark.parametrize("kind", [KINDS["modelopt"], calibrated("int4-zero-points", FP8), calibrated("w4a8")])
 def test_the_self_test_passes_for_layers_that_allow_fp8(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
     folder, _ = write(tmp_path, "qwen3_moe", kind)

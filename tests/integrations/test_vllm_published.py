@@ -29,9 +29,9 @@ def computes(ranks):
 
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)
-def test_auto_rounds_and_quarks_checkpoints_are_served(tmp_path, kind):
+def test_other_writers_checkpoints_are_served(tmp_path, kind):
     folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16")
-    ranks = ranks_of(folder, 1 + kind.startswith("quark"))
+    ranks = ranks_of(folder, 1 + kind.startswith(("quark", "w4a8")))
     assert error_of(ranks, reference) < CLOSE and len(methods(ranks[0])) == 3
 
 

@@ -41,6 +41,11 @@ def _compressed_int4(weight, group=128, zero_points=False, order=None):
     return parts | ({"weight_g_idx": groups} if order else {}), values
 
 
+def _int4_in_bytes(weight):
+    codes, scales, _, _, values = _integers(weight, 128, False, torch.bfloat16)
+    return {"weight": (codes - 8).to(torch.int8), "weight_scale": scales}, values
+
+
 def _gptq(weight, group=128, zero_points=False, order=None):
     codes, scales, zeros, groups, values = _integers(weight, group, zero_points, torch.float16, order)
     return {"qweight": _words(codes).T, "qzeros": _words(zeros.T - 1), "scales": scales.T, "g_idx": groups}, values
@@ -69,9 +74,10 @@ def _compressed_nvfp4(weight):
     return {"weight_packed": parts["weight"], "weight_scale": parts["weight_scale"], **scales}, values
 
 
-def _compressed(format, **weights):
+def _compressed(format, inputs=None, **weights):
     defaults = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
     groups = {"group_0": {"targets": ["Linear"], "weights": defaults | weights}}
+    groups["group_0"] |= {"input_activations": inputs} if inputs else {}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups, "ignore": _IGNORED}
 
 
@@ -134,8 +140,10 @@ DENSE_KINDS = [name for name in KINDS if name != "gpt-oss"]
 EXPERT_KINDS = [name for name in DENSE_KINDS if "act-order" not in name]
 _AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False, "data_type": "int"}
 _ROUNDED_FP4 = _AUTO_ROUND | {"sym": True, "packing_format": "auto_round:llm_compressor", "act_bits": 4}
+_INT8_TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 # These have the tensors of the kinds above, or nearly, under configs of their own.
 OTHER_KINDS = {
+    "w4a8": Kind(_int4_in_bytes, _compressed("int-quantized", inputs=_INT8_TOKENS)),
     "auto-round": Kind(partial(_gptq, zero_points=True), _AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
     "auto-round-awq": Kind(_awq, _AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
     "auto-round-mxfp4": Kind(compressed_mxfp4, _ROUNDED_FP4 | {"data_type": "mx_fp", "group_size": 32}),

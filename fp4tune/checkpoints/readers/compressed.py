@@ -15,6 +15,7 @@ from fp4tune.checkpoints.scaled import BYTE_FORMATS, scaled
 from fp4tune.checkpoints.settings import Keys, known, one_of, refused
 from fp4tune.checkpoints.storage import E4M3_SCALES, E8M0_SCALES, FP4_CODES, INPUT_SCALES, Storage, StoredTensor
 from fp4tune.checkpoints.tensors import E8M0, INDICES, LayerTensors
+from fp4tune.formats.nibbles import pack_nibbles
 from fp4tune.integers import ceil_div
 
 Scheme = dict[str, Any]
@@ -98,9 +99,12 @@ def _scheme(stored: LayerTensors, codes: str) -> Scheme:
     stored.refuse(f"{codes} is {dtype}, but its config has {first.get('num_bits')}-bit weights of {first.get('type')}")
 
 
+def _codes(stored: LayerTensors) -> str:
+    return "weight_packed" if "weight_packed" in stored.parts else "weight"
+
+
 def _parse(stored: LayerTensors) -> Parsed:
-    codes = "weight_packed" if "weight_packed" in stored.parts else "weight"
-    is_fp4 = stored.dtype("weight_packed") == "U8"
+    codes, is_fp4 = _codes(stored), stored.dtype("weight_packed") == "U8"
     if "quant_method" not in stored.config and not is_fp4:
         stored.refuse(AMBIGUOUS)
     scheme = _scheme(stored, codes) if stored.config.get("config_groups") or not is_fp4 else {}
@@ -116,7 +120,7 @@ def _parse(stored: LayerTensors) -> Parsed:
 
 
 def _compute(stored: LayerTensors) -> str:
-    inputs = _scheme(stored, "weight_packed")["inputs"] if stored.config.get("config_groups") else None
+    inputs = _scheme(stored, _codes(stored))["inputs"] if stored.config.get("config_groups") else None
     return compute_for(inputs.get("num_bits", 8)) if inputs else "exact"
 
 
@@ -176,8 +180,8 @@ def _group_size(stored: LayerTensors, scheme: Scheme) -> Any:
 
 def _integers(stored: LayerTensors, scheme: Scheme) -> Parsed:
     bits, size = checked_bits(stored, scheme.get("num_bits", 4)), _group_size(stored, scheme)
-    n, words = stored.header("weight_packed").shape
-    k, symmetric = words * 32 // bits, scheme.get("symmetric", True)
+    (n, width), is_packed = stored.header(_codes(stored)).shape, "weight_packed" in stored.parts
+    k, symmetric = width * 32 // bits if is_packed else width, scheme.get("symmetric", True)
     groups, check_shape = group_count(stored, k, size), _shape_check(stored, n, k)
     if bits != 4 and stored.header("weight_scale").shape != (n, groups):
         stored.refuse(f"its config says {bits}-bit weights, but the shapes of weight_packed and weight_scale disagree")
@@ -195,11 +199,17 @@ def _integers(stored: LayerTensors, scheme: Scheme) -> Parsed:
         zeros = stored.tensor("weight_zero_point")
         return (zeros.short() + (1 << bits - 1)).to(torch.uint8) if unpacked else unpack(zeros.T, bits).T[:n]
 
+    def from_bytes(rows: slice, device: torch.device) -> Tensor:
+        levels = stored.tensor("weight")[rows].to(device)
+        if bool(((levels < -8) | (levels > 7)).any()):
+            stored.refuse("its config says 4-bit weights, but its weight has values outside -8 to 7")
+        return pack_nibbles((levels + 8).to(torch.uint8))
+
     found = Integers(
         shape=(n, k),
         bits=bits,
         group_size=size,
-        codes=stored.rows_of("weight_packed"),
+        codes=stored.rows_of("weight_packed") if is_packed else from_bytes,
         scale_dtype=stored.header("weight_scale").dtype,
         scales=lambda: stored.finite("weight_scale"),
         zero_points=zero_points,
@@ -210,7 +220,10 @@ def _integers(stored: LayerTensors, scheme: Scheme) -> Parsed:
 
 
 def _bytes(stored: LayerTensors, scheme: Scheme) -> Parsed:
-    strategy = scheme.get("strategy")
+    strategy, (_, k) = scheme.get("strategy"), stored.require("weight", BYTE_FORMATS, None, None)
+    is_int4 = stored.dtype("weight") == "I8" and scheme.get("num_bits") == 4 and k % 8 == 0
+    if is_int4 and strategy in ("group", "channel") and len(stored.header("weight_scale").shape) == 2:
+        return _integers(stored, scheme)
     if not scheme.get("symmetric", True):
         stored.header("weight_zero_point")
     if strategy == "block":
@@ -221,21 +234,24 @@ def _bytes(stored: LayerTensors, scheme: Scheme) -> Parsed:
 
 
 def _int4_config(size: int, symmetric: bool, act_order: bool) -> dict[str, Any]:
-    weights = {"type": "int", "group_size": size, "symmetric": symmetric, "actorder": "group" if act_order else None}
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": size, "symmetric": symmetric}
+    weights["actorder"] = "group" if act_order else None
     return {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}
 
 
 _FP4_CODES = FP4_CODES._replace(name="weight_packed")
+_INT4 = Storage(
+    StoredTensor("weight_packed", torch.int32, columns=8),
+    StoredTensor("weight_scale", torch.float32),
+    StoredTensor("weight_zero_point", torch.int32, rows=8),
+    g_idx="weight_g_idx",
+    unused=("weight_shape", *INPUT_SCALES),
+    omits_zeros=True,
+    config=_int4_config,
+)
 _STORAGE = {
-    "int4": Storage(
-        StoredTensor("weight_packed", torch.int32, columns=8),
-        StoredTensor("weight_scale", torch.float32),
-        StoredTensor("weight_zero_point", torch.int32, rows=8),
-        g_idx="weight_g_idx",
-        unused=("weight_shape", *INPUT_SCALES),
-        omits_zeros=True,
-        config=_int4_config,
-    ),
+    "int4": _INT4,
+    "int-quantized": _INT4._replace(codes=StoredTensor("weight", torch.int8, columns=1)),
     "nvfp4": Storage(
         _FP4_CODES, E4M3_SCALES, global_scale="weight_global_scale", unused=("input_global_scale", *INPUT_SCALES)
     ),

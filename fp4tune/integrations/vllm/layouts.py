@@ -85,12 +85,15 @@ class CompressedTensors(TakesLayers, CompressedTensorsConfig):
         if any(transforms):
             raise Declined("transformed at run time")
         kind = (weights.type, weights.strategy, found["format"])
+        is_int4 = kind[:2] in (("int", "group"), ("int", "channel"))
+        size = weights.group_size if weights.strategy == "group" else -1
         if kind == ("float", "tensor_group", "nvfp4-pack-quantized") and weights.group_size == 16:
             scheme = Scheme("compressed-tensors", "nvfp4")
         elif kind == ("float", "group", "mxfp4-pack-quantized") and weights.group_size == 32:
             scheme = Scheme("compressed-tensors", "mxfp4")
-        elif kind in (("int", "group", "pack-quantized"), ("int", "channel", "pack-quantized")):
-            size = weights.group_size if weights.strategy == "group" else -1
+        elif is_int4 and found["format"] == "int-quantized" and weights.symmetric and not found["act_order"]:
+            scheme = Scheme("compressed-tensors", "int4", size, stored_as="int-quantized")
+        elif is_int4 and found["format"] == "pack-quantized":
             scheme = Scheme("compressed-tensors", "int4", size, weights.symmetric, found["act_order"] and size != -1)
         else:
             raise Declined(f"stored as {found['format']} by {weights.strategy}")

@@ -106,7 +106,7 @@ class PackedMethod:
         envs.VLLM_RELOAD_MODE = "layerwise"
 
     def _dummy(self, part: StoredTensor) -> float | None:
-        if part.dtype == torch.int32:
+        if part.dtype in (torch.int32, torch.int8):
             return 0x77777777 if part.name == "qzeros" and self.scheme.symmetric else 0
         if not part.dtype.is_floating_point:
             return None

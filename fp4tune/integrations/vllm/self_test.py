@@ -93,7 +93,7 @@ class _TinyLayers:
         for part in scheme.parts:
             shape = scheme.shape(part, n, Columns.all(k))
             if part == storage.codes:
-                tensor = integers(-(1 << 31), 1 << 31, shape)
+                tensor = integers(-8, 8, shape) if part.dtype == torch.int8 else integers(-(1 << 31), 1 << 31, shape)
             elif part == storage.zero_points:
                 tensor = torch.full(shape, 0x77777777) & (-1 if scheme.symmetric else integers(1 << 31, shape))
             else:
