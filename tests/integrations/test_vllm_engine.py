@@ -48,6 +48,7 @@ CASES = [
 # The engines are exact unless a case leaves that to the checkpoint or asks for FP8, which narrow layers never use.
 COMPUTES, WIDE = {"calibrated": None, "fp8": "fp8"}, {"hidden_size": 2048, "intermediate_size": 8192}
 FP8_UNIT = 0.1  # rounding the input of every layer of the reference gives 0.054
+STEP_PASSES = {"pass_config": {"enable_qk_norm_rope_fusion": True, "fuse_norm_quant": True}}
 
 
 def start_engine(start, folder, case):
@@ -57,6 +58,7 @@ def start_engine(start, folder, case):
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
     arguments |= STEP if "step" in words else {}
+    arguments |= {"compilation_config": COMPILED | STEP_PASSES} if {"step", "compiled"} <= set(words) else {}
     if words and words[-1] in COMPUTES:
         arguments |= {"additional_config": {"fp4tune_compute": COMPUTES[words[-1]]}, "max_num_batched_tokens": 512}
     sizes = WIDE if "calibrated" in words else {}
