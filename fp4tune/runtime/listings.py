@@ -1,5 +1,6 @@
 """A config's code for people to read: its PTX and its SASS."""
 
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -22,7 +23,7 @@ def sass(problem: Problem, target: Target, config: Config) -> str:
     from cuda.pathfinder import find_nvidia_binary_utility
 
     cubin = build(problem, target, config)
-    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm")):
+    if not (nvdisasm := find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")):
         raise Fp4tuneError("SASS needs nvdisasm: pip install nvidia-cuda-nvdisasm, or set CUDA_HOME to a toolkit")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
