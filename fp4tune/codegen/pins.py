@@ -1,17 +1,20 @@
 """Knobs that a user has pinned to values, as with `--config`, and the configs that have those values."""
 
+import itertools
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from fp4tune.codegen.kernel import Config, Kernel, config_text, product_of
+from fp4tune.codegen.kernel import Config, Kernel, config_text
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.registry import get_family
 from fp4tune.codegen.target import Target
 
 # Names and values as they were typed. "kernel" pins the algorithm.
 Pins = Mapping[str, str]
+_MOST_COMBINATIONS = 10_000  # of one kernel's knobs, which may have hundreds of thousands
 
 
 def parse_pins(*given: str | Config) -> Pins:
@@ -72,7 +75,7 @@ def has_pins(config: Config, pins: Pins) -> bool:
 
 
 def pinned_space(problem: Problem, target: Target, kernels: Sequence[Kernel], pins: Pins) -> list[Config]:
-    """The legal configs that have some checked pins: those that are worth a trial, or all of them if none is.
+    """The legal configs that have some checked pins: those that are worth a trial, or others if none is.
 
     Raises ValueError, with the reasons, if there is none.
     """
@@ -86,7 +89,7 @@ def pinned_space(problem: Problem, target: Target, kernels: Sequence[Kernel], pi
         and not (kernel.wasteful(problem, target, config) or family.illegal(problem, target, config))
     ]
     for kernel in () if legal else kernels:
-        for config in product_of(pinned_values(kernel, pins)):
+        for config in _spread(pinned_values(kernel, pins)):
             if reason := family.illegal(problem, target, config):
                 reasons[reason] += 1
             else:
@@ -95,3 +98,11 @@ def pinned_space(problem: Problem, target: Target, kernels: Sequence[Kernel], pi
         causes = "; or ".join(reason for reason, _ in reasons.most_common(3))
         raise ValueError(f"no config with {config_text(pins)} can run {problem} on {target.arch}: {causes}")
     return legal
+
+
+def _spread(values: Mapping[str, Sequence[object]]) -> Iterator[Config]:
+    """Every combination or, of too many, every nth. As n has no factor in common with their number, all knobs vary."""
+    total = math.prod(map(len, values.values()))
+    step = next(n for n in itertools.count(total // _MOST_COMBINATIONS + 1) if math.gcd(n, total) == 1)
+    combinations = itertools.islice(itertools.product(*values.values()), 0, None, step)
+    return (dict(zip(values, each, strict=True)) for each in combinations)

@@ -11,7 +11,7 @@ from fakes import GPU, ScriptedMeasurer
 from own_kernels import ADD, EXAMPLE, config_of, kernel_of
 
 import fp4tune
-from fp4tune.codegen.pins import parse_pins
+from fp4tune.codegen.pins import parse_pins, pinned_space
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Trial, config_id
@@ -84,6 +84,14 @@ def test_a_knob_of_another_kernel_is_named(fp4):
         "mma",
         "even",
     ]
+
+
+def test_a_kernel_that_is_worth_no_trial_is_pinned_without_rating_all_its_configs(monkeypatch):
+    monkeypatch.setattr("fp4tune.codegen.pins._MOST_COMBINATIONS", 500)
+    moe = get_family("moe")
+    configs = pinned_space(moe.problem("2048x768x2048x128x8"), GPU, moe.kernels, {"kernel": "bulk"})
+    assert 0 < len(configs) <= 500
+    assert all(len({each[knob.name] for each in configs}) > 1 for knob in moe.kernel(configs[0]).knobs)
 
 
 def test_pins_change_the_served_config_as_little_as_they_can(fp4):
