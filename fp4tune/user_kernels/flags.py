@@ -38,7 +38,7 @@ class Flags:
 
     def add(self, text: str) -> None:
         """Raises ValueError for a flag that is not taken."""
-        words = shlex.split(text)[::-1]
+        words = [word.rstrip(",;") for word in reversed(shlex.split(text))]  # as in a list that was pasted from Python
         while words:
             word = words.pop()
             name = word.lstrip("-") if word.startswith("-") else ""

@@ -32,8 +32,8 @@ def problem():
 
 def test_nvrtc_takes_flags_cpp20_std_min_and_a_tensor_map(tmp_path, problem, monkeypatch, caplog):
     monkeypatch.setattr(compiling, "find_nvcc", lambda: None)
-    code = """// fp4tune flags: -O3 -std=c++20 -D TWO=2 "-DHALF(a)=(a) / TWO"
-//   --use_fast_math -Xptxas -dlcm=cg
+    code = """// fp4tune flags: "-O3", -std=c++20 -D TWO=2, "-DHALF(a)=(a) / TWO"
+//   --use_fast_math -Xptxas -dlcm=cg;
 // fp4tune require: threads == 32 * TWO
 #include <algorithm>
 #include <cuda.h>
