@@ -17,7 +17,7 @@ from fp4tune.bench.entries import Located
 from fp4tune.bench.queued import Queued, hold_gpu
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
-from fp4tune.families import get_family
+from fp4tune.families import STEP, get_family
 from fp4tune.families.moe.shapes import layouts_of
 from fp4tune.families.nvfp4_operands import Nvfp4Family
 from fp4tune.families.packed import layout_of
@@ -57,8 +57,10 @@ class PythonKernel:
     def __init__(self, name: str, function: Callable[..., Any], problem: Problem, device: torch.device) -> None:
         self._function, self._problem, self._device = function, problem, device
         self._family, self._is_submission = get_family(problem.family), name == ENTRY
+        if problem.family == "route":
+            raise RuntimeError("route has several results, and only a function with one can be checked")
         is_linear = problem.family == "linear" and problem.compute == "exact"
-        takes_plain = is_linear or not self._family.packed_weights  # as a user's CUDA kernel does
+        takes_plain = is_linear or not (self._family.packed_weights or self._family in STEP)  # as a CUDA file does
         signature = plain_signature(problem) if takes_plain else self._family.signature(problem)
         swizzled = list(swizzled_scales(problem).values()) if takes_plain else []
         self._cold = {each.name for each in (*signature.inputs, *swizzled) if each.cold}
@@ -89,7 +91,7 @@ class PythonKernel:
             named |= operands(self._problem, self._contract, call)
         for operand, tensor in () if self._contract else zip(signature.inputs, call.inputs, strict=True):
             named[operand.name] = tensor
-            if operand.cold and tensor is not None and operand.name in wanted:
+            if self._family.packed_weights and operand.cold and tensor is not None and operand.name in wanted:
                 layout = layouts_of(self._problem)[1] if operand.name == "down" else layout_of(self._problem)
                 named[operand.name] = QuantizedWeight(tensor, layout).state_dict()
         named = _as_in_contests(named) if self._is_submission else named

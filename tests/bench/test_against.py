@@ -82,6 +82,10 @@ def pair(out): return out, out
 def misnamed(matrix): pass
 def raises(a):
     raise KeyError("no such tile")
+
+def linear16(x, weight, bias): return x.double() @ weight.double().T + bias
+def rms_norm(x, weight, residual, eps): return fp4tune.add_rms_norm(x, residual, weight, eps)
+def shared_expert(routed, shared, scale): return scale * routed.double() + shared
 """
 
 
@@ -113,7 +117,13 @@ def test_a_submission_gets_the_contests_data(tmp_path, line):
     assert "elements are wrong" in checked(tmp_path, edited(SUBMISSION, "-4, -6", "-4, -5"), "", line)
 
 
-@pytest.mark.parametrize("line", ["nvfp4-gemv 40x256x2", "int4-gemv 40x256", "linear 4x40x256", "moe 2x32x64x4x2"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("nvfp4-gemv 40x256x2", "int4-gemv 40x256", "linear 4x40x256", "moe 2x32x64x4x2"),
+        *("linear16 4x40x256", "rms-norm 4x256", "shared-expert 4x256"),
+    ],
+)
 def test_a_plain_function_gets_the_operands_that_it_names(tmp_path, line):
     assert checked(tmp_path, FUNCTIONS, "", line) == ""
 
@@ -144,6 +154,10 @@ def test_a_function_that_rounds_more_than_ours_is_timed_with_a_note(tmp_path):
 def test_a_function_that_is_wrong_gets_the_cause(tmp_path, function, cause):
     note = checked(tmp_path, FUNCTIONS, function, "nvfp4-gemv 40x256x2")
     assert note.startswith("failed: ") and cause in note
+
+
+def test_routing_is_refused_as_no_norm_would_show_wrong_ids(tmp_path):
+    assert "route has several results" in checked(tmp_path, FUNCTIONS, "idle", "route 1x64x8x2")
 
 
 def test_a_submission_needs_a_family_with_a_contest(tmp_path):
