@@ -52,23 +52,15 @@ def bench(
     json: o.Json = False,
 ) -> None:
     """Time each shape's kernel beside the read floor and other libraries', or a whole model beside stock vLLM."""
-    of_model = {"engine": engine, "stock": stock, "ours": ours, "batches": batches, "prefill": prefill, "limit": limit}
-    given: dict[str, Any] = _given(of_model | {"side_by_side": side_by_side or None, "profile": profile or None})
+    of_model: dict[str, Any] = {"engine": engine, "stock": stock, "ours": ours, "batches": batches, "prefill": prefill}
+    of_model |= {"limit": limit, "side_by_side": side_by_side or None, "profile": profile or None}
+    of_shapes: dict[str, Any] = {"shape": shape, "shapes": shapes, "plot": plot, "device": device, "db": db, **variant}
+    of_shapes |= {"config": config, "kernel": kernel, "include": include, "against": against}
+    of_shapes |= {"family": None if family == DEFAULT_FAMILY else family}
+    if misplaced := next(iter(_given(of_model if vllm is None else of_shapes)), None):
+        raise ValueError(f"--{misplaced.replace('_', '-')} {'needs' if vllm is None else 'does not go with'} --vllm")
     if vllm is not None:
-        of_shapes: dict[str, Any] = {
-            "shape": shape,
-            "shapes": shapes,
-            "plot": plot,
-            "device": device,
-            "db": db,
-            **variant,
-        }
-        of_shapes |= {"config": config, "kernel": kernel, "include": include, "against": against}
-        for name in _given(of_shapes | {"family": None if family == DEFAULT_FAMILY else family}):
-            raise ValueError(f"--{name.replace('_', '-')} does not go with --vllm")
-        raise Exit(v.bench_vllm(vllm, json=json, **given))
-    for name in given:
-        raise ValueError(f"--{name.replace('_', '-')} needs --vllm")
+        raise Exit(v.bench_vllm(vllm, json=json, **_given(of_model)))
     if plot:
         bench_plot.require_plottable(user_path(plot))
     problems = o.named_problems(shape, shapes, family, variant)
@@ -77,15 +69,10 @@ def bench(
     with Reader(store_path(db)) as store:
         choices = []
         for problem in problems:
-            chosen, served = (
-                o.noting_exact(problem, choose(store, problem, target)),
-                explanation(store, problem, target),
-            )
-            exact = (
-                explanation(store, problem.exact, target)
-                if chosen.problem.compute == "fp8" == served.problem.compute
-                else None
-            )
+            chosen = o.noting_exact(problem, choose(store, problem, target))
+            served = explanation(store, problem, target)
+            in_fp8 = chosen.problem.compute == served.problem.compute == "fp8"
+            exact = explanation(store, problem.exact, target) if in_fp8 else None
             choices.append((chosen, Rivals(served if chosen != served else None, function, exact)))
     results, status = [], 0
     for chosen, rivals in choices:

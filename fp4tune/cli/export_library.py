@@ -109,11 +109,8 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
     if has_shapes:
         raise ValueError("name either a model or shapes, not both")
     given = {name: value for name, value in contents.variant.items() if value is not None}
-    settled = [
-        *["family"] * (contents.family != DEFAULT_FAMILY),
-        *sorted(given.keys() - {"dtype", "scale_range", "compute"}),
-    ]
-    if settled:
+    settled = ["family"] * (contents.family != DEFAULT_FAMILY)
+    if settled := settled + sorted(given.keys() - {"dtype", "scale_range", "compute"}):
         raise ValueError(f"the checkpoint decides --{settled[0].replace('_', '-')}: leave it out")
 
     calls, unfit = [], list[str]()
@@ -124,11 +121,8 @@ def _calls_and_problems(contents: Contents) -> tuple[list[Call], list[Problem]]:
             problem = get_family(problem.family).problem(problem.sizes, **dict(problem.variant) | given)
         rows = {name: layout.n for name, layout in launch.layers.items()}
         unfit += rows if launch.compute != compute else ()
-        calls.append(
-            Call(
-                problem.with_compute(launch.compute), rows, launch.act_order, operands if contents.with_weights else {}
-            )
-        )
+        written = operands if contents.with_weights else {}
+        calls.append(Call(problem.with_compute(launch.compute), rows, launch.act_order, written))
     if unfit:
         more = f" and {len(unfit) - 3} more" * (len(unfit) > 3)
         say(f"note: these layers stay exact, as their scales span more than FP8 can hold: {', '.join(unfit[:3])}{more}")

@@ -1,6 +1,7 @@
 """`fp4tune ship`, with which fp4tune's developers make the winners that come with it."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 from typer import Exit, Option
@@ -43,11 +44,8 @@ def ship(
                 if missing:
                     with Reader(store_path(db)) as store:
                         problems = shipping.missing(problems, measurers[0].target, store.winners())
-                status = run_and_print(
-                    lambda observer: campaign.run_campaign(problems, measurers, settings, db, observer, started),
-                    False,
-                    db,
-                )
+                run_all = partial(campaign.run_campaign, problems, measurers, settings, db, started=started)
+                status = run_and_print(run_all, json=False, db=db)
         except NoGpuError as error:
             raise NoGpuError(f"{error}. To write what the store already holds, add --no-search") from None
     with Reader(store_path(db)) as store:

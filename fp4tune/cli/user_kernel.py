@@ -36,16 +36,8 @@ def compile_only(
         return
     for problem, each in results:
         lines = [f"compiled  {_knobs(each.config)}, the first of {each.configs} legal configs"]
-        print(
-            "\n  ".join(
-                [
-                    heading(problem, target),
-                    *lines,
-                    *resource_lines(each.resources, _WIDTH),
-                    *_limits(kernel.contract(problem, target)),
-                ]
-            )
-        )
+        lines += [*resource_lines(each.resources, _WIDTH), *_limits(kernel.contract(problem, target))]
+        print("\n  ".join([heading(problem, target), *lines]))
     print(note)
 
 
@@ -59,8 +51,8 @@ def standing_json(run: Run, standing: Standing) -> dict[str, Any]:
 
     entrants = {"yours": standing.best, "yours_first": standing.first, "built_in": standing.built_in}
     own = user_kernel(standing.best.config)
-    described_all = {name: entrant and described(entrant) for name, entrant in entrants.items()}
-    return described_all | {"unserved": own and own.unserved(run.problem, target)}
+    unserved = own and own.unserved(run.problem, target)
+    return {name: entrant and described(entrant) for name, entrant in entrants.items()} | {"unserved": unserved}
 
 
 def standing_lines(run: Run, kernel: UserKernel, standing: Standing) -> list[str]:
@@ -89,8 +81,7 @@ def standing_lines(run: Run, kernel: UserKernel, standing: Standing) -> list[str
         lines.append(
             f"{'note':{_WIDTH}}The weights are so small that they stayed in the L2 cache while they were timed."
         )
-    contract = kernel.contract(run.problem, winner.key.target)
-    lines += _limits(contract)
+    lines += _limits(kernel.contract(run.problem, winner.key.target))
     if run.disturbed:
         verdict = "Not settled, as something else was using the GPU. Search again when it is idle."
     elif winner.config["kernel"] == kernel.name:

@@ -52,7 +52,6 @@ class Interface:
         config: Config,
         schedule: Schedule,
         prefix: str | None = None,
-        *,
         fp8_range: bool = False,
     ) -> None:
         family = get_family(problem.family)

@@ -57,6 +57,7 @@ def user_export(
             return text
     cubin = build(problem, target, config)  # this names the error of a kernel that no compiler takes
     warn_once(f"the export of {kernel.file} holds a cubin in the place of the source, because {reason}")
+    values["guard"] = None  # the build compiles no device code
     return rendered(list(FLAGS), cubin, entries=entry_names(cubin), reason=reason)
 
 

@@ -16,7 +16,8 @@ from fp4tune.runtime.resources import Resources, resources
 from fp4tune.user_kernels import compiling
 from fp4tune.user_kernels.kernel import user_kernel
 
-_Input = tuple[str, Extras | None]
+_Input = tuple[str, Extras | None]  # the source, and what else the compiler gets
+_Built = tuple[bytes, str, Extras | None]  # a cubin, and its input
 
 
 def _inputs(problem: Problem, target: Target, config: Config, shaken: bool = False) -> Iterator[_Input]:
@@ -27,13 +28,13 @@ def _inputs(problem: Problem, target: Target, config: Config, shaken: bool = Fal
     return iter([(source, None)])
 
 
-def _cached(inputs: Iterable[_Input], arch: str) -> tuple[bytes, str, Extras | None] | None:
-    return next(((cubin, *each) for each in inputs if (cubin := cached_cubin(each[0], arch, each[1]))), None)
+def _cached(inputs: Iterable[_Input], target: Target) -> _Built | None:
+    return next(((cubin, *each) for each in inputs if (cubin := cached_cubin(each[0], target.arch, each[1]))), None)
 
 
-def _compiled(problem: Problem, target: Target, config: Config, shaken: bool) -> tuple[bytes, str, Extras | None]:
+def _compiled(problem: Problem, target: Target, config: Config, shaken: bool = False) -> _Built:
     cached, uncached = tee(_inputs(problem, target, config, shaken))  # lazily, so that a cached cubin starts no nvcc
-    if found := _cached(cached, target.arch):
+    if found := _cached(cached, target):
         return found
     inputs = list(uncached)
     while True:
@@ -54,9 +55,7 @@ def build(problem: Problem, target: Target, config: Config, *, shaken: bool = Fa
 
 def compiler_input(problem: Problem, target: Target, config: Config) -> _Input:
     """What `build` compiles. Only compiling tells which compiler a user's kernel needs."""
-    return (
-        _compiled(problem, target, config, False)[1:] if user_kernel(config) else next(_inputs(problem, target, config))
-    )
+    return _compiled(problem, target, config)[1:] if user_kernel(config) else next(_inputs(problem, target, config))
 
 
 def resources_of(problem: Problem, target: Target, config: Config, *, compile: bool = True) -> list[Resources] | None:
@@ -66,11 +65,7 @@ def resources_of(problem: Problem, target: Target, config: Config, *, compile: b
     if not isinstance(kernel := family.kernel(config), TemplateKernel):
         return None
     try:
-        found = (
-            _compiled(problem, target, config, False)
-            if compile
-            else _cached(_inputs(problem, target, config), target.arch)
-        )
+        found = _compiled(problem, target, config) if compile else _cached(_inputs(problem, target, config), target)
     except Fp4tuneError:
         return None
     return resources(found[0], kernel.schedule(problem, target, config), target) if found else None

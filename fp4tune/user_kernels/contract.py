@@ -33,7 +33,7 @@ def plain_signature(problem: Problem) -> Signature:
     signature = family.signature(problem)
     if not family.packed_weights and family not in STEP:
         return signature
-    if family.name != "linear" or dict(problem.variant).get("compute", "exact") != "exact":
+    if family.name != "linear" or problem.compute != "exact":
         raise ValueError(
             f"{problem} takes no kernel of yours. These do: linear with exact compute, nvfp4-gemv, int4-gemv, "
             "nvfp4-dual-gemm, and a family of your own on plain tensors"

@@ -57,7 +57,7 @@ def host_functions(code: str, keep_named: bool = False) -> list[tuple[int, int]]
     device = words_for(code, _DEVICE_WORDS | _CUTLASS_WORDS)
     hosts = [each for each in functions(code) if device.isdisjoint(re.findall(r"\w+", each.head))]
     in_macros = {word for _, body in cpp.macros(code) for word in re.findall(r"\w+", body)}
-    while keep_named:
+    while keep_named:  # a function that is kept may name others
         ends, starts = [0, *(each.end for each in hosts)], [*(each.start for each in hosts), len(code)]
         named = {word for end, start in zip(ends, starts, strict=True) for word in re.findall(r"\w+", code[end:start])}
         unnamed = [each for each in hosts if _name(each.head) not in (named | in_macros) - {"main"}]

@@ -91,9 +91,8 @@ class UserKernel(TemplateKernel):
         """The launches whose grids are not empty."""
         launches = tuple(launch for _, launch in self.launches(problem, target, config))
         if all(launch.packs for launch in launches):
-            raise ValueError(
-                f"{next(each for each in self.declared.launches if not each.packs).where}: the grid has no blocks"
-            )
+            first = next(each for each in self.declared.launches if not each.packs)
+            raise ValueError(f"{first.where}: the grid has no blocks")
         scope = self.scope(problem, target)
         sizes = scope.sizes(scope.lookup(config))
         return UserSchedule(launches, sizes["workspace"], tuple(sizes[name] for name in self.declared.packed))

@@ -30,12 +30,8 @@ NamedCalls = Iterator[tuple[str, Arguments]]
 
 def real_calls(problem: Problem, generator: torch.Generator) -> NamedCalls:
     """Each call after a few words on its data. A family from another package has none: its example sets the range."""
-    makers = {
-        "nvfp4-gemv": _nvfp4_gemv,
-        "nvfp4-dual-gemm": _nvfp4_dual_gemm,
-        "int4-gemv": _int4_gemv,
-        "linear": _linear,
-    }
+    makers = {"nvfp4-gemv": _nvfp4_gemv, "nvfp4-dual-gemm": _nvfp4_dual_gemm, "int4-gemv": _int4_gemv}
+    makers |= {"linear": _linear}
     return makers[problem.family](problem, generator) if problem.family in makers else iter(())
 
 
@@ -125,10 +121,7 @@ def _linear(problem: Problem, generator: torch.Generator) -> NamedCalls:
     }
     bias = torch.zeros(layout.n, dtype=dtype, device=generator.device)
     weight = QuantizedWeight._from_state(state, format.name)._data
-    for words, largest_x in (
-        ("a trained layer's weights", 8.0),
-        ("large activations", large),
-        ("tiny activations", small),
-    ):
+    ranges = {"a trained layer's weights": 8.0, "large activations": large, "tiny activations": small}
+    for words, largest_x in ranges.items():
         x = _repeated(_activations(generator, problem["m"], layout.k, outliers=30), problem["m"])
         yield words, Arguments(((largest_x / x.abs().max() * x).to(dtype), weight, bias), (), str(layout))

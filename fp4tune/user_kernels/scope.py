@@ -141,14 +141,9 @@ class Scope:
     def _check_own_operands(self) -> None:
         declared = self.declared
         places = {name: each.element.where for name, each in declared.tensor_maps.items()}
+        taken = {*self.operands, *self._plain.factors, *self._given, *declared.constants, *_RESERVED}
         for name, where in (places | {name: each.where for name, each in declared.packed.items()}).items():
-            if name in {
-                *self.operands,
-                *self._plain.factors,
-                *self._given,
-                *declared.constants,
-                *_RESERVED,
-            } or name.endswith(SWIZZLED):
+            if name in taken or name.endswith(SWIZZLED):
                 raise ValueError(f"{where}: {name} already means something else: choose another name")
         required = [name for name, each in self.operands.items() if not each.optional]
         pointers = [*required, *declared.packed, *["workspace"] * bool(declared.workspace)]
@@ -162,10 +157,8 @@ class Scope:
 
     def _passed(self, launch: DeclaredLaunch) -> set[str]:
         """The pointers and factors that a launch gets, be it through a TMA descriptor."""
-        tensors = filter(None, map(self.tensor_map, launch.arguments))
-        return {each.expression.head for each in launch.arguments if self.is_operand(each)} | {
-            t.operand for t in tensors
-        }
+        mapped = {each.operand for each in map(self.tensor_map, launch.arguments) if each}
+        return mapped | {each.expression.head for each in launch.arguments if self.is_operand(each)}
 
     def _check_arguments(self, launch: DeclaredLaunch) -> None:
         for argument in launch.arguments:

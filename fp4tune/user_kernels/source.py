@@ -67,20 +67,11 @@ def parameter_checks(source: str, scope: Scope, launches: Sequence[tuple[Declare
         is_written = value in (signature.output.name, "workspace") or (launch.packs and value in scope.contract.packed)
         return _Argument(text, None, scope.operands.get(value), "output" if is_written else "input")
 
-    rows = [
-        (
-            '#line {1} "{0}"'.format(*cpp.place(source, declared.offset)),
-            declared.function,
-            launch.function,
-            [
-                argument(launch, each.text, value)
-                for each, value in zip(declared.arguments, launch.arguments, strict=True)
-            ],
-        )
-        for declared, launch in launches
-    ]
-    return (
-        environment()
-        .get_template("user/checks.cu.j2")
-        .render(launches=rows, CUDA_TYPES=CUDA_TYPES, MAP_BYTES=PARAMETER_BYTES)
-    )
+    rows = []
+    for declared, launch in launches:
+        pairs = zip(declared.arguments, launch.arguments, strict=True)
+        arguments = [argument(launch, each.text, value) for each, value in pairs]
+        file, line = cpp.place(source, declared.offset)
+        rows.append((f'#line {line} "{file}"', declared.function, launch.function, arguments))
+    template = environment().get_template("user/checks.cu.j2")
+    return template.render(launches=rows, CUDA_TYPES=CUDA_TYPES, MAP_BYTES=PARAMETER_BYTES)

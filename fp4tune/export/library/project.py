@@ -88,15 +88,8 @@ class _Project:
         """A family's template sees the config and the schedule of the largest bucket."""
         chosen = function.kernels[-1]
         schedule = schedule_of(chosen.problem, self.target, chosen.config)
-        interface = Interface(
-            function.name,
-            problem,
-            self.target,
-            chosen.config,
-            schedule,
-            self.prefix,
-            fp8_range=bool(function.fp8_buckets),
-        )
+        in_fp8 = bool(function.fp8_buckets)
+        interface = Interface(function.name, problem, self.target, chosen.config, schedule, self.prefix, in_fp8)
         if block := next((each for each in _SINGLE_FILE_BLOCKS if each in interface.own_blocks), None):
             raise ValueError(
                 f"{problem.family} cannot be part of a library, because its export template has the block {block}: "
