@@ -15,6 +15,7 @@ from fp4tune.files import decoded, write_atomically
 from fp4tune.paths import user_path
 from fp4tune.runtime.choice import store_path
 from fp4tune.runtime.gpu_names import find_target
+from fp4tune.user_kernels.kernel import read_kernel
 
 _TOKENS = "1-4096"
 _PREFIX = "fp4"
@@ -88,7 +89,7 @@ def export(
             raise ValueError(f"{what} goes only with --format library, and one file holds the kernel of a --shape")
 
     if output is not None:
-        _require_no_input(user_path(output), shapes, kernel)
+        _require_no_input(user_path(output), shapes, kernel, include or [])
     if shape and shapes is None:
         problem, *more = dict.fromkeys(o.shape_problems(shape, family, variant))
     else:
@@ -115,11 +116,12 @@ def export(
             say(f"Wrote {output}: {each.problem} for {target.arch}. {each.reason}")
 
 
-def _require_no_input(output: Path, shapes: Path | None, kernel: Path | None) -> None:
+def _require_no_input(output: Path, shapes: Path | None, kernel: Path | None, include: list[Path]) -> None:
     """An export could not bring back the file of shapes, or the source of a user's own kernel."""
     if not output.is_file():
         return
-    for what, path in {"the file of shapes": shapes, "a kernel of your own": kernel}.items():
+    own = [] if kernel is None else [kernel, *read_kernel(kernel, include).files]
+    for path, what in [(shapes, "the file of shapes"), *((each, "a kernel of your own") for each in own)]:
         if path is not None and user_path(path).exists() and output.samefile(user_path(path)):
             raise ValueError(f"{output} is {what}, and would be overwritten: name another file")
     text = decoded(output.read_bytes()) if output.suffix in (".cu", ".cuh") else ""

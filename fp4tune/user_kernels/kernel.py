@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -55,6 +56,11 @@ class UserKernel(TemplateKernel):
     @property
     def path(self) -> str:
         return os.path.normpath(os.path.join(self.folder, self.file))
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that its text was read from."""
+        return [Path(self.folder, name) for name in re.findall(r'(?m)^#line 1 "(.*)"$', self.text)]
 
     def scope(self, problem: Problem, target: Target) -> Scope:
         if (problem, target) not in self._scopes:
