@@ -14,6 +14,8 @@ from fp4tune.codegen.target import Target
 
 # Names and values as they were typed. "kernel" pins the algorithm.
 Pins = Mapping[str, str]
+_USERS_KERNEL = re.compile(r"""\bkernel["']?\s*[=:]\s*["']?(.+?@[0-9a-f]{16})\b""")
+_TRUTH = {"false": "0", "true": "1"}  # a user's knob with these words holds numbers
 _MOST_COMBINATIONS = 10_000  # of one kernel's knobs, which may have hundreds of thousands
 
 
@@ -28,6 +30,9 @@ def parse_pins(*given: str | Config) -> Pins:
 
 
 def _pairs(text: str) -> list[tuple[str, object]]:
+    if own := _USERS_KERNEL.search(text):  # the name of its file may have any character
+        rest = text.replace(own[0], "")
+        return [("kernel", own[1]), *(_pairs(rest) if re.search(r"\w", rest) else ())]
     plain = re.sub(r"""[{}"'\u2018-\u201d]""", "", unicodedata.normalize("NFKC", text))
     plain = re.sub(r"\s*(=|(?<!:):(?!:))\s*", "=", plain)  # a value may be a C++ name with :: in it
     pairs = [word.split("=") for word in re.findall(r"[^\s,;]+", plain)]
@@ -52,7 +57,7 @@ def checked_pins(pins: Pins, kernels: Sequence[Kernel], owner: str) -> Pins:
             raise ValueError(f"{owner} has no knob {typed!r}: it has {', '.join(names[len(kernels) == 1 :]) or 'none'}")
         listed = [each for knob in knobs if knob.name == name for each in knob.values]
         values = dict.fromkeys(listed or [kernel.name for kernel in kernels])
-        if (meant := _meant(value, values)) is None:
+        if (meant := _meant(value, values) or _meant(_TRUTH.get(value.lower(), value), values)) is None:
             raise ValueError(f"{name} of {owner} must be {' or '.join(map(str, values))}, not {value!r}")
         checked = parse_pins(checked, {name: meant})
         if len(fewer := [kernel for kernel in kernels if allows(kernel, checked)]) < len(kernels):

@@ -11,7 +11,8 @@ from fakes import GPU, ScriptedMeasurer
 from own_kernels import ADD, EXAMPLE, config_of, kernel_of
 
 import fp4tune
-from fp4tune.codegen.pins import parse_pins, pinned_space
+from fp4tune.codegen.kernel import config_text
+from fp4tune.codegen.pins import checked_pins, parse_pins, pinned_space
 from fp4tune.db import shipped
 from fp4tune.db.reader import Reader
 from fp4tune.db.records import Key, Trial, config_id
@@ -92,6 +93,29 @@ def test_a_kernel_that_is_worth_no_trial_is_pinned_without_rating_all_its_config
     configs = pinned_space(moe.problem("2048x768x2048x128x8"), GPU, moe.kernels, {"kernel": "bulk"})
     assert 0 < len(configs) <= 500
     assert all(len({each[knob.name] for each in configs}) > 1 for knob in moe.kernel(configs[0]).knobs)
+
+
+def test_a_knob_that_is_declared_with_truth_values_is_pinned_with_them(tmp_path):
+    kernel = kernel_of(tmp_path, f"constexpr bool FAST = false;  // fp4tune values: false, true\n{ADD}")
+    assert [checked_pins(parse_pins(each), [kernel], "") for each in ("FAST=true", {"FAST": False})] == [
+        {"FAST": "1"},
+        {"FAST": "0"},
+    ]
+
+
+@pytest.mark.parametrize("write", [config_text, json.dumps, repr])
+@pytest.mark.parametrize("knobs", [{}, {"ROWS": "4"}])
+def test_a_printed_config_is_taken_whatever_the_users_file_is_called(write, knobs):
+    config = {"kernel": "gemv (1), v=2.cu@8889c327e10cb649", **knobs}
+    assert parse_pins(write(config)) == config
+
+
+def test_an_export_does_not_overwrite_what_its_kernel_includes(fp4, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (header := tmp_path / "parts" / "sums.cuh").write_text("// mine\n")
+    (tmp_path / "mine.cu").write_text(f"#include <sums.cuh>\n{EXAMPLE.read_text()}")
+    assert "would be overwritten" in fp4(f"export {GEMV} --kernel mine.cu -I parts -o parts/sums.cuh", status=2).err
+    assert header.read_text() == "// mine\n"
 
 
 def test_pins_change_the_served_config_as_little_as_they_can(fp4):
