@@ -1,10 +1,10 @@
 """A server's dense layer, which may be several of the checkpoint's side by side: its packing and its operator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -154,9 +154,8 @@ class Handle:
 
     def product(self, x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
         """An eager call skips the operator, which would take as long as the rest of the call."""
-        y: Tensor = (_dense_product if torch.compiler.is_compiling() else _product)(
-            x, data, order, bias, self.tag, self.n
-        )
+        run = _dense_product if torch.compiler.is_compiling() else _product
+        y: Tensor = run(x, data, order, bias, self.tag, self.n)
         return y
 
 
@@ -188,10 +187,17 @@ def _empty_result(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | 
     return x.new_empty(*x.shape[:-1], n)
 
 
-# A server traces a model once, with a symbolic token count, and drops the guards. So everything that depends on that
-# count happens inside an operator that the compiler cannot see into. Graphs in vLLM's cache know it by this name.
+def opaque_operator(schema: str, run: Callable[..., Any], empty_results: Callable[..., Any]) -> Any:
+    """A server traces a model once, with a symbolic token count, and drops the guards.
+
+    So whatever depends on that count happens inside such an operator. Graphs in vLLM's cache know it by its name.
+    """
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp4tune_vllm::{name}", empty_results, lib=_library)
+    return getattr(torch.ops.fp4tune_vllm, name).default
+
+
 _library = torch.library.Library("fp4tune_vllm", "DEF")
-_library.define("dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, Tensor tag, int n) -> Tensor")
-_library.impl("dense", _product, "CompositeExplicitAutograd")
-torch.library.register_fake("fp4tune_vllm::dense", _empty_result, lib=_library)
-_dense_product = torch.ops.fp4tune_vllm.dense.default
+_SCHEMA = "dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, Tensor tag, int n) -> Tensor"
+_dense_product = opaque_operator(_SCHEMA, _product, _empty_result)

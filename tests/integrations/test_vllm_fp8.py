@@ -43,8 +43,7 @@ def calibrated(name, inputs=None, **settings):
 
 
 def launches(rank):
-    dense = (each for m in methods(rank) if hasattr(m, "handle") for each in m.handle.dense.launches(None))
-    return [*dense, *(method.launch for method in methods(rank) if hasattr(method, "launch"))]
+    return [launch for method in methods(rank) for launch in method.launches]
 
 
 def computes(rank):
@@ -124,10 +123,9 @@ def test_rounded_layers_are_exact_unless_asked(tmp_path):
         folder, quantization_config=calibrated("int4", FP8, ignore=["lm_head", "re:.*attn", "re:.*gate$"]).config
     )
     for compute, of_rounded in ((None, "exact"), ("fp8", "fp8")):
+        expected = [("linear", of_rounded)] * 3 + [("moe", "fp8")]
         rank = Rank(folder, **asking(compute, fp4tune_quantize=True, fp4tune_quantize_lm_head=True))
-        assert [(each.family, each.compute) for each in launches(rank)] == [("linear", of_rounded)] * 3 + [
-            ("moe", "fp8")
-        ]
+        assert sorted((each.family, each.compute) for each in launches(rank)) == expected
 
 
 @pytest.mark.parametrize(("model_type", "layer"), [("llama", "mlp.up_proj"), ("qwen3_moe", "mlp.experts.2.down_proj")])

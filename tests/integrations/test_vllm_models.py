@@ -27,12 +27,7 @@ ROTATED_DOWN = {
 
 
 def launched(ranks):
-    def launches(method):
-        if hasattr(method, "handle"):
-            return method.handle.dense.launches(None)
-        return [method.launch]
-
-    return {each.problem(1, "float16") for rank in ranks for method in methods(rank) for each in launches(method)}
+    return {each.problem(1, "float16") for rank in ranks for method in methods(rank) for each in method.launches}
 
 
 @pytest.mark.parametrize("size", [1, 4])  # with four ranks, each head of keys and values is on two

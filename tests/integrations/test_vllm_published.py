@@ -128,7 +128,7 @@ def test_a_4_bit_output_layer_gives_the_logits(tmp_path, kind, tokens, size):
     heads = [rank.model.lm_head for rank in ranks]
     logits = torch.cat([head.quant_method.apply(head, x.to(DEVICE).half()) for head in heads], 1)[:, :tokens]
     torch.testing.assert_close(logits.float().cpu(), reference.lm_head(x), atol=0.01, rtol=0)
-    (launch,) = heads[0].quant_method.handle.dense.launches(None)
+    (launch,) = heads[0].quant_method.launches
     assert launch.problem(1, "float16") in {use.problem for use in workload(folder, [1], size)}
 
 

@@ -10,6 +10,7 @@ import torch
 import vllm_engine
 from engines import UNITS, log_of, require_logprobs, results_of, starting
 from served_checkpoints import write
+from tiny_models import tiny
 from vllm_ranks import CLOSE, DEVICE, Rank, edit_tensors, error_of, methods, ranks_of
 
 import fp4tune
@@ -56,7 +57,7 @@ def test_a_dense_model_is_rounded_as_quantize_model_rounds_it(tmp_path, format, 
     folder, reference = floats(tmp_path, "llama", format)
     ranks = ranks_of(folder, size, **({} if format == "nvfp4" else asking(quantize=format)))
     assert error_of(ranks, reference) < CLOSE
-    launches = [[each.family for each in method.handle.dense.launches(None)] for method in methods(ranks[0])]
+    launches = [[each.family for each in method.launches] for method in methods(ranks[0])]
     assert sorted(launches) == [["linear"]] * 3 + [["swiglu"]]
     # Ranks cut through INT4's groups here, and only one has the value that sets NVFP4's global scale.
     down = torch.cat([weight_of(rank, "model.layers.0.mlp.down_proj") for rank in ranks], 1)
@@ -120,6 +121,13 @@ def test_the_head_is_rounded_only_if_asked_and_a_tied_one_gets_a_copy(tmp_path, 
         assert is_same(head[:100], rounded(reference.lm_head.weight))
         embeddings = torch.cat([rank.model.model.embed_tokens.weight for rank in ranks]).cpu()
         assert torch.equal(embeddings[:100], reference.model.embed_tokens.weight.half())
+
+
+def test_a_model_whose_code_has_no_head_says_that_none_is_rounded(tmp_path, vllm_log):
+    for model_type, warns in (("cohere", True), ("qwen3", False)):
+        tiny(model_type, tie_word_embeddings=True).save_pretrained(folder := tmp_path / model_type)
+        Rank(folder, load_format="dummy", **asking(quantize_lm_head=True))
+        assert ("fp4tune_quantize_lm_head has no effect" in vllm_log[-1]) == warns
 
 
 def test_gpt_oss_has_its_attention_and_its_head_rounded_only_if_asked(tmp_path):

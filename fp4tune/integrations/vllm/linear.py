@@ -18,8 +18,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from fp4tune.checkpoints.storage import StoredTensor
-from fp4tune.checks import dtype_name
-from fp4tune.families.packed import bucket
 from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.loaders import load_head
 from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
@@ -28,7 +26,6 @@ from fp4tune.layers.dense import Handle, pack_dense
 from fp4tune.layers.scheme import Scheme
 from fp4tune.layers.shard import Columns
 from fp4tune.layers.staging import Staged, blank, gaps_of
-from fp4tune.layers.workload import compile_for
 
 # vLLM's own models that compute down_proj(act_fn(gate_up_proj(x))), and use those modules in no other way.
 _PLAIN_MLPS = ("LlamaMLP.forward", "MistralMLP.forward", "Qwen3MLP.forward", "Qwen3MoeMLP.forward")
@@ -102,7 +99,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
         add_placeholders(layer, scheme.unused, load_nothing)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        most_tokens, before = bucket(self.config.scheduler_config.max_num_batched_tokens), self.handle
+        before = self.handle
         with self._packing(layer) as tensors:
             if layer.bias is not None and gaps_of(layer.bias.data).any():
                 raise ValueError(f"{self.prefix} is incomplete: the checkpoint lacks its bias")
@@ -112,7 +109,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
             silu = _silu_of(self.parent()) if layer.bias is None and self.config.lora_config is None else None
             dense, data, order = pack_dense(
                 *(self.scheme, self.prefix, tensors, self.sizes, self.columns),
-                most_tokens=most_tokens,
+                most_tokens=self.most_tokens,
                 dtype=self.dtype,
                 swiglu=silu is not None,
                 before=before.dense if before else None,
@@ -129,7 +126,7 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
             if isinstance(settings := self.config.additional_config, dict):
                 text = f"{settings.get(CACHE_KEY)} {self.prefix} {dense}"
                 settings[CACHE_KEY] = hashlib.sha256(text.encode()).hexdigest()
-            compile_for(dense.launches(data.device), most_tokens, dtype_name(self.dtype))
+            self._compile(dense.launches(data.device))
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         self.begin_loading()

@@ -16,11 +16,14 @@ import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.platforms import current_platform
 
 from fp4tune.checkpoints.storage import StoredTensor
 from fp4tune.checkpoints.swizzled import may_be_swizzled, require_plain_scales
+from fp4tune.checks import dtype_name
+from fp4tune.families.packed import bucket
 from fp4tune.formats import get_format
 from fp4tune.formats.nvfp4 import Nvfp4
 from fp4tune.integrations.vllm.options import read_options
@@ -28,8 +31,10 @@ from fp4tune.layers.scheme import Scheme
 from fp4tune.layers.shard import Columns
 from fp4tune.layers.slabs import Slabs
 from fp4tune.layers.staging import Staged, Staging
+from fp4tune.layers.workload import LayerLaunch, compile_for
 from fp4tune.runtime.devices import local_target
 
+logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 _SAMPLED_LAYERS, _SAMPLED_ROWS = 15, 512
 
 
@@ -71,6 +76,7 @@ class PackedMethod:
         # Real weights may follow dummy ones, so those get the kernels that serve any checkpoint of their config.
         self.is_dummy = self.config.load_config.load_format == "dummy"
         self.dtype = self.config.model_config.dtype
+        self.most_tokens = bucket(self.config.scheduler_config.max_num_batched_tokens)
         lacks_fp8 = current_platform.is_cuda() and not local_target(torch.cuda.current_device()).has("wgmma")
         self.asked = "exact" if lacks_fp8 else read_options(self.config.additional_config).compute
         may_widen = self.dtype == torch.float16 and get_format(scheme.format).has_wide_scales
@@ -128,6 +134,10 @@ class PackedMethod:
         yield tensors
         prefetching = "while the prefetch offloader holds the weights" if self.is_prefetched else ""
         self.staging.reload_refusal = prefetching or self.state.reload_refusal
+
+    def _compile(self, launches: list[LayerLaunch]) -> None:
+        self.launches = launches
+        compile_for(launches, self.most_tokens, dtype_name(self.dtype))
 
     def _replace(self, layer: nn.Module, packed: Mapping[str, Tensor | None]) -> None:
         for name in self.staging.staged:

@@ -9,7 +9,6 @@ from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from fp4tune.checks import dtype_name
 from fp4tune.families.moe.activations import LIMITS, SITU_UP_LIMIT
 from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
@@ -20,7 +19,7 @@ from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack
 from fp4tune.layers.scheme import Scheme
 from fp4tune.layers.shard import Columns
 from fp4tune.layers.staging import Staged
-from fp4tune.layers.workload import LayerLaunch, compile_for
+from fp4tune.layers.workload import LayerLaunch
 from fp4tune.runtime.moe import weigh_input
 
 _PLAIN_EXPERTS = ("RoutedExperts", "TransformersRoutedExperts")  # the second only knows more names of tensors
@@ -146,8 +145,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         # A reload packs the layer once this rank's experts are in, and vLLM then still looks these up for the others'.
         add_placeholders(layer, self.staging.staged, layer.weight_loader)
         options = (self.arrangement.top, self.arrangement.activation, self.arrangement.gated)
-        self.launch = LayerLaunch("moe", {"": self.description.up}, device, *options)
-        compile_for([self.launch], self.most_tokens, dtype_name(self.dtype))
+        self._compile([LayerLaunch("moe", {"": self.description.up}, device, *options)])
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read one."""

@@ -27,18 +27,12 @@ class Fp4tuneConfig(QuantizationConfig):
         return []
 
     def __new__(cls) -> Any:
-        releases.require_recent()
-        try:
+        with releases.importing():
             from fp4tune.integrations.vllm.floats import Floats
-        except ImportError as error:
-            raise releases.refusal(str(error)) from error
         return Floats()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        releases.require_recent()
-        try:
+        with releases.importing():
             from fp4tune.integrations.vllm.configs import config_for
-        except ImportError as error:
-            raise releases.refusal(str(error)) from error
         return config_for(config)

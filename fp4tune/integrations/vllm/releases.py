@@ -1,6 +1,8 @@
 """The releases of vLLM that the tests have run on. vLLM changes its layers and loaders with nearly every release."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import vllm
 
@@ -29,6 +31,16 @@ def refusal(cause: str) -> ValueError:
         f"--quantization fp4tune does not work with vLLM {vllm.__version__}: {cause}. "
         f"Upgrade fp4tune, install 'vllm=={TESTED[-1]}', or leave the flag out"
     )
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around an import of modules that use vLLM's own, which another release may lack."""
+    require_recent()
+    try:
+        yield
+    except ImportError as error:
+        raise refusal(str(error)) from error
 
 
 def require_recent() -> None:

@@ -5,18 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from vllm.logger import init_logger
 
 from fp4tune.checks import dtype_name
-from fp4tune.integrations.vllm.methods import PackedMethod
+from fp4tune.integrations.vllm.methods import PackedMethod, logger
 from fp4tune.layers.rounding import TOWER, Rounding, within
-from fp4tune.layers.workload import LayerLaunch, buckets
+from fp4tune.layers.workload import buckets
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.serving import plan_for
 
 DENSE, EXPERTS, NOT_4_BIT = "dense", "experts", "not 4-bit"
 _SOURCES = ("tuned", "shipped", "nearest", "default")
-_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 
 
 def log_summary(layers: Mapping[str, nn.Module], tally: Mapping[str, str]) -> None:
@@ -39,13 +37,13 @@ def log_summary(layers: Mapping[str, nn.Module], tally: Mapping[str, str]) -> No
         "on this rank." + ("" if taken else " So --quantization fp4tune gains nothing here."),
         *(f"  {row[0]:{a}}  {row[1]:>{b}}  {row[2]:>{c}}  {row[3]:{d}}  {row[4]}".rstrip() for row in rows),
     ]
-    launches = (each for key in taken if "int4" not in key[1] for each in _launches(groups[key][0].quant_method))
+    launches = (each for key in taken if "int4" not in key[1] for each in groups[key][0].quant_method.launches)
     if any(each.device.type == "cuda" and local_target(each.device.index).has("fp4_mma") for each in launches):
         lines.append(
             "On Blackwell, vLLM's own FP4 kernels use FP4 tensor cores and may be faster at prefill: "
             "compare with fp4tune bench --vllm."
         )
-    (_logger.info if taken else _logger.warning)("%s", "\n".join(lines))
+    (logger.info if taken else logger.warning)("%s", "\n".join(lines))
 
 
 def _is_ours(layer: Any) -> bool:
@@ -66,7 +64,7 @@ def _runner(layer: Any, reason: str) -> str:
     name = f"fp4tune: {'rounded to ' * isinstance(method.scheme, Rounding)}{method.scheme.format}"
     if method.compute == "exact":
         return name
-    return f"{name}, FP8 allowed" if _launches(method)[0].compute == "fp8" else f"{name}, exact for its scales' range"
+    return f"{name}, FP8 allowed" if method.launches[0].compute == "fp8" else f"{name}, exact for its scales' range"
 
 
 def _token_bytes(layer: Any) -> float:
@@ -75,18 +73,14 @@ def _token_bytes(layer: Any) -> float:
     return float(share * sum(each.nbytes for each in layer.parameters(recurse=False)))
 
 
-def _launches(method: Any) -> list[LayerLaunch]:
-    return method.handle.dense.launches(method.handle.tag.device) if hasattr(method, "handle") else [method.launch]
-
-
 def _sources(methods: list[Any]) -> str:
     """There is a kernel for each shape and each bucket of token counts. All of them are loaded by now."""
     problems = {
         (launch.problem(tokens, dtype_name(method.dtype)), launch.device.index)
         for method in methods
-        for launch in _launches(method)
+        for launch in method.launches
         if launch.device.type == "cuda"
-        for tokens in buckets(method.handle.dense.most_tokens if hasattr(method, "handle") else method.most_tokens)
+        for tokens in buckets(method.most_tokens)
     }
     counts = Counter(plan_for(*each).choice.source for each in problems)
     return ", ".join(f"{counts[source]} {source}" for source in _SOURCES if counts[source]) or "the CPU's reference"

@@ -10,7 +10,7 @@ import vllm
 from torch import Tensor, nn
 from vllm.compilation import backends
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.logger import init_logger
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -25,7 +25,7 @@ from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.audit import audit
 from fp4tune.integrations.vllm.drafter import pass_flag_to_drafter
 from fp4tune.integrations.vllm.linear import Fp4tuneLinearMethod
-from fp4tune.integrations.vllm.methods import Declined, ModelState
+from fp4tune.integrations.vllm.methods import Declined, ModelState, logger
 from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
 from fp4tune.integrations.vllm.options import read_options
 from fp4tune.integrations.vllm.rounding import (
@@ -38,7 +38,6 @@ from fp4tune.integrations.vllm.summary import DENSE, EXPERTS, NOT_4_BIT, log_sum
 from fp4tune.layers.rounding import ADAPTER, KEPT, TOWER, Rounding, within
 from fp4tune.layers.scheme import Scheme
 
-_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 _FOR_FLOATS = (UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod, type(None))
 _NEVER_ROUNDED = (KEPT, ADAPTER, TOWER, re.compile("score|classifier"))  # the last are the heads of pooling models
 
@@ -122,20 +121,18 @@ class TakesLayers:
         return method
 
     def _self_test(self, scheme: Scheme, is_dense: bool) -> None:
-        try:
+        with releases.importing():
             from fp4tune.integrations.vllm.self_test import self_test
-        except ImportError as error:
-            raise releases.refusal(str(error)) from error
         kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
         tiny: Any = copy.copy(self)
         tiny.state, tiny.begin_loading, tiny.online_quantization_config = ModelState(), lambda: None, None
         tiny.get_quant_method = lambda layer, prefix: kind(scheme, layer, prefix, tiny)
         if refusal := self_test(tiny, scheme, is_dense):
             self.state.reload_refusal = refusal
-            _logger.warning("fp4tune will refuse to reload weights %s.", refusal)
+            logger.warning("fp4tune will refuse to reload weights %s.", refusal)
         self.tested.add((scheme, is_dense))
         layers = "dense layers" if is_dense else "experts"
-        _logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
+        logger.info("fp4tune's self-test of %s has passed on vLLM %s.", layers, vllm.__version__)
 
     def _note_layer(self, parent: nn.Module, name: str, layer: Any) -> None:
         """torch calls this as a module joins its parent, so it also sees the layers that are given no config."""
@@ -144,15 +141,11 @@ class TakesLayers:
         config = get_current_vllm_config_or_none()
         if config is None or getattr(config.quant_config, "state", None) is not self.state:
             return
-        options = read_options(config.additional_config)
-        if options.whole_step:
+        if read_options(config.additional_config).whole_step:
             self.state.parents.append(parent)
-        is_head = isinstance(layer, ParallelLMHead)
-        # A drafter's head may have no weights of its own, and a pooling model has no use for one.
-        is_main_head = is_head and backends.model_tag == "backbone" and config.model_config.runner_type == "generate"
-        format = options.quantize_lm_head if is_main_head else None
-        is_asked = format and isinstance(layer.quant_method, _FOR_FLOATS)
-        if is_asked and (method := self._rounding(Fp4tuneRoundedHeadMethod, str(format), layer, layer.prefix)):
+        is_float_head = isinstance(layer, ParallelLMHead) and isinstance(layer.quant_method, _FOR_FLOATS)
+        format = _format_of_head(config) if is_float_head else None
+        if format and (method := self._rounding(Fp4tuneRoundedHeadMethod, format, layer, layer.prefix)):
             method.take_over(layer)
         if isinstance(layer, LinearBase) or (isinstance(layer, VocabParallelEmbedding) and "head" in name):
             self._list(layer, layer.prefix or name)
@@ -167,6 +160,7 @@ class TakesLayers:
         self.begin_loading()
         if self.state.layers:
             log_summary(self.state.layers, self.tally)
+            _warn_of_no_head(self.state.layers.values())
             self.state.layers.clear()
         if self.state.parents:
             model, self.state.parents = nn.ModuleList(dict.fromkeys(self.state.parents)), []
@@ -190,9 +184,22 @@ class TakesLayers:
         return [torch.bfloat16, torch.float16]
 
 
+def _format_of_head(config: Any) -> str | None:
+    """A drafter's head may have no weights of its own, and a pooling model has no use for one."""
+    is_main = backends.model_tag == "backbone" and config.model_config.runner_type == "generate"
+    return read_options(config.additional_config).quantize_lm_head if is_main else None
+
+
+def _warn_of_no_head(layers: Iterable[nn.Module]) -> None:
+    config = get_current_vllm_config()
+    is_asked = _format_of_head(config) and get_pp_group().is_last_rank
+    if is_asked and not any(isinstance(each, ParallelLMHead) for each in layers):
+        logger.warning("fp4tune_quantize_lm_head has no effect: this model takes its logits from its embeddings.")
+
+
 def _take_step(model: nn.Module) -> None:
     if not releases.knows_step():
-        _logger.warning(
+        logger.warning(
             "fp4tune_whole_step has no effect, as fp4tune does not know the code of vLLM %s.", vllm.__version__
         )
         return

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.utils import cpu_unquantized_gemm, cuda_unquanti
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.problems import problems_of
+from fp4tune.layers.dense import opaque_operator
 from fp4tune.layers.rounding import TOWER, within
 from fp4tune.runtime.dispatch import dispatch
 
@@ -31,7 +32,7 @@ def take_linear(layer: Any, config: Any) -> list[Problem]:
 
 
 def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y: Tensor = torch.ops.fp4tune_vllm.linear16.default(x, weight, bias)
+    y: Tensor = _linear16(x, weight, bias)
     return y
 
 
@@ -46,7 +47,4 @@ def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-_library = torch.library.Library("fp4tune_vllm", "FRAGMENT")
-_library.define("linear16(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.impl("linear16", _product, "CompositeExplicitAutograd")
-torch.library.register_fake("fp4tune_vllm::linear16", _empty_result, lib=_library)
+_linear16 = opaque_operator("linear16(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _product, _empty_result)

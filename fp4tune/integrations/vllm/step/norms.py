@@ -10,6 +10,7 @@ from vllm.config import CompilationMode
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.problems import problems_of
+from fp4tune.layers.dense import opaque_operator
 from fp4tune.runtime.dispatch import dispatch
 
 _PROVIDER = "fp4tune"
@@ -47,7 +48,7 @@ def _is_plain(
 def _plain(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    both: tuple[Tensor, Tensor] = torch.ops.fp4tune_vllm.add_rms_norm.default(x, x_residual, weight, epsilon, "plain")
+    both: tuple[Tensor, Tensor] = _operator(x, x_residual, weight, epsilon, "plain")
     return both
 
 
@@ -72,7 +73,7 @@ def take_gemma_norm(norm: Any, config: Any) -> list[Problem]:
 def _gemma(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     if residual is None or not x.dtype == residual.dtype == norm.weight.dtype:
         return type(norm).forward(norm, x, residual)
-    return torch.ops.fp4tune_vllm.add_rms_norm.default(x, residual, norm.weight, norm.variance_epsilon, "gemma")
+    return _operator(x, residual, norm.weight, norm.variance_epsilon, "gemma")
 
 
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, norm: str) -> tuple[Tensor, Tensor]:
@@ -85,7 +86,5 @@ def _empty_results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
-_library = torch.library.Library("fp4tune_vllm", "FRAGMENT")
-_library.define("add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str norm) -> (Tensor, Tensor)")
-_library.impl("add_rms_norm", _add_rms_norm, "CompositeExplicitAutograd")
-torch.library.register_fake("fp4tune_vllm::add_rms_norm", _empty_results, lib=_library)
+_SCHEMA = "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str norm) -> (Tensor, Tensor)"
+_operator = opaque_operator(_SCHEMA, _add_rms_norm, _empty_results)

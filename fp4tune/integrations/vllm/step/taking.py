@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from fp4tune.integrations.vllm.methods import logger
 from fp4tune.integrations.vllm.step.experts import take_router, take_shared_sum
 from fp4tune.integrations.vllm.step.linear import take_linear
 from fp4tune.integrations.vllm.step.norms import take_gemma_norm, take_plain_norms
 from fp4tune.runtime.precompile import load_plans
 
-_logger = init_logger("vllm.fp4tune")  # vLLM shows only what is logged under its name
 # Each changes a module if it knows its code, and then returns the problems that the module will launch.
 _TAKERS = {
     "routers": take_router,
@@ -34,4 +33,4 @@ def take_step(model: nn.Module, config: Any) -> None:
             counts[name] += bool(own)
     if current_platform.is_cuda():
         load_plans((problem, torch.cuda.current_device()) for problem in problems)
-    _logger.info("fp4tune also runs %s.", ", ".join(f"{name}: {count}" for name, count in counts.items()))
+    logger.info("fp4tune also runs %s.", ", ".join(f"{name}: {count}" for name, count in counts.items()))
