@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -111,6 +112,23 @@ def test_a_demand_for_direct_reloading_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="do not set VLLM_RELOAD_MODE=direct"):
         Rank(write(tmp_path, "llama", "int4")[0])
     assert not torch.nn.modules.module._global_module_registration_hooks
+
+
+def test_a_model_that_vllm_fails_to_build_is_freed(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    layers = []
+    for name in ("_global_module_registration_hooks", "_global_parameter_registration_hooks"):
+        monkeypatch.setattr(torch.nn.modules.module, name, OrderedDict())
+    torch.nn.modules.module.register_module_module_registration_hook(lambda *each: layers.append(weakref.ref(each[2])))
+    folder, _ = write(tmp_path, "qwen3", "int4")
+    layers.clear()
+    monkeypatch.setattr("vllm.model_executor.models.qwen3.ParallelLMHead", fail)
+    with pytest.raises(MemoryError):
+        Rank(folder)
+    gc.collect()
+    assert len(layers) > 4 and not any(hasattr(each(), "quant_method") for each in layers)
 
 
 def test_vllms_record_for_reloading_keeps_no_layer_alive(tmp_path):

@@ -11,6 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from vllm.model_executor import parameter as parameters
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
@@ -60,9 +64,9 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
         # Only the code of the tested releases is known to do nothing between gate_up_proj and the SiLU.
         may_activate = read_options(self.config.additional_config).swiglu and releases.is_of_tested_series()
         if may_activate and self.prefix.endswith(".gate_up_proj"):
-            self.state.hooks.append(nn.modules.module.register_module_module_registration_hook(note_parent))
+            self.state.watch(register_module_module_registration_hook, note_parent)
         if layer.has_bias:
-            self.state.hooks.append(nn.modules.module.register_module_parameter_registration_hook(blank_bias))
+            self.state.watch(register_module_parameter_registration_hook, blank_bias)
 
     def create_weights(
         self,

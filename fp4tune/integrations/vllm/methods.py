@@ -6,6 +6,7 @@ The packed bytes take the name of the checkpoint's codes, because vLLM offloads 
 """
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,11 +48,16 @@ class ModelState:
     """What the layers of one model share."""
 
     slabs: Slabs = field(default_factory=Slabs)
-    hooks: list[Any] = field(default_factory=list)  # torch's global ones, which last until loading begins
+    hooks: list[Any] = field(default_factory=list)  # each with its handle, until loading begins
     reload_refusal: str = ""
     scales: dict[str, Tensor] | None = None  # some of a few layers', by their names, if they may be swizzled
     layers: dict[str, nn.Module] = field(default_factory=dict)  # ours and vLLM's, until they have been logged
     parents: list[nn.Module] = field(default_factory=list)  # with fp4tune_whole_step, until the model has been loaded
+
+    def watch(self, register: Callable[..., Any], hook: Callable[..., Any]) -> None:
+        """Add one of torch's global hooks. torch holds it weakly, so a model that vLLM fails to build is freed."""
+        weak = weakref.ref(hook)
+        self.hooks.append((hook, register(lambda *arguments: (alive := weak()) and alive(*arguments))))
 
     def __deepcopy__(self, _: Any) -> "ModelState":
         """vLLM copies GPTQ's config for each layer."""

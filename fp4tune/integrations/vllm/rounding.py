@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
@@ -149,7 +150,7 @@ class Fp4tuneRoundedHeadMethod(Fp4tuneRoundedLinearMethod):
         sizes = (head.input_size, head.output_partition_sizes, head.input_size, head.output_size, floats.dtype)
         self.create_weights(head, *sizes, weight_loader=head.weight_loader)
         stay_apart(head, "weight", floats)
-        self.state.hooks.append(nn.modules.module.register_module_parameter_registration_hook(stay_apart))
+        self.state.watch(register_module_parameter_registration_hook, stay_apart)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         layer.weight = embed_tokens.weight  # which `stay_apart` sees

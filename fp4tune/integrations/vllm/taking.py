@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import vllm
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.compilation import backends
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.distributed import get_pp_group
@@ -72,7 +73,7 @@ class TakesLayers:
         try:
             return self._method_for(layer, prefix)
         except Exception:
-            self.begin_loading()  # torch's hooks would keep the refused model's layers alive
+            self.begin_loading()  # which removes torch's hooks
             raise
 
     def _method_for(self, layer: nn.Module, prefix: str) -> Any:
@@ -82,7 +83,7 @@ class TakesLayers:
             audit(self.settings, self.state, get_current_vllm_config())
             pass_flag_to_drafter(get_current_vllm_config())
         if not self.state.layers:
-            self.state.hooks.append(nn.modules.module.register_module_module_registration_hook(self._note_layer))
+            self.state.watch(register_module_module_registration_hook, self._note_layer)
         self._list(layer, prefix)
         scheme, is_dense = None, not isinstance(layer, RoutedExperts)
         try:
@@ -169,7 +170,7 @@ class TakesLayers:
     def begin_loading(self) -> None:
         """All layers have been made."""
         while self.state.hooks:
-            self.state.hooks.pop().remove()
+            self.state.hooks.pop()[1].remove()
 
     def get_checkpoint_weight_mapper(self) -> Any:
         self.begin_loading()
@@ -191,8 +192,8 @@ def _format_of_head(config: Any) -> str | None:
 
 
 def _warn_of_no_head(layers: Iterable[nn.Module]) -> None:
-    config = get_current_vllm_config()
-    is_asked = _format_of_head(config) and get_pp_group().is_last_rank
+    config = get_current_vllm_config_or_none()
+    is_asked = config and _format_of_head(config) and get_pp_group().is_last_rank
     if is_asked and not any(isinstance(each, ParallelLMHead) for each in layers):
         logger.warning("fp4tune_quantize_lm_head has no effect: this model takes its logits from its embeddings.")
 
