@@ -99,6 +99,13 @@ def test_only_what_vllm_cannot_hold_is_expanded(tmp_path, name, options, taken):
     assert len(methods(served(fp4tune.quantize_model(float_model(name), "int4", **options), tmp_path)[0])) == taken
 
 
+def test_dummy_weights_have_the_layers_expanded_that_real_ones_have(tmp_path):
+    model = fp4tune.quantize_model(float_model("LlamaForCausalLM"), "int4", ignore=["k_proj"])
+    model.save_pretrained(tmp_path)
+    (rank,) = ranks_of(tmp_path, dtype="float16", load_format="dummy")
+    assert len(methods(rank)) == 6
+
+
 def test_a_classifiers_4_bit_head_is_expanded(tmp_path):
     model = fp4tune.quantize_model(float_model("Qwen3ForSequenceClassification"), "int4", zero_points=True)
     (rank,) = served(model, tmp_path, in_own_layout=True)

@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -67,14 +68,20 @@ class Converted(CompressedTensors):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         config = get_current_vllm_config()
-        if self.floats is None and (config.load_config.load_format in _FROM_SAFETENSORS or not self.stated):
-            if (given := config.load_config.load_format) not in (*_FROM_SAFETENSORS, "dummy"):
-                raise ValueError(f"fp4tune must convert this checkpoint, and cannot with --load-format {given}")
+        if self.floats is None and self._opens_files(config.load_config.load_format):
             accepted = read_options(config.additional_config).ignore_settings
             self.opening = {"ignore_settings": accepted, "cache_dir": config.load_config.download_dir}
             with naming_the_flag():
                 self._describe(Checkpoint(self.source[0], revision=self.source[1], **self.opening))
         return super().get_quant_method(layer, prefix)
+
+    def _opens_files(self, load_format: str) -> bool:
+        """What has vLLM's layout already can do without, but then no layer is expanded."""
+        if load_format == "dummy":
+            return not self.stated or any(Path(self.source[0]).glob("*.safetensors"))
+        if load_format not in _FROM_SAFETENSORS and not self.stated:
+            raise ValueError(f"fp4tune must convert this checkpoint, and cannot with --load-format {load_format}")
+        return load_format in _FROM_SAFETENSORS
 
     def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
         scheme = super().scheme_of(layer, prefix)
