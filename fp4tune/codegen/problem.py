@@ -33,7 +33,12 @@ class Problem:
     @property
     def compute(self) -> str:
         """The arithmetic of its kernels: "exact", or "fp8"."""
-        return "fp8" if ("compute", "fp8") in self.variant else "exact"
+        return self.option("compute") if self._has_compute else "exact"
+
+    @property
+    def _has_compute(self) -> bool:
+        """Only the families with packed weights do. A user's family may mean something else by an option `compute`."""
+        return {"compute", "scale_range"} <= dict(self.variant).keys()
 
     @property
     def exact(self) -> "Problem":
@@ -42,12 +47,13 @@ class Problem:
 
     def with_compute(self, compute: str) -> "Problem":
         """It is not validated: few tokens, for one, are exact only once `Family.validate` has seen them."""
-        return replace(self, variant=tuple((name, compute if name == "compute" else v) for name, v in self.variant))
+        variant = dict(self.variant) | {"compute": compute}
+        return replace(self, variant=tuple(variant.items())) if self._has_compute else self
 
     @property
     def shown_variant(self) -> tuple[tuple[str, str], ...]:
         """The variant as it is printed, in which exact arithmetic goes without saying."""
-        return tuple(option for option in self.variant if option != ("compute", "exact"))
+        return tuple(option for option in self.variant if option != ("compute", "exact") or not self._has_compute)
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -6,8 +6,10 @@ import pickle
 import fakes
 import pytest
 import torch
+import toy
 
 import fp4tune
+from fp4tune.codegen.family import Option
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.target import Target
 from fp4tune.db.store import Store
@@ -106,3 +108,12 @@ def test_many_tokens_are_rounded_and_few_are_not(format):
     assert expected.mismatch(result) is None and expected.mismatch(fp4tune.linear(x, weight))
     assert torch.equal(compiled(x), result)
     assert torch.equal(fp4tune.linear(x[:16], weight, compute="fp8"), fp4tune.linear(x[:16], weight))
+
+
+@pytest.mark.parametrize("value", ["fp8", "exact"])
+def test_another_familys_option_of_that_name_is_its_own(value, monkeypatch):
+    with toy.registered() as family:
+        monkeypatch.setattr(family, "options", (*family.options, Option("compute", ("fp8", "exact"), "its own")))
+        own = family.problem([1000], compute=value)
+        assert served_as(own, fakes.GPU) == own and own.variant_text.endswith(f"compute={value}")
+        assert len(family.space(own, fakes.GPU)) > 1
