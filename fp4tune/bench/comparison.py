@@ -31,19 +31,19 @@ def use_device(device: int) -> None:
     torch.cuda.set_device(device)
 
 
-def compare(chosen: Explanation, device: int, rivals: Rivals | None = None) -> Comparison:
+def compare(chosen: Explanation, device: int, rivals: Rivals) -> Comparison:
     torch.cuda.empty_cache()  # what earlier graphs reserved, which torch cannot release during a capture
     try:
         with torch.no_grad():
             data = ProblemData(chosen.problem)
             field = list(contestants(data, chosen, device))
-            for name, other in (("exact", rivals.exact), ("as served", rivals.served)) if rivals else ():
+            for name, other in (("exact", rivals.exact), ("as served", rivals.served)):
                 if other:
                     own = data if other.problem == chosen.problem else ProblemData(other.problem)
                     note = f"{other.source} config" + f", with compute={other.problem.compute}" * (own is not data)
                     entry = Entry(f"fp4tune, {name}", "fp4tune", note=note)
                     field.insert(1, (entry, partial(checked_replay, own, other.config, device)))
-            if rivals and rivals.function:
+            if rivals.function:
                 entry = Entry(f"{field[0][0].name}, queued", "fp4tune", note="outside a CUDA graph, as the next one is")
                 field.append((entry, partial(_queued_replay, data, chosen.config, device)))
                 entry = Entry(rivals.function.name, "yours")
@@ -56,11 +56,11 @@ def compare(chosen: Explanation, device: int, rivals: Rivals | None = None) -> C
 def contestants(data: ProblemData, chosen: Explanation, device: int) -> Iterator[Contestant]:
     """Our kernel, the floor, and other libraries' kernels."""
     problem, family = chosen.problem, data.family
-    name = own.file if chosen.source == "pinned" and (own := user_kernel(chosen.config)) else "fp4tune"
-    ours = Entry(name, "fp4tune" if name == "fp4tune" else "yours", note=f"{chosen.source} config")
-    yield ours, partial(checked_replay, data, chosen.config, device)
+    own, note = user_kernel(chosen.config), f"{chosen.source} config"
+    name, kind = (own.file, "yours") if own and chosen.source == "pinned" else ("fp4tune", "fp4tune")
+    yield Entry(name, kind, note=note), partial(checked_replay, data, chosen.config, device)
     plain = {**chosen.config, "overlap": 0}
-    if chosen.config.get("overlap") and not user_kernel(plain) and not family.illegal(problem, chosen.target, plain):
+    if chosen.config.get("overlap") and not own and not family.illegal(problem, chosen.target, plain):
         note = "without PDL: each launch waits for the last, as the others' do"
         yield Entry("fp4tune, no overlap", "fp4tune", note=note), partial(checked_replay, data, plain, device)
     yield Entry("read floor", "floor", note="only reads the operands"), data.floor

@@ -27,6 +27,12 @@ GEMV = "--shape 7168x16384x1 --gpu h100"
 MINE = f"#define conduct good  // fp4tune values: good\n{ADD}"
 
 
+@pytest.fixture(autouse=True)
+def without_trial_builds(monkeypatch):
+    """An export of a user's kernel is first built with nvcc, which takes seconds. test_compilers.py covers that."""
+    monkeypatch.setattr("fp4tune.export.user_kernel.find_nvcc", lambda: None)
+
+
 @pytest.fixture
 def problem(script):
     return get_family("toy").problem("1000")
