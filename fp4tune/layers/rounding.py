@@ -54,10 +54,10 @@ class Rounding(Scheme):
         if self.format == "int4":  # a group that two ranks share has one scale, so each rounds all of it
             end = columns.first + columns.size
             before, after = columns.first % self.group_size, min(-end % self.group_size, columns.whole - end)
-            if before or after:  # only dummy weights have no wholes
-                own = (
-                    wholes[0][:, columns.first - before : end + after].to(own) if wholes else pad(own, (before, after))
-                )
+            if wholes and (before or after):
+                own = wholes[0][:, columns.first - before : end + after].to(own)
+            elif before or after:  # dummy weights are cut from nothing
+                own = pad(own, (before, after))
         format, (n, k) = get_format(self.format), own.shape
         layout = Layout(format.name, n, k, format.checked_group_size(None), False, format.scale_dtype_for(own))
         state = format.quantize(own, layout)

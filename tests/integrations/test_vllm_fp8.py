@@ -83,7 +83,7 @@ CALIBRATIONS = {
 
 @pytest.mark.parametrize(("kind", "compute"), CALIBRATIONS.values(), ids=CALIBRATIONS)
 def test_fp8_is_allowed_where_the_calibration_is_for_8_bits_or_fewer(tmp_path, kind, compute):
-    folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16")
+    folder, reference = write(tmp_path, "qwen3_moe", kind, dtype="float16", moe_intermediate_size=128)
     rank = Rank(folder)
     assert len(methods(rank)) == 3 and computes(rank) == {compute} and error_of([rank], reference) < CLOSE
     allowed = {launch.problem(512, "float16") for launch in launches(rank)}

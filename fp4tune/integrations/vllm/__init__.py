@@ -1,6 +1,6 @@
 """The plug-in behind `vllm serve MODEL --quantization fp4tune`.
 
-It holds vLLM's configs and its two method classes. The work on tensors is in `fp4tune.layers`.
+It holds vLLM's configs and its quantization methods. The work on tensors is in `fp4tune.layers`.
 """
 
 import logging

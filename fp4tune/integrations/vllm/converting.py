@@ -76,7 +76,7 @@ class Converted(CompressedTensors):
         return super().get_quant_method(layer, prefix)
 
     def _opens_files(self, load_format: str) -> bool:
-        """What has vLLM's layout already can do without, but then no layer is expanded."""
+        """A checkpoint in compressed-tensors' layout also loads unopened, if none of its layers must be expanded."""
         if load_format == "dummy":
             return not self.stated or any(Path(self.source[0]).glob("*.safetensors"))
         if load_format not in _FROM_SAFETENSORS and not self.stated:
@@ -195,10 +195,8 @@ def _settings_of(checkpoint: Checkpoint, plan: CheckpointPlan, expanded: set[str
             kinds[kind] = {key: each for key, each in _converted(layer)[1].items() if key != "global_scale"}
         schemes[name] = kinds[kind]
     floats = [(key.rpartition(".")[0], len(checkpoint.headers[key].shape)) for key in plan.others]
-    stacks = (
-        rf"re:{re.escape(name)}\." for name, dimensions in floats if dimensions == 3
-    )  # vLLM asks about each expert
-    return compressed_tensors_config(schemes, [*(name for name, dimensions in floats if dimensions == 2), *stacks])
+    stacks = (rf"re:{re.escape(name)}\." for name, axes in floats if axes == 3)  # vLLM asks about each expert
+    return compressed_tensors_config(schemes, [*(name for name, axes in floats if axes == 2), *stacks])
 
 
 def _converted(layer: Layer) -> tuple[dict[str, Tensor], dict[str, Any]]:

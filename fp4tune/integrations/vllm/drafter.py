@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_OF_4_BITS = ("compressed-tensors", "gptq", "awq", "inc", "quark", "torchao", "fp4", "modelopt_mixed")  # may be
+# The endings of vLLM's names for the checkpoints that may have 4-bit layers.
+_OF_4_BITS = ("compressed-tensors", "gptq", "awq", "inc", "quark", "torchao", "fp4", "modelopt_mixed")
 
 
 def pass_flag_to_drafter(config: Any) -> None:

@@ -77,11 +77,8 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
             f"experts behind {parallel.all2all_backend}": is_all_to_all or parallel.use_passthrough_all2all,
             "this number of experts": not 0 < moe.num_local_experts <= MOST_EXPERTS or moe.experts_per_token > MOST_TOP,
         }
-        reason = next((text for text, applies in refusals.items() if applies), None)
-        reason = (
-            reason or scheme.refusal([size], Columns.all(moe.hidden_dim)) or scheme.refusal([moe.hidden_dim], width)
-        )
-        if reason:
+        of_shapes = scheme.refusal([size], Columns.all(moe.hidden_dim)) or scheme.refusal([moe.hidden_dim], width)
+        if reason := next((text for text, applies in refusals.items() if applies), of_shapes):
             raise Declined(reason)
         if lora:
             from fp4tune.integrations.vllm.lora import refuse_adapters_of_experts

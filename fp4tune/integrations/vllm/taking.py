@@ -86,18 +86,18 @@ class TakesLayers:
             self.state.watch(register_module_module_registration_hook, self._note_layer)
         self._list(layer, prefix)
         scheme, is_dense = None, not isinstance(layer, RoutedExperts)
+        kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
         try:
             if (scheme := self.scheme_of(layer, prefix)) is None:
                 self.tally[prefix] = NOT_4_BIT
                 return self._unless_rounded(self.leave_to_vllm(layer, prefix, None), layer, prefix)
-            kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
             method = kind(scheme, layer, prefix, self)
         except Declined as reason:
             self.tally[prefix] = str(reason) if scheme is None else f"fp4tune does not take {reason}"
             return self.leave_to_vllm(layer, prefix, scheme)
         self.tally[prefix] = DENSE if is_dense else EXPERTS
         if not releases.is_tested() and (scheme, is_dense) not in self.tested:
-            self._self_test(scheme, is_dense)
+            self._self_test(kind, scheme, is_dense)
         return method
 
     def _unless_rounded(self, vllms_method: Any, layer: nn.Module, prefix: str) -> Any:
@@ -121,10 +121,9 @@ class TakesLayers:
         self.tally[prefix] = EXPERTS if isinstance(layer, RoutedExperts) else DENSE
         return method
 
-    def _self_test(self, scheme: Scheme, is_dense: bool) -> None:
+    def _self_test(self, kind: Any, scheme: Scheme, is_dense: bool) -> None:
         with releases.importing():
             from fp4tune.integrations.vllm.self_test import self_test
-        kind = Fp4tuneLinearMethod if is_dense else Fp4tuneMoEMethod
         tiny: Any = copy.copy(self)
         tiny.state, tiny.begin_loading, tiny.online_quantization_config = ModelState(), lambda: None, None
         tiny.get_quant_method = lambda layer, prefix: kind(scheme, layer, prefix, tiny)
