@@ -30,12 +30,13 @@ KERNELS = {
 # `linear` and `swiglu` share their templates, and so what each knob does.
 BY_TEMPLATE = list({kernel.template: name for name, (_, kernel) in reversed(KERNELS.items())}.values())
 SIZES = {"m": 40, "n": 264, "k": 16384, "l": 2}  # large enough for every knob to matter
-OWN_SIZES = {"direct": {"m": 1}, "even": {"m": 8, "n": 3400}}  # for kernels that take fewer tokens
+OWN_SIZES = {"direct": {"m": 1}, "even": {"m": 8, "n": 3400}, "fp8": {"m": 128}}  # for kernels that take other tokens
 
 
 def problem_of(family, kernel, turn=0):
     """The variants of the emulated cases take turns."""
-    _, variant, _ = PROBLEMS[family.name][turn % len(PROBLEMS[family.name])]
+    variants = [each for _, each, _ in PROBLEMS[family.name] if each.get("compute", "exact") == kernel.compute]
+    variant = variants[turn % len(variants)]
     own = OWN_SIZES.get(kernel.name, {}) if "n" in family.dimensions else {}  # a GEMV's m counts rows, not tokens
     return cases.problem_of(family.name, variant, **SIZES | own)
 
@@ -185,8 +186,9 @@ def test_a_default_leaves_no_cluster_for_a_second_wave(shape):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_shape_has_a_legal_default(name):
     family = get_family(name)
-    for turn, problem in enumerate(random_problems(family, 400)):
+    for turn, drawn in enumerate(random_problems(family, 400)):
         for target in TARGETS[turn % 5 :: 5]:
+            problem = drawn if target.has("wgmma") else drawn.exact
             config = family.default(problem, target)
             where = f"{problem} on {target.arch}: {config_text(config)}"
             assert family.illegal(problem, target, config) is None, where

@@ -11,6 +11,7 @@ import fp4tune
 from fp4tune.families import get_family
 
 CASES = [(family, shape, options) for family in FORMULAS for shape, options, _ in PROBLEMS[family][:6]]
+CASES = [case for case in CASES if "compute" not in case[2]]  # test_fp8.py has the formulas of those
 CASES += [("linear", "3x20x96", {"weights": "mxfp4", "scale_range": each}) for each in ("narrow", "wide")]
 
 

@@ -9,6 +9,7 @@
 #include "pipeline.cuh"
 #include "ptx/approximate.cuh"
 #include "ptx/arithmetic.cuh"
+#include "ptx/bytes.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/dot.cuh"
