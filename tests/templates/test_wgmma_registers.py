@@ -50,6 +50,13 @@ def test_defaults(name, shape, variant):
 
 def test_shipped_winners():
     winners = [each for gpu in shipped.targets() for each in shipped.winners(gpu) if each.config["kernel"] in KERNELS]
+    # The FP8 loop waits for each of its wgmma groups, so one winner stands for all with its tile and decoder.
+    fp8 = {
+        (w.key.problem.variant, w.config["tokens"], w.config["groups"]): w
+        for w in winners
+        if w.key.problem.compute == "fp8"
+    }
+    winners = [*fp8.values(), *(each for each in winners if each.key.problem.compute == "exact")]
     sources = {render(each.key.problem, each.key.target, each.config).text for each in winners}
     with ThreadPoolExecutor(2) as pool:
         assert sources and not any(pool.map(hazards_of, sources))

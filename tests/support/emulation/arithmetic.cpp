@@ -64,14 +64,19 @@ float dot(const float (&a)[16], const float (&b)[16], double sum) {
 // exponent is the sum of its factors'.
 float truncated_dot(const unsigned char (&a)[32], const unsigned char (&b)[32], float sum) {
   const auto exponent = [](unsigned char bits) { return std::max(1, bits >> 3 & 15) - 7; };
-  const auto cut = [](double v, double step) { return std::trunc(v / step) * step; };
+  const auto cut = [](double v, double step) { return (long long)(v / step) * step; };
   int top = sum && std::isfinite(sum) ? std::ilogb(sum) : -100;
   for (int k = 0; k < 32; ++k)
     if (a[k] & 0x7f && b[k] & 0x7f) top = std::max(top, exponent(a[k]) + exponent(b[k]));
   const double step = std::ldexp(1., top - 13);
+  if (std::isnan(sum)) return sum;
   double total = cut(sum, step);
-  for (int k = 0; k < 32; ++k) total += cut(from_e4m3(a[k]) * from_e4m3(b[k]), step);
-  return total && std::isfinite(total) ? cut(total, std::ldexp(1., std::ilogb(total) - 13)) : total;
+  for (int k = 0; k < 32; ++k) {
+    const float product = from_e4m3(a[k]) * from_e4m3(b[k]);
+    if (std::isnan(product)) return product;
+    total += cut(product, step);
+  }
+  return total ? cut(total, std::ldexp(1., std::ilogb(total) - 13)) : 0;
 }
 
 void finish(const Wgmma& op) {
