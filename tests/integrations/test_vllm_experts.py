@@ -102,6 +102,10 @@ def test_an_adapter_of_attention_is_loaded_and_one_of_experts_is_refused(tmp_pat
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
+    from fp4tune.integrations.vllm import releases
+
+    if not releases.can_keep_experts_from_lora():
+        pytest.skip("this vLLM takes the experts")
     folder, reference = write(tmp_path, "qwen3_moe", "gptq", dtype="float16")
     rank = Rank(folder, enable_lora=True)
     assert len(methods(rank)) == 3

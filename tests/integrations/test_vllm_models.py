@@ -211,6 +211,9 @@ def test_experts_that_the_kernels_do_not_compute_go_to_vllms_method(tmp_path, mo
     monkeypatch.setattr(f"{module}.CompressedTensorsMoEMethod.get_moe_method", stock)
     with pytest.raises(Chosen, match="experts that --lora-target-modules lists"):
         Rank(write(tmp_path, "qwen3_moe", "int4")[0], enable_lora=True, lora_target_modules=["experts"])
+    monkeypatch.setattr("vllm.__version__", "0.35.0")
+    with pytest.raises(Chosen, match=r"experts with LoRA before vLLM 0\.36"):
+        Rank(write(tmp_path / "older", "qwen3_moe", "int4")[0], enable_lora=True)
 
 
 @pytest.mark.parametrize(

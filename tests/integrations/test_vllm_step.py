@@ -33,6 +33,10 @@ def launched(vllm):
     from vllm.model_executor.layers.fused_moe.router import grouped_topk_router as grouped
     from vllm.platforms import current_platform
 
+    from fp4tune.integrations.vllm import releases
+
+    if not releases.knows_step():
+        pytest.skip("the step is not taken on this release")
     families, prepare = set(), dispatch._prepare
 
     def noting(family, *arguments):

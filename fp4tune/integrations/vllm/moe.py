@@ -13,6 +13,7 @@ from fp4tune.families.moe.activations import LIMITS, SITU_UP_LIMIT
 from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP, Description
 from fp4tune.families.packed import bucket
 from fp4tune.integers import ceil_div, round_up
+from fp4tune.integrations.vllm import releases
 from fp4tune.integrations.vllm.loaders import load_expert_scales
 from fp4tune.integrations.vllm.methods import Declined, PackedMethod, add_placeholders, load_nothing
 from fp4tune.layers.experts import Arrangement, experts_product, local_ids, pack_experts
@@ -73,6 +74,7 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
             "several weighted inputs to experts": layer.apply_router_weight_on_input and moe.experts_per_token > 1,
             "experts with act-order": scheme.act_order,
             "experts that --lora-target-modules lists": moe.is_lora_enabled and lora.target_modules is not None,
+            "experts with LoRA before vLLM 0.36": moe.is_lora_enabled and not releases.can_keep_experts_from_lora(),
             "experts that move between ranks (EPLB)": parallel.enable_eplb,
             f"experts behind {parallel.all2all_backend}": is_all_to_all or parallel.use_passthrough_all2all,
             "this number of experts": not 0 < moe.num_local_experts <= MOST_EXPERTS or moe.experts_per_token > MOST_TOP,

@@ -26,6 +26,11 @@ def knows_step() -> bool:
     return _series(vllm.__version__) == (0, 36)
 
 
+def can_keep_experts_from_lora() -> bool:
+    """0.35 wraps every layer of experts for LoRA, and that needs one of its own kernels."""
+    return _series(vllm.__version__) >= (0, 36)
+
+
 def refusal(cause: str) -> ValueError:
     return ValueError(
         f"--quantization fp4tune does not work with vLLM {vllm.__version__}: {cause}. "
