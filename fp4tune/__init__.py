@@ -31,6 +31,7 @@ _HOMES = {
     "read_experts": "checkpoints.reading",
     "read_weights": "checkpoints.reading",
     "rms_norm": "runtime.step",
+    "rope": "runtime.step",
     "route": "runtime.step",
     "swiglu": "runtime.ops",
     "swizzle_scales": "formats.swizzle",
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from fp4tune.runtime.step import add_shared_expert as add_shared_expert
     from fp4tune.runtime.step import linear16 as linear16
     from fp4tune.runtime.step import rms_norm as rms_norm
+    from fp4tune.runtime.step import rope as rope
     from fp4tune.runtime.step import route as route
     from fp4tune.tuner.api import search as search
 

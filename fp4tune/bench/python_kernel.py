@@ -57,8 +57,8 @@ class PythonKernel:
     def __init__(self, name: str, function: Callable[..., Any], problem: Problem, device: torch.device) -> None:
         self._function, self._problem, self._device = function, problem, device
         self._family, self._is_submission = get_family(problem.family), name == ENTRY
-        if problem.family == "route":
-            raise RuntimeError("route has several results, and only a function with one can be checked")
+        if problem.family in ("route", "rope"):
+            raise RuntimeError(f"{problem.family} has several results, and only a function with one can be checked")
         is_linear = problem.family == "linear" and problem.compute == "exact"
         takes_plain = is_linear or not (self._family.packed_weights or self._family in STEP)  # as a CUDA file does
         signature = plain_signature(problem) if takes_plain else self._family.signature(problem)

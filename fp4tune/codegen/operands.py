@@ -25,6 +25,7 @@ class Operand:
     optional: bool = False  # may be null
     cold: bool = False  # weights: timing rotates through copies of it, so that it comes from device memory
     copied: bool = False  # if it is misaligned, a call copies it; any other misaligned input is refused
+    written: bool = False  # the kernel writes parts of it, as of a KV cache; `expected` does not cover those
 
 
 @dataclass(frozen=True)

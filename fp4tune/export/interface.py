@@ -88,6 +88,8 @@ class Interface:
         self.varied: str | None = getattr(declared, "varied", None)
         self.judges: bool = getattr(declared, "judges", False)  # its check defines `is_right` itself
         self.counts = tuple(getattr(declared, "counts", ()))  # the signature's integers that are parameters
+        self.sizes = tuple(getattr(declared, "sizes", ()))  # and those that are parameters with no upper limit
+        self.integers = (*self.counts, *self.sizes)
         self.used_factors = tuple(getattr(declared, "factors", ()))
         self.layouts = {each.name: each.doc for each in self.pointers} | getattr(declared, "layouts", {})
         self.alignments = {each.name: each.alignment for each in self.pointers} | getattr(declared, "alignments", {})
@@ -102,9 +104,9 @@ class Interface:
     @property
     def parameters(self) -> list[str]:
         return [
-            *(f"const void* {operand.name}" for operand in self.signature.inputs),
+            *(f"{'' if each.written else 'const '}void* {each.name}" for each in self.signature.inputs),
             f"void* {self.signature.output.name}",
-            *(f"int64_t {count}" for count in self.counts),
+            *(f"int64_t {integer}" for integer in self.integers),
             *(f"float {factor}" for factor in self.factors),
             "void* workspace",
             "cudaStream_t stream",

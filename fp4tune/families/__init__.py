@@ -8,6 +8,7 @@ from fp4tune.families.nvfp4_dual_gemm.family import Nvfp4DualGemm
 from fp4tune.families.nvfp4_gemv.family import Nvfp4Gemv
 from fp4tune.families.step.linear16 import Linear16
 from fp4tune.families.step.norm import RmsNorm
+from fp4tune.families.step.rope import Rope
 from fp4tune.families.step.route import Route
 from fp4tune.families.step.shared_expert import SharedExpert
 
@@ -15,7 +16,7 @@ __all__ = ["BUILT_IN", "DEFAULT_FAMILY", "STEP", "all_families", "get_family", "
 
 DEFAULT_FAMILY = Nvfp4Gemv.name
 
-STEP = (RmsNorm(), Route(), Linear16(), SharedExpert())
+STEP = (RmsNorm(), Route(), Linear16(), SharedExpert(), Rope())
 BUILT_IN = (Nvfp4Gemv(), Int4Gemv(), Nvfp4DualGemm(), Linear(), Swiglu(), Moe(), *STEP)
 
 for _family in BUILT_IN:

@@ -220,8 +220,10 @@ def _prepare(family: Family, arguments: Arguments, out: Tensor | None) -> _Call:
     call.operands, call.output = signature.inputs, () if out is None else (signature.output,)
     _require_one_device(dict(zip((*map(_name, call.operands), "out"), tensors, strict=True)))
     call.footprints = tuple(None if t is None else Footprint.of(t) for t in tensors)
-    if out is not None and Footprint.of(out).aliases_itself():
-        raise ValueError(f"out has strides {out.stride()}, so its elements share memory")
+    written = {each.name: t for each, t in zip(call.operands, arguments.inputs, strict=True) if each.written}
+    for name, tensor in (written | {"out": out}).items():
+        if tensor is not None and Footprint.of(tensor).aliases_itself():
+            raise ValueError(f"{name} has strides {tensor.stride()}, so its elements share memory")
     if _runs_kernels(device):
         call.serving = serving.plan_for(binding.problem, device.index)
         call.plan = call.serving.plan

@@ -64,6 +64,12 @@ def _specialized(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided([int(size) for size in tensor.shape], [int(stride) for stride in tensor.stride()])
 
 
+def _rope(inputs: Sequence[Any], key_cache: Tensor, value_cache: Tensor, eps: float, layout: str) -> Tensor:
+    torch.autograd.graph.increment_version((key_cache, value_cache))
+    with torch.no_grad():
+        return _launch("rope", (*inputs, key_cache, value_cache), (eps,), layout)
+
+
 def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
     from fp4tune.runtime.gradients import float32_product
 
@@ -84,6 +90,12 @@ def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family:
 
 _define(f"run{_CALL}", _run)
 _define(f"launch{_CALL}", _launch, _fake_launch)
+# `run` changes no input, so a call of `rope` that writes caches needs an operator of its own.
+_define(
+    "rope(Tensor?[] inputs, Tensor(a!) key_cache, Tensor(b!) value_cache, float eps, str layout) -> Tensor",
+    _rope,
+    lambda inputs, keys, values, eps, layout: _fake_launch("rope", (*inputs, keys, values), (eps,), layout),
+)
 _define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)
 # Saved programs know `float32.product` by this name.
 _define(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -82,6 +83,38 @@ def add_shared_expert(
     """`scale * routed + sigmoid(x @ gate) * shared`, for a `gate` of `[k]` or `[1, k]`. Without one, a plain sum."""
     inputs = {"routed": _dense(routed), "shared": _dense(shared), "x": _dense(x), "gate": gate}
     return _call("shared-expert", inputs, 2, out, (float(scale),))
+
+
+def rope(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    kv_heads: int,
+    *,
+    positions: Tensor | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    slots: Tensor | None = None,
+    key_cache: Tensor | None = None,
+    value_cache: Tensor | None = None,
+) -> Tensor:
+    """A copy of `qkv`, which is `[tokens, heads + 2 * kv_heads, k]`, with each head of q and k rotated as in Llama.
+
+    `cos` and `sin` are `[rows, k / 2]`. A token takes the row that the int64 `positions` gives, or else its own. With
+    `q_weight` or `k_weight`, those heads first get an `rms_norm`. With the int64 `slots`, k and v are also written to
+    caches of `[blocks, block_size, kv_heads, k]`, at `block * block_size + place`. A slot of -1 is skipped.
+    """
+    if type(kv_heads) is not int:
+        raise TypeError(f"kv_heads must be an integer, not {kv_heads!r}")
+    inputs = {"qkv": _dense(qkv), "cos": cos, "sin": sin}
+    optional = {"positions": _dense(positions), "q_weight": q_weight, "k_weight": k_weight, "slots": _dense(slots)}
+    caches = {"key_cache": key_cache, "value_cache": value_cache}
+    _require_tensors(None, **inputs, **{name: each for name, each in (optional | caches).items() if each is not None})
+    if key_cache is None or value_cache is None:
+        return _call("rope", inputs | optional | caches, 3, None, (float(eps),), str(kv_heads))
+    result: Tensor = torch.ops.fp4tune.rope([*(inputs | optional).values()], *caches.values(), eps, str(kv_heads))
+    return result
 
 
 def _dense(tensor: Any) -> Any:

@@ -63,7 +63,14 @@ def test_the_banner_describes_the_kernel_that_follows_unchanged(family):
     assert all(line.startswith("//") for line in banner.splitlines())
     words = " ".join(banner.replace("//", "").split())
     layouts = [operand.doc for operand in (*signature.inputs, signature.output) if operand.element != "void"]
-    for fact in (get_family(family).summary, "K = 16384", HOPPER.name, "tuned, 12.3 us", "code=sm_90a", *layouts):
+    for fact in (
+        get_family(family).summary,
+        f"K = {problem['k']}",
+        HOPPER.name,
+        "tuned, 12.3 us",
+        "code=sm_90a",
+        *layouts,
+    ):
         assert fact in words
 
 

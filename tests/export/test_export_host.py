@@ -150,6 +150,13 @@ def test_the_self_check_can_fail(case, fault, status, message):
     assert "PASSED" not in done.stdout and " us" not in done.stdout
 
 
+def test_the_self_check_notices_a_wrong_write_to_a_cache():
+    case = next(case for case in ONE_EACH if case.problem.family == "rope")
+    program = host_exports.program(case, lambda text: text.replace("is_rotated ? op.key_cache", "true ? op.key_cache"))
+    done = subprocess.run([program], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert done.returncode == 1 and done.stdout.endswith("FAILED: key_cache or value_cache is wrong\n")
+
+
 @pytest.mark.parametrize("case", [case for case in CHOSEN if case.problem.family != "route"], ids=str)
 def test_the_self_checks_reference_and_bound_are_the_familys(case):
     program, family, given = host_exports.program(case), get_family(case.problem.family), example(case.problem)

@@ -179,6 +179,7 @@ def test_no_operand_is_read_before_the_wait(emulator, case):
         lambda x, weights: fp4tune.route(x, weights[-512:], 8, residual=x, norm_weight=weights[-1]).weights,
         fp4tune.linear16,
         lambda x, weights: fp4tune.add_shared_expert(x, x, x, weights[-1]),
+        lambda x, weights: fp4tune.rope(x.view(1, 16, 128), *weights[-2:, None, :64], 2, q_weight=weights[-3, :128]),
     ],
 )
 def test_weights_that_the_kernel_ahead_is_writing_are_seen_whole(read):

@@ -86,4 +86,7 @@ class Card(Backend):
         integers = get_family(problem.family).bind(arguments, out).integers
         self.program(target, config, problem).launch(pointers, integers, arguments.factors)
         assert all(operand.intact() for operand in operands if operand)
-        memory_of(out).copy_(operands[-1].inside)
+        written = [each.written for each in get_family(problem.family).signature(problem).inputs]
+        for tensor, copy, is_written in zip((*arguments.inputs, out), operands, (*written, True), strict=True):
+            if is_written and copy:
+                memory_of(tensor).copy_(copy.inside)

@@ -88,6 +88,7 @@ PROBLEMS = {
         ("2x1096", {"norm": "float32", "dtype": "fp16"}, "sm_90a"),
     ],
     "shared-expert": [("2x2056", {}, "sm_90a"), ("1x72", {"dtype": "fp16"}, "sm_80")],
+    "rope": [("4x128x5x2", {}, "sm_90a"), ("1x80x2x1", {"dtype": "fp16", "angles": "float32"}, "sm_80")],
     "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("32x35x520", {}, "sm_90a")],
     "route": [
         ("2x520x128x8", {}, "sm_90a"),
@@ -128,6 +129,8 @@ def problem_of(family, variant=(), **sizes):
     family = get_family(family)
     if "experts" in family.dimensions:
         sizes = {"experts": 5, "top": 2, "groups": 1, "top_groups": 1} | sizes | {"n": round_up(sizes["n"], 32)}
+    if "heads" in family.dimensions:
+        sizes |= {"k": 64, "heads": 3, "kv_heads": 2}
     return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))
 
 

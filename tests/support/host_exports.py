@@ -99,11 +99,11 @@ def program_for_counts(case, counts):
     return _build(text, case, "-include", _common() / "headers.h", *_SANITIZER)
 
 
-def program(case):
+def program(case, edit=str):
     """The self-check, under AddressSanitizer."""
     inputs = get_family(case[0].family).signature(case[0]).inputs
     main = _DUMPING_MAIN % "".join(f'dump("{each.name}", data.{each.name});' for each in inputs)
     if case[0].family == "route":  # it has no bound for each element
         main = "#undef main\nint main() { return check_main(); }\n"
-    text = _on_host(*case) + main
+    text = edit(_on_host(*case)) + main
     return _build(text, case, "-include", _common() / "headers.h", "-DFP4TUNE_MAIN", "-Dmain=check_main", *_SANITIZER)

@@ -104,7 +104,7 @@ class Emulator:
         """Fill `out` with a built program. `numbers` are the signature's integers and factors."""
         workspace = torch.full((schedule.workspace_bytes,), 0xFF, dtype=torch.uint8)
         buffers = [*inputs, out, workspace if len(workspace) else None]
-        kinds = "".join("w" if operand.cold else "o" for operand in signature.inputs) + "oo"
+        kinds = "".join("w" if each.cold else "r" if each.written else "o" for each in signature.inputs) + "ro"
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             folder = Path(name)
             parameters = struct.pack("<" + signature.struct_format, *[0] * len(buffers), *numbers)
@@ -113,4 +113,7 @@ class Emulator:
                 if tensor is not None:
                     (folder / str(i)).write_bytes(memory_of(tensor).numpy().tobytes())
             _run([program, folder, kinds, *["reverse"] * reverse], env=os.environ | {"ASAN_OPTIONS": ASAN_OPTIONS})
-            memory_of(out).copy_(torch.frombuffer(bytearray((folder / "result").read_bytes()), dtype=torch.uint8))
+            for i, tensor in enumerate(buffers):
+                if kinds[i] == "r" and tensor is not None:
+                    content = bytearray((folder / str(i)).read_bytes())
+                    memory_of(tensor).copy_(torch.frombuffer(content, dtype=torch.uint8))

@@ -1,6 +1,6 @@
 // Runs a case's launches. A thread runs until it must wait, so a missing barrier shows as a wrong result.
 // Usage: case FOLDER KINDS [reverse]. FOLDER holds `parameters` and a file for each pointer that is not null.
-// KINDS has a letter for each pointer: w for weights, and o for any other.
+// KINDS has a letter for each pointer: w for weights, r for a result, whose file is rewritten, and o for any other.
 #include <ucontext.h>
 
 #include <cstdio>
@@ -250,5 +250,6 @@ int main(int argc, char** argv) {
         for (unsigned x = 0; x < gridDim.x; x += launch->cluster) run_cluster({x, y, z}, reverse);
     memory.end_launch(released_late);
   }
-  std::ofstream(folder + "result", std::ios::binary).write(pointers[count - 2], sizes[count - 2]);
+  for (int i = 0; i < count; ++i)
+    if (argv[2][i] == 'r') std::ofstream(folder + std::to_string(i), std::ios::binary).write(pointers[i], sizes[i]);
 }
