@@ -27,7 +27,9 @@ CLOSE = 0.012  # float16 gives up to 0.009, most of it through the router
 def registered(cache):
     """vLLM, offline and with the plug-in."""
     settings = OFFLINE | {"VLLM_CACHE_ROOT": str(cache)} | ({"VLLM_TARGET_DEVICE": "cpu"} if DEVICE == "cpu" else {})
-    with mock.patch.dict(os.environ, settings):
+    # On a CPU with these instructions vLLM would call kernels that its wheel, which is for CUDA, does not have.
+    lacking = {f"_is_{name}_supported": lambda: False for name in ("avx512_bf16", "amx_tile")}
+    with mock.patch.dict(os.environ, settings), mock.patch.multiple(torch.cpu, **lacking):
         from fp4tune.integrations.vllm import register
 
         register()
