@@ -43,9 +43,9 @@ STEPS = {
     "nemotron-h step": {"route", "rms-norm", "linear16"},
     "deepseek-v3 step": {"route", "rms-norm", "linear16"},
     "gemma-4 step": {"linear16"},
-    "qwen3_moe int4 tp dp ep step": {"route", "rms-norm"},
-    "gpt-oss drafter step": {"route", "rms-norm", "linear16"},
-    "qwen3_moe gptq lora step": {"rms-norm"},
+    "qwen3_moe int4 tp dp ep step": {"route", "rms-norm", "rope"},
+    "gpt-oss drafter step": {"route", "rms-norm", "linear16", "rope"},
+    "qwen3_moe gptq lora step": {"rms-norm", "rope"},
 }
 CASES = [
     "qwen3.6",

@@ -265,6 +265,28 @@ def test_one_graph_of_a_16_bit_layer_serves_few_and_many_tokens(mixture, launche
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("llama", True), ("qwen3", False), ("qwen3", True)])
+def test_a_16_bit_head_is_ours_for_few_tokens(tmp_path, launched, model_type, tied):
+    folder, reference = write(tmp_path, model_type, "int4", dtype="float16", tie_word_embeddings=tied)
+    rank = Rank(folder, **ON)
+    for count in (17, 16):
+        x = tokens(count, torch.float16)
+        logits = run(rank, rank.model.compute_logits, x).float().cpu()
+        torch.testing.assert_close(logits, reference.lm_head(x.float().cpu()), atol=0.004, rtol=0.002)
+        assert launched == ({"linear16"} if count == 16 else set())
+
+
+@pytest.mark.parametrize(("model_type", "switch", "is_joined"), [("llama", ON, 1), ("llama", OFF, 0), ("qwen3", ON, 0)])
+def test_vllm_joins_the_add_to_the_norm_in_a_model_of_transformers(tmp_path, model_type, switch, is_joined):
+    from vllm.compilation.passes import pass_manager
+
+    rank, names = Rank(write(tmp_path, model_type, "int4")[0], **switch), ("AddRMSNorm", "RMSNormReshape")
+    passes = {f"{name}FusionPass": lambda _, name=name: name for name in names}  # vLLM imports them only on a GPU
+    with mock.patch.multiple(pass_manager, create=True, **passes):
+        (manager := pass_manager.PostGradPassManager()).configure(rank.config)
+    assert [each for each in manager.passes if type(each).__name__ != "NoOpEliminationPass"] == [*names] * is_joined
+
+
 def test_a_norm_stays_vllms_operator_until_its_passes_have_run(sixteen, launched):
     from vllm import ir
     from vllm.compilation.caching import aot_compile_hash_factors

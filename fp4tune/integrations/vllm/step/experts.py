@@ -17,23 +17,23 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
-from fp4tune.integrations.vllm.step.problems import problems_of
+from fp4tune.integrations.vllm.step.problems import class_of, problems_of
 from fp4tune.runtime.step import add_shared_expert, route
 
 FEW_TOKENS = 64
 # The blocks whose gate is known to get the input of their experts, and to feed only their router. With the gate's name.
 _BLOCKS = {
-    ("vllm.model_executor.models.deepseek_v2", "DeepseekV2MoE"): "gate",
-    ("vllm.model_executor.models.gpt_oss", "MLPBlock"): "router",
-    ("vllm.model_executor.models.qwen3_moe", "Qwen3MoeSparseMoeBlock"): "gate",
-    ("vllm.model_executor.models.qwen3_next", "Qwen3NextSparseMoeBlock"): "gate",
-    ("vllm.models.nemotron_h.common.model", "NemotronHMoE"): "gate",
+    "vllm.model_executor.models.deepseek_v2.DeepseekV2MoE": "gate",
+    "vllm.model_executor.models.gpt_oss.MLPBlock": "router",
+    "vllm.model_executor.models.qwen3_moe.Qwen3MoeSparseMoeBlock": "gate",
+    "vllm.model_executor.models.qwen3_next.Qwen3NextSparseMoeBlock": "gate",
+    "vllm.models.nemotron_h.common.model.NemotronHMoE": "gate",
 }
 
 
 def _gate_of(block: Any, config: Any) -> Any:
     """None unless all the code around the experts is known. LoRA may later wrap either gate."""
-    if (name := _BLOCKS.get((type(block).__module__, type(block).__name__))) is None or config.lora_config:
+    if (name := _BLOCKS.get(class_of(block))) is None or config.lora_config:
         return None
     runner, gate = block.experts, getattr(block, name)
     if type(runner) is not MoERunner or not isinstance(runner._quant_method, Fp4tuneMoEMethod):

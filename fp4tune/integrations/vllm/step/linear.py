@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.utils import cpu_unquantized_gemm, cuda_unquantized_gemm
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.problems import problems_of
@@ -17,18 +22,37 @@ FEW_TOKENS = 16
 
 
 def take_linear(layer: Any, config: Any) -> list[Problem]:
+    if not isinstance(layer, LinearBase) or within(layer.prefix, TOWER):
+        return []
+    return _take(layer, config)
+
+
+def take_head(layer: Any, config: Any) -> list[Problem]:
+    """Some models with tied weights take their logits straight from the embeddings."""
+    is_tied = getattr(config.model_config.hf_text_config, "tie_word_embeddings", False)
+    is_head = isinstance(layer, VocabParallelEmbedding if is_tied else ParallelLMHead)
+    return _take(layer, config) if is_head and config.model_config.runner_type != "pooling" else []
+
+
+def _take(layer: Any, config: Any) -> list[Problem]:
     """A kernel that the user chose with --linear-backend stays, as does one that vLLM has tuned for this shape."""
-    if not isinstance(layer, LinearBase) or type(method := layer.quant_method) is not UnquantizedLinearMethod:
+    method, plain = layer.quant_method, (cuda_unquantized_gemm, cpu_unquantized_gemm)
+    is_linear = type(method) is UnquantizedLinearMethod and method._gemm_impl in plain
+    if not (is_linear or type(method) is UnquantizedEmbeddingMethod) or getattr(layer, "use_skinny_gemm", False):
         return []
-    is_plain = method._gemm_impl in (cuda_unquantized_gemm, cpu_unquantized_gemm)
-    if not is_plain or getattr(layer, "use_skinny_gemm", False) or within(layer.prefix, TOWER):
+    weight, bias = layer.weight, getattr(layer, "bias", None)
+    if weight.dim() != 2 or {each.dtype for each in (weight, bias) if each is not None} != {config.model_config.dtype}:
         return []
-    weight, dtypes = layer.weight, {each.dtype for each in (layer.weight, layer.bias) if each is not None}
-    if weight.dim() != 2 or dtypes != {config.model_config.dtype}:
-        return []
-    if problems := problems_of("linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS):
+    problems = problems_of("linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS)
+    if problems and is_linear:
         method._gemm_impl = _gemm
+    elif problems:
+        method.apply = _logits
     return problems
+
+
+def _logits(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _gemm(layer, x, layer.weight, bias)
 
 
 def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,7 +61,7 @@ def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A model may still widen or rearrange a weight after `take_linear` has seen it."""
+    """A model may still widen or rearrange a weight after it has been taken."""
     if x.numel() > FEW_TOKENS * x.shape[-1] or weight.element_size() != 2 or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias).contiguous()
     return dispatch("linear16", (x.contiguous(), weight, bias), None, (), None, True)

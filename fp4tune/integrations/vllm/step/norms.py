@@ -9,14 +9,14 @@ from vllm import ir
 from vllm.config import CompilationMode
 
 from fp4tune.codegen.problem import Problem
-from fp4tune.integrations.vllm.step.problems import problems_of
+from fp4tune.integrations.vllm.step.problems import class_of, problems_of
 from fp4tune.layers.dense import opaque_operator
 from fp4tune.runtime.dispatch import dispatch
 
 _PROVIDER = "fp4tune"
 _GEMMA_NORMS = (
-    ("vllm.model_executor.layers.layernorm", "GemmaRMSNorm"),
-    ("vllm.models.qwen3_5.nvidia.model", "Qwen3_5RMSNorm"),
+    "vllm.model_executor.layers.layernorm.GemmaRMSNorm",
+    "vllm.models.qwen3_5.nvidia.model.Qwen3_5RMSNorm",
 )
 _compiled: set[tuple[int, torch.dtype]] = set()  # the widths of the plain norms that have kernels
 
@@ -32,6 +32,9 @@ def take_plain_norms(config: Any) -> list[Problem]:
     ir.ops.fused_add_rms_norm.set_default(priority.fused_add_rms_norm)
     if problems := problems_of("rms-norm", {"k": model.get_hidden_size()}, config, norm="plain", residual=True):
         _compiled.add((model.get_hidden_size(), model.dtype))
+        # A model that runs through transformers adds its residual apart. vLLM joins the add to the norm only for the
+        # sake of certain fusions, and this is the one that does nothing else off ROCm.
+        config.compilation_config.pass_config.fuse_act_padding |= model.using_transformers_backend()
     return problems
 
 
@@ -57,7 +60,7 @@ def take_gemma_norm(norm: Any, config: Any) -> list[Problem]:
 
     That hides them from vLLM's passes, and they are left alone if a pass may fuse them.
     """
-    if (type(norm).__module__, type(norm).__name__) not in _GEMMA_NORMS:
+    if class_of(norm) not in _GEMMA_NORMS:
         return []
     model, passes = config.model_config, config.compilation_config.pass_config
     may_be_fused = passes.fuse_allreduce_rms or passes.fuse_norm_quant

@@ -9,8 +9,9 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from fp4tune.integrations.vllm.methods import logger
+from fp4tune.integrations.vllm.step.attention import take_attention
 from fp4tune.integrations.vllm.step.experts import take_router, take_shared_sum
-from fp4tune.integrations.vllm.step.linear import take_linear
+from fp4tune.integrations.vllm.step.linear import take_head, take_linear
 from fp4tune.integrations.vllm.step.norms import take_gemma_norm, take_plain_norms
 from fp4tune.runtime.precompile import load_plans
 
@@ -19,6 +20,8 @@ _TAKERS = {
     "routers": take_router,
     "shared experts' sums": take_shared_sum,
     "16-bit layers": take_linear,
+    "16-bit heads": take_head,
+    "RoPE with the cache's write": take_attention,
     "Gemma's norms": take_gemma_norm,
 }
 
