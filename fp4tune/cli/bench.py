@@ -45,6 +45,7 @@ def bench(
     batches: v.Batches = None,
     prefill: v.Prefill = None,
     side_by_side: v.SideBySide = False,
+    serve: v.Serve = False,
     limit: v.Limit = None,
     profile: v.Profile = False,
     variant: o.Variant,
@@ -53,7 +54,8 @@ def bench(
 ) -> None:
     """Time each shape's kernel beside the read floor and other libraries', or a whole model beside stock vLLM."""
     of_model: dict[str, Any] = {"engine": engine, "stock": stock, "ours": ours, "batches": batches, "prefill": prefill}
-    of_model |= {"limit": limit, "side_by_side": side_by_side or None, "profile": profile or None}
+    of_model |= {"limit": limit, "side_by_side": side_by_side or None, "serve": serve or None}
+    of_model |= {"profile": profile or None}
     of_shapes: dict[str, Any] = {"shape": shape, "shapes": shapes, "plot": plot, "device": device, "db": db, **variant}
     of_shapes |= {"config": config, "kernel": kernel, "include": include, "against": against}
     of_shapes |= {"family": None if family == DEFAULT_FAMILY else family}

@@ -36,6 +36,9 @@ Prefill = Annotated[
 SideBySide = Annotated[
     bool, Option("--side-by-side", help="With --vllm: start all engines at once, and time them in turn.")
 ]
+Serve = Annotated[
+    bool, Option("--serve", help="With --vllm: start each engine with vllm serve, and time it over HTTP.")
+]
 Limit = Annotated[
     float | None,
     Option(metavar="SECONDS", min=1, help="With --vllm: the time that an engine has to start. Default: 1800."),
@@ -52,6 +55,7 @@ def bench_vllm(
     batches: str = "1,16,64",
     prefill: int = 2048,
     side_by_side: bool = False,
+    serve: bool = False,
     limit: float = 1800,
     profile: bool = False,
     json: bool = False,
@@ -60,7 +64,7 @@ def bench_vllm(
     sizes = re.split(r"[,;\s]+", batches.strip(" ,;[]"))
     if not all(re.fullmatch(r"[1-9][0-9]{0,4}", size) for size in sizes):
         raise ValueError(f"bad batch sizes {batches!r}: write positive whole numbers, such as 1,16,64")
-    workload = Workload(tuple(sorted(set(map(int, sizes)))), prefill, side_by_side)
+    workload = Workload(tuple(sorted(set(map(int, sizes)))), prefill, side_by_side, serve)
     results = [_engine(model, "stock", engine, each) for each in stock]
     results += [_engine(model, "fp4tune", engine, each) for each in ours]
     if not find_spec("vllm"):
@@ -114,6 +118,9 @@ def _print_tables(results: list[Figures], profile: bool) -> None:
                 rows.append(["  over the best stock", *(f"{ratio:.2f}" for ratio in ratios)])
         print_table([title, *cases], rows)
         print()
+    if floors := [_over_floor(each) for each in results if "batch 1" in each.get("busy_us", ())]:
+        print_table(("batch 1", "floor, us", "step / floor", "GPU busy / floor"), floors)
+        print()
     keys = ("weights_bytes", "loading_peak_bytes", "kv_cache_bytes")
     if costs := [[r["name"], *(_gib(r[k]) for k in keys), f"{r['start_s']:.0f}"] for r in results if "start_s" in r]:
         print_table(("engine", "weights, GiB", "peak of loading, GiB", "KV cache, GiB", "start, s"), costs)
@@ -121,6 +128,11 @@ def _print_tables(results: list[Figures], profile: bool) -> None:
         for case, kernels in each.get("kernels_us", {}).items():
             print()
             print_table(("us", f"{each['name']}, {case}"), [(f"{us:.1f}", name[:110]) for name, us in kernels.items()])
+
+
+def _over_floor(figures: Figures) -> list[str]:
+    floor, times = figures["floor_us"], (1e6 / figures["tokens_per_s"]["batch 1"], figures["busy_us"]["batch 1"])
+    return [figures["name"], f"{floor:,.0f}", *(f"{us / floor:.2f}" for us in times)]
 
 
 def _gib(size: Any) -> str:

@@ -28,16 +28,21 @@ def require_logprobs(sequences, reference, unit):
     assert every.mean() < unit and every.quantile(0.95) < 3 * unit and max(medians) < 3 * unit, errors[-1]
 
 
-@contextmanager
-def starting(site):
-    """Gives a function to start a Python process that finds the plug-in by the entry point in pyproject.toml."""
+def path_with_plugin(site):
+    """A PYTHONPATH on which vLLM finds the plug-in by the entry point in pyproject.toml."""
     points = tomllib.loads((pages.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     (info := site / "fp4tune-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: fp4tune\nVersion: 0\n")
     (info / "entry_points.txt").write_text(
         f"[vllm.general_plugins]\nfp4tune = {points['vllm.general_plugins']['fp4tune']}"
     )
-    path = os.pathsep.join(filter(None, [str(site), str(pages.ROOT), os.environ.get("PYTHONPATH")]))
+    return os.pathsep.join(filter(None, [str(site), str(pages.ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@contextmanager
+def starting(site):
+    """Gives a function to start a Python process that has the plug-in."""
+    path = path_with_plugin(site)
 
     @contextmanager
     def running(folder, arguments, variables):

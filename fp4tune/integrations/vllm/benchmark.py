@@ -4,13 +4,17 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+
+from fp4tune.integrations.vllm.timed_engine import LocalEngine, TimedEngine
 
 Figures = dict[str, Any]
 _ROUNDS = 3
@@ -24,6 +28,7 @@ class Workload(NamedTuple):
     batches: tuple[int, ...]
     prefill: int  # the tokens of a prompt, or 0 for no such timing
     side_by_side: bool = False
+    serve: bool = False  # through `vllm serve`
 
 
 def engine_arguments(*texts: str) -> dict[str, Any]:
@@ -93,10 +98,14 @@ class _Process:
     def __init__(self, arguments: dict[str, Any], workload: Workload, limit: float) -> None:
         context = multiprocessing.get_context("spawn")
         self.limit, self.deadline = limit, time.monotonic() + limit
+        self.folder = TemporaryDirectory(prefix="fp4tune-")  # which only this user can open
+        arguments = arguments | ({"uds": f"{self.folder.name}/socket"} if workload.serve else {})
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, arguments, workload))
+        self.process = context.Process(target=_answer_requests, args=(theirs, arguments, workload))
         self.process.start()
         theirs.close()
+        assert self.process.pid
+        self.group = self.process.pid  # which exists only if it starts a server
 
     def answer(self, request: str | None) -> Figures:
         """Without a request, what the engine sends once it has started."""
@@ -111,30 +120,40 @@ class _Process:
             return {"error": f"its process ended with the status {self.process.exitcode}"}
 
     def stop(self) -> None:
-        """vLLM's workers end with the process that started them."""
+        """vLLM's workers end with the process that started them. A server does not, and is in its process group."""
         self.process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self.group, signal.SIGKILL)
         self.process.join()
+        self.folder.cleanup()
 
 
-def _serve(pipe: Connection, arguments: dict[str, Any], workload: Workload) -> None:
+def _answer_requests(pipe: Connection, arguments: dict[str, Any], workload: Workload) -> None:
     started = time.monotonic()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output, which is for the results
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that stopping this process stops the engine
     # By default vLLM reports its usage, and connects a socket to a public address to learn its own.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     try:
-        from fp4tune.integrations.vllm.timed_engine import TimedEngine
-
-        engine = TimedEngine(merged(defaults(workload), arguments), workload.batches, workload.prefill)
-        figures = {"start_s": time.monotonic() - started, **engine.memory()}
-        engine.warm_up()
-        pipe.send(figures)
-        for request in _requests(pipe):
-            pipe.send(getattr(engine, request)())
+        with _started(merged(defaults(workload), arguments), workload) as engine:
+            figures = {"start_s": time.monotonic() - started, **engine.ask("memory_figures")}
+            engine.warm_up()
+            pipe.send(figures)
+            for request in _requests(pipe):
+                pipe.send(getattr(engine, request)())
     except Exception as error:
         traceback.print_exc()
         pipe.send({"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"})
+
+
+def _started(arguments: dict[str, Any], workload: Workload) -> AbstractContextManager[TimedEngine]:
+    if workload.serve:
+        from fp4tune.integrations.vllm.served_engine import served
+
+        os.setsid()
+        return served(arguments, workload.batches, workload.prefill)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that stopping this process stops the engine
+    return nullcontext(LocalEngine(arguments, workload.batches, workload.prefill))
 
 
 def _requests(pipe: Connection) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from fp4tune.checks import dtype_name
 from fp4tune.integrations.vllm.methods import PackedMethod, logger
@@ -44,6 +45,16 @@ def log_summary(layers: Mapping[str, nn.Module], tally: Mapping[str, str]) -> No
             "compare with fp4tune bench --vllm."
         )
     (logger.info if taken else logger.warning)("%s", "\n".join(lines))
+
+
+def bytes_of_a_token(model: nn.Module) -> float:
+    """The weights that decoding one token reads on this rank. Embeddings count only where they are the head too."""
+    layers = [each for name, each in model.named_modules() if not within(name, TOWER)]
+    has_head = any(isinstance(each, ParallelLMHead) for each in layers)
+    is_looked_up = (
+        has_head and isinstance(x, VocabParallelEmbedding) and not isinstance(x, ParallelLMHead) for x in layers
+    )
+    return sum(_token_bytes(layer) for layer, skipped in zip(layers, is_looked_up, strict=True) if not skipped)
 
 
 def _is_ours(layer: Any) -> bool:
