@@ -13,6 +13,7 @@ from torch import Tensor
 
 _library = torch.library.Library("fp4tune", "DEF")
 _CALL = "(str family, Tensor?[] inputs, float[] factors, str? layout) -> Tensor"
+_ROPE = "(Tensor?[] inputs, Tensor(a!) key_cache, Tensor(b!) value_cache, float eps, str layout) -> Tensor"
 
 
 def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor] | None = None) -> None:
@@ -65,9 +66,17 @@ def _specialized(tensor: Tensor) -> Tensor:
 
 
 def _rope(inputs: Sequence[Any], key_cache: Tensor, value_cache: Tensor, eps: float, layout: str) -> Tensor:
-    torch.autograd.graph.increment_version((key_cache, value_cache))
+    """As `run`, for a call of `rope` that writes its caches."""
+    from fp4tune.runtime.gradients import differentiable
+
     with torch.no_grad():
-        return _launch("rope", (*inputs, key_cache, value_cache), (eps,), layout)
+        result: Tensor = torch.ops.fp4tune.launch_rope(inputs, key_cache, value_cache, eps, layout)
+    return differentiable(lambda _: result, "rope", tuple(inputs), (eps,), layout)
+
+
+def _launch_rope(inputs: Sequence[Any], key_cache: Tensor, value_cache: Tensor, eps: float, layout: str) -> Tensor:
+    torch.autograd.graph.increment_version((key_cache, value_cache))
+    return _launch("rope", (*inputs, key_cache, value_cache), (eps,), layout)
 
 
 def _float32_linear(x: Tensor, data: Tensor, layout_text: str) -> Tensor:
@@ -90,10 +99,10 @@ def _no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, family:
 
 _define(f"run{_CALL}", _run)
 _define(f"launch{_CALL}", _launch, _fake_launch)
-# `run` changes no input, so a call of `rope` that writes caches needs an operator of its own.
+_define(f"rope{_ROPE}", _rope)
 _define(
-    "rope(Tensor?[] inputs, Tensor(a!) key_cache, Tensor(b!) value_cache, float eps, str layout) -> Tensor",
-    _rope,
+    f"launch_rope{_ROPE}",
+    _launch_rope,
     lambda inputs, keys, values, eps, layout: _fake_launch("rope", (*inputs, keys, values), (eps,), layout),
 )
 _define("float32_linear(Tensor x, Tensor data, str layout_text) -> Tensor", _float32_linear)

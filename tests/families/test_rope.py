@@ -81,6 +81,15 @@ QKV, COS, CACHE, TWO = normal(2, 4, 32), normal(2, 16), normal(3, 4, 1, 32), tor
 PAGED = {"slots": TWO, "key_cache": CACHE, "value_cache": CACHE.clone()}
 
 
+@pytest.mark.parametrize("paging", [{}, PAGED], ids=["alone", "with caches"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_is_refused_and_not_dropped(paging, compiled):
+    rope = torch.compile(fp4tune.rope, fullgraph=True, backend="aot_eager") if compiled else fp4tune.rope
+    qkv = QKV.clone().requires_grad_()
+    with pytest.raises(fp4tune.Fp4tuneError, match="rope has no gradient"):
+        (rope(qkv, COS, COS, 1, **paging) + qkv).sum().backward()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -8,6 +8,7 @@ import sqlite3
 import fakes
 import pytest
 import toy
+from commands import script as script
 from fakes import GPU, Script, ScriptedMeasurer
 from own_kernels import ADD, EXAMPLE, config_of, kernel_of
 
@@ -36,17 +37,6 @@ GEMV = get_family("nvfp4-gemv")
 def problem():
     with toy.registered() as family:
         yield family.problem("1000")
-
-
-@pytest.fixture
-def script(tmp_path, monkeypatch):
-    """The commands see the scripted GPU."""
-    made = Script(log=str(tmp_path / "log"))
-    monkeypatch.setattr(api, "GpuMeasurer", lambda *_: ScriptedMeasurer(made))
-    monkeypatch.setattr(api, "device_count", lambda: 1)
-    monkeypatch.setattr(devices, "device_count", lambda: 1)
-    monkeypatch.setattr(devices, "local_target", lambda *_: GPU)
-    return made
 
 
 @pytest.fixture
