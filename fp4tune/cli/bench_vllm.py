@@ -118,7 +118,7 @@ def _print_tables(results: list[Figures], profile: bool) -> None:
                 rows.append(["  over the best stock", *(f"{ratio:.2f}" for ratio in ratios)])
         print_table([title, *cases], rows)
         print()
-    if floors := [_over_floor(each) for each in results if "batch 1" in each.get("busy_us", ())]:
+    if floors := [_over_floor(each) for each in results if "floor_us" in each and "batch 1" in each["busy_us"]]:
         print_table(("batch 1", "floor, us", "step / floor", "GPU busy / floor"), floors)
         print()
     keys = ("weights_bytes", "loading_peak_bytes", "kv_cache_bytes")

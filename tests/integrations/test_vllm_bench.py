@@ -153,4 +153,4 @@ def test_real_engines_are_timed(vllm, weights, tmp_path, capsys, monkeypatch, se
     assert ours["weights_bytes"] < min(stock["weights_bytes"], ours["loading_peak_bytes"])
     for each in (stock, ours):
         assert list(each["tokens_per_s"]) == list(each["busy_us"]) == ["batch 1", "batch 4", "prefill"]
-        assert min(each["busy_us"].values()) > each["floor_us"] > 0
+        assert min(each["busy_us"].values()) > ours["floor_us"] > 0

@@ -54,6 +54,8 @@ class MeasuringWorker(gpu_worker.Worker):
 
     def floor(self) -> dict[str, float]:
         """The time that it takes only to read the weights of one token."""
+        if self.model_config.quantization != "fp4tune":  # a stock method may keep its weights outside its parameters
+            return {}
         return {"floor_us": bytes_of_a_token(self.get_model()) / _FLOOR_BYTES * read_floor(_FLOOR_BYTES).time().us}
 
     def begin_trace(self) -> None:

@@ -50,11 +50,9 @@ def log_summary(layers: Mapping[str, nn.Module], tally: Mapping[str, str]) -> No
 def bytes_of_a_token(model: nn.Module) -> float:
     """The weights that decoding one token reads on this rank. Embeddings count only where they are the head too."""
     layers = [each for name, each in model.named_modules() if not within(name, TOWER)]
-    has_head = any(isinstance(each, ParallelLMHead) for each in layers)
-    is_looked_up = (
-        has_head and isinstance(x, VocabParallelEmbedding) and not isinstance(x, ParallelLMHead) for x in layers
-    )
-    return sum(_token_bytes(layer) for layer, skipped in zip(layers, is_looked_up, strict=True) if not skipped)
+    if heads := [each for each in layers if isinstance(each, ParallelLMHead)]:
+        layers = [each for each in layers if each in heads or not isinstance(each, VocabParallelEmbedding)]
+    return sum(map(_token_bytes, layers))
 
 
 def _is_ours(layer: Any) -> bool:
