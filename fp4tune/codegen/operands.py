@@ -27,6 +27,11 @@ class Operand:
     copied: bool = False  # if it is misaligned, a call copies it; any other misaligned input is refused
     written: bool = False  # the kernel writes parts of it, as of a KV cache; `expected` does not cover those
 
+    @property
+    def qualifier(self) -> str:
+        """What stands before the type of an input's pointer."""
+        return "" if self.written else "const "
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -88,8 +88,7 @@ class Interface:
         self.varied: str | None = getattr(declared, "varied", None)
         self.judges: bool = getattr(declared, "judges", False)  # its check defines `is_right` itself
         self.counts = tuple(getattr(declared, "counts", ()))  # the signature's integers that are parameters
-        self.sizes = tuple(getattr(declared, "sizes", ()))  # and those that are parameters with no upper limit
-        self.integers = (*self.counts, *self.sizes)
+        self.integers = (*self.counts, *getattr(declared, "sizes", ()))  # with those that have no upper limit
         self.used_factors = tuple(getattr(declared, "factors", ()))
         self.layouts = {each.name: each.doc for each in self.pointers} | getattr(declared, "layouts", {})
         self.alignments = {each.name: each.alignment for each in self.pointers} | getattr(declared, "alignments", {})
@@ -104,7 +103,7 @@ class Interface:
     @property
     def parameters(self) -> list[str]:
         return [
-            *(f"{'' if each.written else 'const '}void* {each.name}" for each in self.signature.inputs),
+            *(f"{each.qualifier}void* {each.name}" for each in self.signature.inputs),
             f"void* {self.signature.output.name}",
             *(f"int64_t {integer}" for integer in self.integers),
             *(f"float {factor}" for factor in self.factors),

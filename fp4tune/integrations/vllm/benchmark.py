@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fp4tune.integrations.vllm.timed_engine import LocalEngine, TimedEngine
+if TYPE_CHECKING:
+    from fp4tune.integrations.vllm.timed_engine import TimedEngine
 
 Figures = dict[str, Any]
 _ROUNDS = 3
@@ -104,8 +105,6 @@ class _Process:
         self.process = context.Process(target=_answer_requests, args=(theirs, arguments, workload))
         self.process.start()
         theirs.close()
-        assert self.process.pid
-        self.group = self.process.pid  # which exists only if it starts a server
 
     def answer(self, request: str | None) -> Figures:
         """Without a request, what the engine sends once it has started."""
@@ -121,9 +120,10 @@ class _Process:
 
     def stop(self) -> None:
         """vLLM's workers end with the process that started them. A server does not, and is in its process group."""
+        assert self.process.pid
         self.process.kill()
-        with suppress(ProcessLookupError):
-            os.killpg(self.group, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # only a process that starts a server leads a group
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
         self.folder.cleanup()
 
@@ -146,12 +146,14 @@ def _answer_requests(pipe: Connection, arguments: dict[str, Any], workload: Work
         pipe.send({"error": f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"})
 
 
-def _started(arguments: dict[str, Any], workload: Workload) -> AbstractContextManager[TimedEngine]:
+def _started(arguments: dict[str, Any], workload: Workload) -> AbstractContextManager["TimedEngine"]:
     if workload.serve:
         from fp4tune.integrations.vllm.served_engine import served
 
         os.setsid()
         return served(arguments, workload.batches, workload.prefill)
+    from fp4tune.integrations.vllm.timed_engine import LocalEngine
+
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that stopping this process stops the engine
     return nullcontext(LocalEngine(arguments, workload.batches, workload.prefill))
 
