@@ -38,6 +38,7 @@ CASES = [
     "gpt_oss gpt-oss bfloat16",
     "llama int4 compiled step",
     "qwen3_moe nvfp4 compiled reload step",
+    "qwen3_moe int4 compiled passes step",
     "qwen3_moe int4 sleep step",
     "qwen3_moe modelopt offload step",
     "qwen3_moe awq prefetch step",
@@ -48,6 +49,7 @@ CASES = [
 # The engines are exact unless a case leaves that to the checkpoint or asks for FP8, which narrow layers never use.
 COMPUTES, WIDE = {"calibrated": None, "fp8": "fp8"}, {"hidden_size": 2048, "intermediate_size": 8192}
 FP8_UNIT = 0.1  # rounding the input of every layer of the reference gives 0.054
+STEP_PASSES = {"pass_config": {"enable_qk_norm_rope_fusion": True, "fuse_norm_quant": True}}
 
 
 def start_engine(start, folder, case):
@@ -57,6 +59,7 @@ def start_engine(start, folder, case):
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
     arguments |= STEP if "step" in words else {}
+    arguments |= {"compilation_config": COMPILED | STEP_PASSES} if "passes" in words else {}
     if words and words[-1] in COMPUTES:
         arguments |= {"additional_config": {"fp4tune_compute": COMPUTES[words[-1]]}, "max_num_batched_tokens": 512}
     sizes = WIDE if "calibrated" in words else {}
@@ -114,7 +117,7 @@ def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     assert bool({"swiglu", "moe"} & set(results["in FP8"])) == in_fp8
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
     assert len(results["taken"]) == dense + experts
-    step = {"rms-norm", "rope", "linear16", *["route"] * bool(experts)}
+    step = {"rms-norm", "linear16", *["route"] * bool(experts), *["rope"] * ("passes" not in words)}
     assert "step" not in words or step <= set(results["families"])
     passed = re.findall(r"self-test of (.*) has passed", log_of(engine.folder))
     assert "newer" not in words or passed == ["dense layers", "experts"]
