@@ -17,6 +17,7 @@ _HOMES = {
     "explain": "runtime.explain",
     "int4_gemv": "runtime.ops",
     "linear": "runtime.ops",
+    "linear8": "runtime.step",
     "linear16": "runtime.step",
     "load_model": "integrations.transformers.loading",
     "moe": "runtime.moe",
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from fp4tune.runtime.ops import swiglu as swiglu
     from fp4tune.runtime.step import add_rms_norm as add_rms_norm
     from fp4tune.runtime.step import add_shared_expert as add_shared_expert
+    from fp4tune.runtime.step import linear8 as linear8
     from fp4tune.runtime.step import linear16 as linear16
     from fp4tune.runtime.step import rms_norm as rms_norm
     from fp4tune.runtime.step import rope as rope

@@ -104,15 +104,20 @@ def experts_product(
     description: str,
     limit: float,
     most_tokens: int,
+    shared: tuple[Tensor, ...] = (),
 ) -> Tensor:
-    """The rank's share of the result for `x` of `[tokens, hidden]`. An expert on another rank contributes nothing."""
+    """The rank's share of the result for `x` of `[tokens, hidden]`. An expert on another rank contributes nothing.
+
+    `shared` is the operands that `moe-shared` has besides those of `moe`, for one token.
+    """
     if (table := layer.get("local_ids")) is not None:
         ids = table[ids]
     gate, up = _gate_and_up(layer["w13"])
     stacks, biases = (up, gate, layer["w2"]), (*_gate_and_up(layer.get("w13_bias")), layer.get("w2_bias"))
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     if len(x) <= most_tokens:
-        return dispatch("moe", (x, *stacks, ids, weights, *biases), None, (limit,), description)
+        inputs = (x, *stacks, ids, weights, *biases, *shared)
+        return dispatch("moe-shared" if shared else "moe", inputs, None, (limit,), description)
     result = torch.empty_like(x)
     for some, *routing, out in zip(*(each.split(most_tokens) for each in (x, ids, weights, result)), strict=True):
         dispatch("moe", (some, *stacks, *routing, *biases), out, (limit,), description)

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fp4tune.codegen.operands import Arguments
+from fp4tune.families.moe import shared as shared_family
 from fp4tune.families.moe.activations import LIMITS, require_activation
 from fp4tune.formats.weight import QuantizedWeight
 from fp4tune.runtime.dispatch import dispatch, traced
-from fp4tune.runtime.ops import _require_tensors, _require_weights, in_fp8
+from fp4tune.runtime.ops import _require_tensors, _require_weights, in_fp8, linear, swiglu
+from fp4tune.runtime.step import add_shared_expert
 
+can_join = torch.compiler.assume_constant_result(shared_family.can_join)
 _FLOAT32 = torch.float32
 _WIDENED_IDS = frozenset((torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.uint64))
 
@@ -31,6 +35,8 @@ def moe(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     weighted_input: bool = False,
+    shared: Sequence[QuantizedWeight] | None = None,
+    shared_router: Tensor | None = None,
     compute: str = "exact",
     out: Tensor | None = None,
 ) -> Tensor:
@@ -45,14 +51,18 @@ def moe(
     default), "gpt_oss" (at 7), "situ" (Kimi K3's, at 4) and "swiglustep" (at 7). With `weighted_input`, as in Llama 4,
     each token chooses one expert, and the weight multiplies that expert's input and not its result.
 
+    `shared` is the dense gate, up and down of an expert with "silu" that every token takes too. Its weight is 1, or the
+    sigmoid of `x @ shared_router`.
+
     `compute="fp8"` allows FP8 tensor cores where they are faster, with each product's input rounded to E4M3.
     """
     try:
-        if weighted_input:
-            x, topk_weights = weigh_input(x, topk_weights)
+        own_x, weights = weigh_input(x, topk_weights) if weighted_input else (x, topk_weights)
         inputs, factors, description = arguments_of(
-            x, gate, up, down, topk_ids, topk_weights, activation, limit, (gate_bias, up_bias, down_bias), compute
+            own_x, gate, up, down, topk_ids, weights, activation, limit, (gate_bias, up_bias, down_bias), compute
         )
+        if shared is not None or shared_router is not None:
+            return _with_shared(x, Arguments(inputs, factors, description), shared, shared_router, compute, out)
         return (traced if is_compiling() else dispatch)("moe", inputs, out, factors, description)
     except (AttributeError, TypeError):
         _require_weights(**({} if gate is None else {"gate": gate}), up=up, down=down)
@@ -61,6 +71,30 @@ def moe(
         _require_tensors(out, x=x, topk_ids=topk_ids, topk_weights=topk_weights, **given)
         require_activation(activation, gated=gate is not None)
         raise
+
+
+def _with_shared(
+    x: Tensor,
+    routed: Arguments,
+    shared: Sequence[QuantizedWeight] | None,
+    router: Tensor | None,
+    compute: str,
+    out: Tensor | None,
+) -> Tensor:
+    """One token's shared expert joins the others' launches if it is like them. Otherwise it has launches of its own."""
+    if not isinstance(shared, tuple | list) or len(shared) != 3:
+        raise ValueError("shared must be the shared expert's gate, up and down, which shared_router needs too")
+    (gate, up, down), run, text = shared, traced if is_compiling() else dispatch, str(routed.layout)
+    _require_weights(**{"the shared gate": gate, "the shared up": up, "the shared down": down})
+    is_in_order = all(each._permutation is None for each in shared)
+    is_one_token = x.numel() == x.shape[-1] and x is routed.inputs[0]
+    layouts = (up._layout_text, gate._layout_text, down._layout_text)
+    if is_one_token and is_in_order and can_join(text, layouts, routed.inputs[4].shape[-1]):
+        return run("moe-shared", (*routed.inputs, up._data, gate._data, down._data, router), out, routed.factors, text)
+    own = linear(swiglu(x, gate, up, compute=compute), down, compute=compute)
+    others = run("moe", routed.inputs, None, routed.factors, text)
+    result = add_shared_expert(others, own, None if router is None else x, router)
+    return result if out is None else out.copy_(result)
 
 
 def weigh_input(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,6 +71,25 @@ def linear16(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tens
     return _call("linear16", {"x": _dense(x), "weight": weight, "bias": _dense(bias)}, 2, out)
 
 
+def linear8(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`(x_scale * x) @ (weight_scale * weight).T + bias` in `dtype`, for few tokens and a contiguous `[n, k]` weight.
+
+    `x` and `weight` are float8_e4m3fn. Each scale is float32, and holds one number or one for each row of its tensor.
+    """
+    inputs = {"x": _dense(x), "weight": weight, "x_scale": _dense(x_scale), "weight_scale": _dense(weight_scale)}
+    _require_tensors(out, **inputs)
+    return _call("linear8", inputs | {"bias": _dense(bias)}, 4, out, (), str(dtype).removeprefix("torch."))
+
+
 def add_shared_expert(
     routed: Tensor,
     shared: Tensor,

@@ -35,31 +35,20 @@ WORDS = {
     "tp": RANKS | EAGER | {"tensor_parallel_size": 2},
     "dp": RANKS | EAGER | {"data_parallel_size": 2},
     "ep": {"enable_expert_parallel": True},
-    "step": vllm_engine.STEP,
 }
-# With the word "step", what must have run beside the products.
-STEPS = {
-    "qwen3.6 step": {"route", "rms-norm", "linear16", "shared-expert"},
-    "nemotron-h step": {"route", "rms-norm", "linear16"},
-    "deepseek-v3 step": {"route", "rms-norm", "linear16"},
-    "gemma-4 step": {"linear16"},
-    "qwen3_moe int4 tp dp ep step": {"route", "rms-norm", "rope"},
-    "gpt-oss drafter step": {"route", "rms-norm", "linear16", "rope"},
-    "qwen3_moe gptq lora step": {"rms-norm", "rope"},
+# With each case, what must have run beside the 4-bit products.
+CASES = {
+    "qwen3.6": {"route", "rms-norm", "linear16", "linear8", "shared-expert", "moe-shared"},
+    "nemotron-h": {"route", "rms-norm", "linear16"},
+    "gemma-4": {"linear16"},
+    "deepseek-v3": {"route", "rms-norm", "linear16"},
+    "qwen3_moe auto-round-v2 tp": {"route", "rms-norm", "rope"},
+    "qwen3_moe modelopt dp ep": {"route", "rms-norm", "rope"},
+    "qwen3_moe int4 tp dp ep": {"route", "rms-norm", "rope"},  # which vLLM runs with sequence parallelism
+    "gpt-oss drafter": {"route", "rms-norm", "linear16", "rope"},
+    "gpt-oss dummy": {"route", "rms-norm", "linear16", "rope"},
+    "qwen3_moe gptq lora": {"rms-norm", "rope"},
 }
-CASES = [
-    "qwen3.6",
-    "nemotron-h",
-    "gemma-4",
-    "deepseek-v3",
-    "qwen3_moe auto-round-v2 tp",
-    "qwen3_moe modelopt dp ep",
-    "qwen3_moe int4 tp dp ep",  # which vLLM runs with sequence parallelism
-    "gpt-oss drafter",
-    "gpt-oss dummy",
-    "qwen3_moe gptq lora",
-    *STEPS,
-]
 
 
 def start_ranks(start, folder, case):
@@ -108,7 +97,7 @@ def test_every_rank_is_the_dequantized_model(started, case):
             assert stage in results, f"{folder.name} was never {stage}:\n{log_of(folder)[-5000:]}"
             require_logprobs(results[stage], reference, engine.unit)
         assert len(results["taken"]) == engine.taken, results["taken"]
-        assert STEPS.get(case, set()) <= set(results["families"])
+        assert CASES[case] <= set(results["families"])
         if "drafter" in case:
             drafted, accepted = results["drafts"]
             assert len(results["taken of the drafter"]) == engine.taken and accepted > 0.8 * drafted > 0

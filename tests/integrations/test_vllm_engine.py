@@ -16,7 +16,7 @@ import pytest
 import vllm_engine
 from engines import UNITS, free_port, log_of, require_logprobs, results_of, starting
 from served_checkpoints import write
-from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY, STEP
+from vllm_engine import ARGUMENTS, COMPILED, GRAPHS_ONLY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 LIMIT = 480  # seconds for all the engines
@@ -35,14 +35,9 @@ CASES = [
     "qwen3_moe mxfp4",
     "qwen3_moe gptq compiled newer reload",
     "qwen3_moe awq prefetch",
-    "gpt_oss gpt-oss bfloat16",
-    "llama int4 compiled step",
-    "qwen3_moe nvfp4 compiled reload step",
-    "qwen3_moe int4 compiled passes step",
-    "qwen3_moe int4 sleep step",
-    "qwen3_moe modelopt offload step",
-    "qwen3_moe awq prefetch step",
-    "gpt_oss gpt-oss compiled bfloat16 step",
+    "gpt_oss gpt-oss compiled bfloat16",
+    "qwen3_moe int4 compiled passes",
+    "qwen3_moe nvfp4 compiled products-only",
     "llama modelopt compiled reload calibrated",
     "qwen3_moe int4 fp8",
 ]
@@ -58,7 +53,7 @@ def start_engine(start, folder, case):
     arguments = {"compilation_config": COMPILED if "compiled" in words else GRAPHS_ONLY}
     arguments |= {"enable_sleep_mode": "sleep" in words}
     arguments |= {"additional_config": {"fp4tune_swiglu": False}} if "unfused" in words else {}
-    arguments |= STEP if "step" in words else {}
+    arguments |= {"additional_config": {"fp4tune_whole_step": False}} if "products-only" in words else {}
     arguments |= {"compilation_config": COMPILED | STEP_PASSES} if "passes" in words else {}
     if words and words[-1] in COMPUTES:
         arguments |= {"additional_config": {"fp4tune_compute": COMPUTES[words[-1]]}, "max_num_batched_tokens": 512}
@@ -117,8 +112,10 @@ def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
     assert bool({"swiglu", "moe"} & set(results["in FP8"])) == in_fp8
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
     assert len(results["taken"]) == dense + experts
-    step = {"rms-norm", "linear16", *["route"] * bool(experts), *["rope"] * ("passes" not in words)}
-    assert "step" not in words or step <= set(results["families"])
+    step = {"linear16", *["route"] * bool(experts), *["rope"] * ("passes" not in words)}
+    step |= set() if model_type == "llama" and "compiled" not in words else {"rms-norm"}
+    step = set() if "products-only" in words or "newer" in words else step
+    assert set(results["families"]) - {"linear", "swiglu", "moe"} == step
     passed = re.findall(r"self-test of (.*) has passed", log_of(engine.folder))
     assert "newer" not in words or passed == ["dense layers", "experts"]
     weights, addresses, on_gpu = results["placement"]

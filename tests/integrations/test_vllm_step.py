@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from model_kinds import write_model
+from model_kinds import MODELS, write_model
 from served_checkpoints import KINDS, write
 from tiny_models import tiny
 from vllm_ranks import CLOSE, DEVICE, Rank, error_of, ranks_of
@@ -14,7 +14,7 @@ from vllm_replica import Replica
 
 from fp4tune.runtime import dispatch
 
-ON, OFF = ({"additional_config": {"fp4tune_whole_step": value}} for value in (True, False))
+OFF = {"additional_config": {"fp4tune_whole_step": False}}
 PRODUCTS, STEP = {"moe", "linear", "swiglu"}, {"route", "rms-norm", "linear16", "shared-expert"}
 ROUTERS = "vllm.model_executor.layers.fused_moe.router"
 
@@ -87,20 +87,20 @@ def blocks_of(rank):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_mixture_is_the_dequantized_model(mixture, launched, vllm_log, size):
-    assert error_of(ranks_of(mixture[0], size, **ON), mixture[1]) < CLOSE
+    assert error_of(ranks_of(mixture[0], size), mixture[1]) < CLOSE
     assert launched == PRODUCTS | STEP
     assert any("routers: 1" in line for line in vllm_log)
 
 
 def test_gpt_oss_is_the_dequantized_model(tmp_path, launched):
     folder, reference = write(tmp_path, "gpt_oss", "gpt-oss", dtype="float16")
-    assert error_of(ranks_of(folder, **ON), reference) < CLOSE and launched == {"moe", *STEP} - {"shared-expert"}
+    assert error_of(ranks_of(folder), reference) < CLOSE and launched == {"moe", *STEP} - {"shared-expert"}
 
 
 @pytest.mark.parametrize(("tp", "by_expert"), [(1, True), (2, True), (2, False)])  # the second is sequence-parallel
 def test_ranks_of_data_parallelism_route_their_own_tokens(mixture, launched, tp, by_expert):
     counts, brought = torch.tensor([5, 70], dtype=torch.int32), {}
-    ranks = [Replica(mixture[0], at, tp, brought, enable_expert_parallel=by_expert, **ON) for at in range(2 * tp)]
+    ranks = [Replica(mixture[0], at, tp, brought, enable_expert_parallel=by_expert) for at in range(2 * tp)]
 
     def error(rank):
         x = tokens(int(counts[rank.place // tp]), torch.float16)
@@ -112,12 +112,12 @@ def test_ranks_of_data_parallelism_route_their_own_tokens(mixture, launched, tp,
     assert max(last) < CLOSE < first[0] and {"route", "shared-expert"} < launched
 
 
-def test_nothing_changes_without_the_switch_or_without_the_flag(tmp_path, mixture, launched):
+def test_nothing_changes_with_the_switch_off_or_without_the_flag(tmp_path, mixture, launched):
     from vllm import ir
 
     assert error_of(ranks_of(mixture[0], **OFF), mixture[1]) < CLOSE
     mixture[1].save_pretrained(tmp_path)
-    assert error_of(ranks_of(tmp_path, quantization=None, dtype="float16", **ON), mixture[1]) < CLOSE
+    assert error_of(ranks_of(tmp_path, quantization=None, dtype="float16"), mixture[1]) < CLOSE
     assert launched == PRODUCTS and ir.ops.fused_add_rms_norm.get_priority() == ["native"]
 
 
@@ -126,7 +126,7 @@ def test_other_releases_and_batch_invariance_are_left_alone(tmp_path, launched, 
     from vllm import envs
 
     (reference := tiny("qwen3")).save_pretrained(tmp_path)
-    arguments = {"additional_config": ON["additional_config"] | {"fp4tune_quantize": False}, "dtype": "float16"}
+    arguments = {"additional_config": {"fp4tune_quantize": False}, "dtype": "float16"}
     with mock.patch("vllm.__version__", version), mock.patch.dict(vars(envs), variables):
         ranks = ranks_of(tmp_path, **arguments)
     assert error_of(ranks, reference) < CLOSE and not launched
@@ -158,7 +158,7 @@ def as_on_hopper():
 def test_a_block_of_experts_gives_what_it_gives_with_vllms_router(tmp_path, launched, name, families):
     folder, _ = write_model(tmp_path, name)
     with as_on_hopper():
-        ranks = [Rank(folder, language_model_only=True, **switch) for switch in (OFF, ON)]
+        ranks = [Rank(folder, language_model_only=True, **switch) for switch in (OFF, {})]
     assert len({tuple(dict(rank.model.named_parameters())) for rank in ranks}) == 1
     for count in (1, 5, 70):
         x = tokens(count, torch.bfloat16)
@@ -177,7 +177,7 @@ def with_router(folder, correction=False, **options):
         return create(**usual | options, e_score_correction_bias=bias)
 
     with mock.patch.object(qwen3_moe, "FusedMoEFactory", experts):
-        return Rank(folder, **ON)
+        return Rank(folder)
 
 
 @pytest.fixture(scope="module")
@@ -237,13 +237,113 @@ def test_any_other_router_stays_with_vllm(sixteen, vllm_log, options):
     assert any("routers: 0" in line for line in vllm_log)
 
 
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("width", [256, 512])
+def test_one_tokens_shared_expert_joins_the_others_if_it_is_like_them(tmp_path, launched, size, width):
+    folder, reference = write_mixture(tmp_path, moe_intermediate_size=256, shared_expert_intermediate_size=width)
+    ranks = ranks_of(folder, size)
+    for count in (1, 2):
+        x = tokens(count, torch.float16)
+        result = sum(share_of(rank, x) for rank in ranks)
+        expected = reference.model.layers[0].mlp(x[None].float().cpu())[0]
+        assert (result - expected).norm() / expected.norm() < CLOSE
+        apart = PRODUCTS | {"route", "shared-expert"}
+        assert launched == ({"route", "moe-shared"} if (count, width) == (1, 256) else apart)
+        launched.clear()
+
+
+def share_of(rank, x):
+    from vllm.forward_context import set_forward_context
+
+    with rank.active(all_reduce=lambda own: own), set_forward_context(None, rank.config), torch.inference_mode():
+        return blocks_of(rank)[0](x.clone()).float().cpu()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next"])
+def test_the_norm_before_a_router_runs_in_its_launch(tmp_path, launched, model_type, compiled):
+    ranks = [Rank(write_mixture(tmp_path / str(i), model_type)[0], **switch) for i, switch in enumerate((OFF, {}))]
+
+    def second_half(layer, x, residual):
+        normalized, total = layer.post_attention_layernorm(x, residual)
+        return layer.mlp(normalized), total
+
+    for block in blocks_of(ranks[1]):
+        block.experts._forward_entry = torch.ops.vllm.moe_forward  # as on a GPU
+    ours = torch.compile(second_half, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else second_half
+    for count in (70, 5, 1):
+        x, residual = tokens(2 * count, torch.float16).chunk(2)
+        expected = run(ranks[0], second_half, ranks[0].model.model.layers[0], x.clone(), residual.clone())
+        launched.clear()
+        dispatch._forget()
+        result = run(ranks[1], ours, ranks[1].model.model.layers[0], x.clone(), residual.clone())
+        errors = (result[0] - expected[0]).float().norm(dim=1) / expected[0].float().norm(dim=1)
+        assert errors.quantile(0.95) < 0.005 and torch.equal(result[1], expected[1])
+        assert launched & {"route", "rms-norm"} == {"rms-norm" if count == 70 else "route"}
+
+
+def test_with_tensor_parallelism_the_norm_stays_apart_from_the_router(mixture, vllm_log):
+    ranks_of(mixture[0], 2)
+    assert any("routers: 1" in line and "norms within routers: 0" in line for line in vllm_log)
+
+
+def test_an_operators_results_share_no_storage_and_free_their_buffer(sixteen):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from fp4tune.integrations.vllm.step.results import apart
+
+    buffer = torch.arange(8, dtype=torch.int32, device=DEVICE)
+    first, second = apart(buffer, ((2, 3), torch.int32), ((4,), torch.int16))
+    alive, buffer = StorageWeakRef(buffer.untyped_storage()), None
+    assert first.tolist() == [[0, 1, 2], [3, 4, 5]] and second.tolist() == [6, 0, 7, 0] and not alive.expired()
+    first = second = None
+    assert alive.expired()
+    layer, (x, residual) = Rank(sixteen).model.model.layers[0], tokens(6, torch.float16).chunk(2)
+    weights = (layer.post_attention_layernorm.weight.data, layer.mlp.gate.weight.data)
+    calls = {"add_rms_norm": (x, residual, weights[0], 1e-6, "plain")}
+    calls["norm_and_route"] = (x, residual, *weights, None, None, 1e-6, "plain", 3, "3 1 1 softmax True False False", 1)
+    for name, arguments in calls.items():
+        operator = getattr(torch.ops.fp4tune_vllm, name).default
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("backend", ["auto", "cutlass"])
+def test_few_tokens_on_an_fp8_layer_are_ours_unless_the_user_chose_a_kernel(tmp_path, launched, backend):
+    from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8LinearKernel
+
+    def cutlass(a, b, scale_a, scale_b, out_dtype, bias=None):
+        return ((scale_a * a.float()) @ (scale_b.view(-1) * b.float())).to(out_dtype)
+
+    def chosen(**_):
+        return CutlassFp8LinearKernel
+
+    with ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch("vllm.model_executor.kernels.linear.choose_scaled_mm_linear_kernel", chosen))
+            stack.enter_context(mock.patch.object(CutlassFp8LinearKernel, "is_supported", lambda *_: (True, None)))
+            stack.enter_context(mock.patch("vllm._custom_ops.cutlass_scaled_mm", cutlass))
+        mixed = MODELS["qwen3.6"]._replace(model_type="qwen3", sizes={}, four_bit=r"mlp\..*_proj")
+        stack.enter_context(mock.patch.dict(MODELS, mixed=mixed))
+        folder, reference = write_model(tmp_path, "mixed")
+        rank = Rank(folder, linear_backend=backend)
+        ours, theirs = (next(m for n, m in each.named_modules() if "o_proj" in n) for each in (rank.model, reference))
+        graphs = []
+        layer = torch.compile(ours, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
+        for count in (17, 16, 2):
+            x = tokens(count, torch.bfloat16, ours.input_size)
+            result, expected = run(rank, layer, x)[0].float().cpu(), theirs(x.float().cpu())
+            assert (result - expected).norm() / expected.norm() < 0.01
+            assert launched == ({"linear8"} if count <= 16 and backend == "auto" else set())
+        assert len(graphs) == 1
+
+
 def test_with_lora_the_gates_stay_with_vllm(mixture, launched):
-    assert error_of(ranks_of(mixture[0], enable_lora=True, **ON), mixture[1]) < CLOSE
+    assert error_of(ranks_of(mixture[0], enable_lora=True), mixture[1]) < CLOSE
     assert launched == {"moe", "linear", "rms-norm", "linear16"}
 
 
 def test_reloaded_weights_are_read(tmp_path, mixture, launched):
-    rank = Rank(mixture[0], **ON)
+    rank = Rank(mixture[0])
     rank.forward(tokens(3, torch.float16))
     folder, reference = write_mixture(tmp_path, seed=1)
     rank.reload(folder)
@@ -253,7 +353,7 @@ def test_reloaded_weights_are_read(tmp_path, mixture, launched):
 
 
 def test_one_graph_of_a_16_bit_layer_serves_few_and_many_tokens(mixture, launched):
-    layer, graphs = Rank(mixture[0], **ON).model.model.layers[0].self_attn.o_proj, []
+    layer, graphs = Rank(mixture[0]).model.model.layers[0].self_attn.o_proj, []
     compiled = torch.compile(
         layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True
     )
@@ -268,7 +368,7 @@ def test_one_graph_of_a_16_bit_layer_serves_few_and_many_tokens(mixture, launche
 @pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("llama", True), ("qwen3", False), ("qwen3", True)])
 def test_a_16_bit_head_is_ours_for_few_tokens(tmp_path, launched, model_type, tied):
     folder, reference = write(tmp_path, model_type, "int4", dtype="float16", tie_word_embeddings=tied)
-    rank = Rank(folder, **ON)
+    rank = Rank(folder)
     for count in (17, 16):
         x = tokens(count, torch.float16)
         logits = run(rank, rank.model.compute_logits, x).float().cpu()
@@ -276,7 +376,7 @@ def test_a_16_bit_head_is_ours_for_few_tokens(tmp_path, launched, model_type, ti
         assert launched == ({"linear16"} if count == 16 else set())
 
 
-@pytest.mark.parametrize(("model_type", "switch", "is_joined"), [("llama", ON, 1), ("llama", OFF, 0), ("qwen3", ON, 0)])
+@pytest.mark.parametrize(("model_type", "switch", "is_joined"), [("llama", {}, 1), ("llama", OFF, 0), ("qwen3", {}, 0)])
 def test_vllm_joins_the_add_to_the_norm_in_a_model_of_transformers(tmp_path, model_type, switch, is_joined):
     from vllm.compilation.passes import pass_manager
 
@@ -291,7 +391,7 @@ def test_a_norm_stays_vllms_operator_until_its_passes_have_run(sixteen, launched
     from vllm import ir
     from vllm.compilation.caching import aot_compile_hash_factors
 
-    rank, graphs = Rank(sixteen, **ON), []
+    rank, graphs = Rank(sixteen), []
     norm, x, residual = rank.model.model.norm, tokens(5, torch.float16), tokens(6, torch.float16)[1:]
     compiled = torch.compile(norm, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     with ir.enable_torch_wrap(True), torch.inference_mode():
@@ -338,7 +438,7 @@ def test_a_card_would_compile_every_kernel_as_it_loads_and_keep_the_users_passes
     folder, compiled, used = mixture[0] if gemma else sixteen, {}, set()
     on_card = {"current_platform": mock.Mock(is_cuda=lambda: True), "load_plans": compiled.update}
     with mock.patch.multiple(taking, **on_card), mock.patch("torch.cuda.current_device", lambda: 0):
-        rank = Rank(folder, max_num_batched_tokens=70, compilation_config=compilation, **ON)
+        rank = Rank(folder, max_num_batched_tokens=70, compilation_config=compilation)
         rank.config.compilation_config.mode = CompilationMode.VLLM_COMPILE
         taking.take_step(rank.model.model.layers[0].self_attn, rank.config)
     assert off.items() <= vars(rank.config.compilation_config.pass_config).items()

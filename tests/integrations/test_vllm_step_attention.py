@@ -11,7 +11,6 @@ import torch
 from served_checkpoints import write
 from vllm_ranks import CLOSE, DEVICE, TOKENS, Rank, _attention, edit_tensors, error_of, ranks_of
 
-ON = {"additional_config": {"fp4tune_whole_step": True}}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16}
 SLOTS = torch.randperm(32, generator=torch.Generator().manual_seed(0))[: len(TOKENS)].to(DEVICE)
@@ -81,14 +80,14 @@ def test_a_model_is_the_dequantized_one(tmp_path, vllm_log, model_type, kind, si
     folder, reference = write(tmp_path, model_type, kind, dtype="float16", **changes)
     edit_tensors(folder, unlike_norms)
     with ExitStack() as stack:
-        layers = with_caches(stack, ranks := ranks_of(folder, size, **ON))
+        layers = with_caches(stack, ranks := ranks_of(folder, size))
         assert error_of(ranks, reference) < CLOSE
     assert any("the cache's write: 1" in line for line in vllm_log)
     assert all(layer.kv_cache.isfinite().float().mean() == len(SLOTS) / 32 for layer in layers)
 
 
 def test_tokens_that_pad_a_batch_have_no_slots(qwen):
-    rank, x = Rank(qwen[0], **ON), qwen[1].get_input_embeddings()(TOKENS)
+    rank, x = Rank(qwen[0]), qwen[1].get_input_embeddings()(TOKENS)
     with ExitStack() as stack:
         (layer,) = with_caches(stack, [rank], 11)
         torch.testing.assert_close(rank.forward(x)[:11], rank.forward(x[:11]), atol=0.01, rtol=0.01)
@@ -96,7 +95,7 @@ def test_tokens_that_pad_a_batch_have_no_slots(qwen):
 
 
 def test_a_run_that_measures_memory_has_no_cache(qwen):
-    rank = Rank(qwen[0], **ON)
+    rank = Rank(qwen[0])
     layer = rank.model.model.layers[0].self_attn.attn
     layer.impl.forward = mock.Mock(side_effect=lambda *_, output, **__: output.zero_())
     assert rank.forward(qwen[1].get_input_embeddings()(TOKENS)).isfinite().all() and layer.impl.forward.called
@@ -145,7 +144,7 @@ def test_a_compiled_graph_is_split_at_our_operator_where_it_is_split_at_attentio
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_any_other_attention_stays_with_vllm(step, qwen, part, name, value):
-    rank = Rank(qwen[0])
+    rank = Rank(qwen[0], additional_config={"fp4tune_whole_step": False})
     block = rank.model.model.layers[0].self_attn
     setattr(rank.config.compilation_config.pass_config if part == "passes" else block.get_submodule(part), name, value)
     assert not step.take_attention(block, rank.config) and "forward" not in vars(block)

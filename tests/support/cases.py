@@ -82,6 +82,11 @@ PROBLEMS = {
         ("64x136x40x5x3", {"compute": "fp8", "weights": "int4", "activation": "relu2", "gated": "no"}, "sm_90a"),
         ("192x48x272x1x1", {"compute": "fp8", "dtype": "fp16"}, "sm_90a"),
     ],
+    "moe-shared": [
+        ("1x128x256x5x2", {}, "sm_90a"),
+        ("1x384x128x3x1", {"weights": "int4", "zero_points": "yes", "dtype": "fp16"}, "sm_80"),
+        ("1x128x640x9x8", {"weights": "mxfp4"}, "sm_90a"),
+    ],
     "rms-norm": [
         ("2x2880", {}, "sm_90a"),
         ("1x8", {"norm": "gemma", "residual": "no"}, "sm_80"),
@@ -90,6 +95,7 @@ PROBLEMS = {
     "shared-expert": [("2x2056", {}, "sm_90a"), ("1x72", {"dtype": "fp16"}, "sm_80")],
     "rope": [("4x128x5x2", {}, "sm_90a"), ("1x80x2x1", {"dtype": "fp16", "angles": "float32"}, "sm_80")],
     "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("32x35x520", {}, "sm_90a")],
+    "linear8": [("1x29x2064", {}, "sm_90a"), ("16x9x80", {"dtype": "fp16"}, "sm_80"), ("32x35x528", {}, "sm_90a")],
     "route": [
         ("2x520x128x8", {}, "sm_90a"),
         ("8x72x160x6x8x3", {"scoring": "sigmoid", "float32_logits": "yes", "norm": "plain"}, "sm_90a"),
@@ -129,6 +135,8 @@ def problem_of(family, variant=(), **sizes):
     family = get_family(family)
     if "experts" in family.dimensions:
         sizes = {"experts": 5, "top": 2, "groups": 1, "top_groups": 1} | sizes | {"n": round_up(sizes["n"], 32)}
+    if family.name == "moe-shared":
+        sizes |= {"m": 1, "n": round_up(sizes["n"], 128), "k": round_up(sizes["k"], 128)}
     if "heads" in family.dimensions:
         sizes |= {"k": 64, "heads": 3, "kv_heads": 2}
     return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))

@@ -17,7 +17,6 @@ ARGUMENTS = {"quantization": "fp4tune", "max_model_len": 320, "max_num_batched_t
 ARGUMENTS |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.02, "attention_backend": "TRITON_ATTN"}
 NO_ASSERTS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
 COMPILED, GRAPHS_ONLY = {"inductor_compile_config": NO_ASSERTS}, {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-STEP = {"additional_config": {"fp4tune_whole_step": True}}
 
 
 def prompts(longest=LENGTHS[-1]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import MappingProxyType
+from typing import Any
 
 from fp4tune.accuracy import Expected
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_count, require_dtype, require_shape
@@ -17,6 +18,7 @@ from fp4tune.families import wgmma
 from fp4tune.families.moe.activations import ACTIVATIONS, LIMITS, require_activation
 from fp4tune.families.moe.bulk import MoeBulk
 from fp4tune.families.moe.direct import MoeDirect
+from fp4tune.families.moe.even import MoeEven
 from fp4tune.families.moe.examples import Routing, chosen_experts, cold_cycle, random_layer, with_routing
 from fp4tune.families.moe.fp8 import MoeFp8
 from fp4tune.families.moe.gemm import MoeGemm
@@ -49,7 +51,7 @@ class Moe(PackedFamily):
         Option("activation", ACTIVATIONS, "the experts' activation, where clamped_silu is DeepSeek's"),
         Option("gated", ("yes", "no"), "whether the experts have a gate matrix"),
     )
-    kernels = (MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm(), MoeFp8())
+    kernels: tuple[Any, ...] = (MoeDirect(), MoeBulk(), MoeRing(), MoeWgmma(), MoeGemm(), MoeFp8(), MoeEven())
     serves_neighbours = False  # with no cost model, nothing shows that another shape's winner beats the default
 
     def validate(self, problem: Problem) -> Problem:
@@ -97,7 +99,7 @@ class Moe(PackedFamily):
 
     def default(self, problem: Problem, target: Target) -> Config:
         """There is no cost model: on measured layers one chose no better than these rules, and shortened no search."""
-        direct, bulk, ring, on_wgmma, gemm, in_fp8 = self.kernels
+        direct, bulk, ring, on_wgmma, gemm, in_fp8, even = self.kernels
         if problem.compute == "fp8":
             require_fp8(problem, target)
             return in_fp8.default(problem, target)

@@ -27,10 +27,11 @@ class StepFamily(Family):
     options: tuple[Option, ...] = (DTYPE,)
     serves_neighbours = False
     longest_row: float = LONGEST_ROW
+    vector = VECTOR
 
     def validate(self, problem: Problem) -> Problem:
-        if problem["k"] % VECTOR:
-            raise ValueError(f"k must be a multiple of {VECTOR}, not {problem['k']}")
+        if problem["k"] % self.vector:
+            raise ValueError(f"k must be a multiple of {self.vector}, not {problem['k']}")
         if problem["k"] > self.longest_row:
             raise ValueError(f"k of {self.name} must be at most {self.longest_row}, not {problem['k']}")
         return replace(problem, dims=tuple((name, bucket(n) if name == "m" else n) for name, n in problem.dims))
@@ -39,9 +40,17 @@ class StepFamily(Family):
         return {"element": element_of(problem)}
 
     def _binding(
-        self, x: Tensor, out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, sizes: dict, **variant: object
+        self,
+        x: Tensor,
+        out: Tensor | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        sizes: dict,
+        integers: tuple[int, ...] = (),
+        /,
+        **variant: object,
     ) -> Binding:
-        """For a dense result. `sizes` are the dimensions besides m and k."""
+        """For a dense result. `sizes` are the dimensions besides m and k, and `integers` follow the token count."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         if out is not None:
             output_strides(out, shape, strides, dtype_name(dtype))
@@ -49,8 +58,8 @@ class StepFamily(Family):
         tokens = math.prod(x.shape[:-1])
         if not isinstance(tokens, int) or not tokens:  # under torch.compile the count may be symbolic
             return Binding(None, (), tuple(shape), strides, dtype)
-        problem = self.problem({"m": tokens, "k": x.shape[-1], **sizes}, dtype=x.dtype, **variant)
-        return Binding(problem, (tokens,), tuple(shape), strides, dtype)
+        problem = self.problem({"m": tokens, "k": x.shape[-1], **sizes}, **{"dtype": x.dtype} | variant)
+        return Binding(problem, (tokens, *integers), tuple(shape), strides, dtype)
 
 
 class BlockPerToken(TemplateKernel):
@@ -88,8 +97,8 @@ def unused(name: str, element: str) -> Operand:
     return Operand(name, element, "null", 0, 16, optional=True)
 
 
-def require_rows(name: str, x: Tensor) -> None:
-    require_dtype(name, x, *DTYPE.values)
+def require_rows(name: str, x: Tensor, dtypes: Sequence[str] = DTYPE.values) -> None:
+    require_dtype(name, x, *dtypes)
     if not x.dim():
         raise ValueError(f"{name} must have shape [..., k], not []")
     require_contiguous(name, x)
@@ -103,9 +112,9 @@ def require_like(name: str, tensor: Tensor | None, shape: Sequence[int], *dtypes
         require_contiguous(name, tensor)
 
 
-def require_matrix(name: str, weight: Tensor, x: Tensor) -> int:
+def require_matrix(name: str, weight: Tensor, x: Tensor, dtypes: Sequence[str] = DTYPE.values) -> int:
     """The rows of a weight that x can be multiplied by."""
-    require_rows("x", x)
+    require_rows("x", x, dtypes)
     require_dtype(name, weight, dtype_name(x.dtype))
     if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(f"{name} must have shape [n, k] with k = {x.shape[-1]}, as x has, not {list(weight.shape)}")

@@ -19,13 +19,16 @@ BLOCK_TOKENS = 16  # the most; further blocks read the weight again
 
 class Linear16Mma(TemplateKernel):
     name = "mma"
-    template = "step/linear16.cu.j2"
+    template = "step/plain_linear.cu.j2"
     knobs = (
         Knob("strips", (1, 2, 4), "of 8 rows, in a block"),
         Knob("k_warps", (4, 8, 16), "warps that share k"),
-        Knob("unroll", (2, 4, 8), "k-tiles of 32 that a warp loads at once"),
+        Knob("unroll", (2, 4, 8), "k-tiles of 64 bytes that a warp loads at once"),
         Knob("warm", (0, 1, 4), "rounds of loads that are brought into L2 before the PDL wait"),
     )
+
+    def __init__(self, element_bytes: int = 2) -> None:
+        self.element_bytes = element_bytes
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         return "warm needs programmatic dependent launch" if config["warm"] and not target.has("pdl") else None
@@ -33,11 +36,11 @@ class Linear16Mma(TemplateKernel):
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
         if config["strips"] * config["unroll"] > 16:
             return "the loads would not fit in the registers"
-        round_ = 32 * config["k_warps"] * config["unroll"]
+        round_ = 64 // self.element_bytes * config["k_warps"] * config["unroll"]
         return "a round is longer than the rows" if round_ * max(1, config["warm"]) >= 2 * problem["k"] else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        return Schedule((product_launch("linear16", problem["m"], problem["n"], target, config),))
+        return Schedule((product_launch(problem.family, problem["m"], problem["n"], target, config),))
 
 
 def product_launch(function: str, m: int, n: int, target: Target, config: Config) -> Launch:

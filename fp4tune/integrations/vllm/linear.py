@@ -132,6 +132,11 @@ class Fp4tuneLinearMethod(PackedMethod, LinearMethodBase):
                 settings[CACHE_KEY] = hashlib.sha256(text.encode()).hexdigest()
             self._compile(dense.launches(data.device))
 
+    def runs_of(self, layer: Any) -> list[Tensor]:
+        """The packed bytes of each of its launches' weights."""
+        assert self.handle is not None
+        return [getattr(layer, self.codes)[step.data] for step in self.handle.dense.steps]
+
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         self.begin_loading()
         raise ValueError(f"the config says that {self.prefix} is 4-bit, and also that it is tied to the embeddings")

@@ -150,11 +150,14 @@ class Fp4tuneMoEMethod(PackedMethod, FusedMoEMethodBase):
         """Only vLLM's own kernels read one."""
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        packed = {role: layer._parameters[name] for role, name in self.names.items()}
         if layer.apply_router_weight_on_input:
             x, topk_weights = weigh_input(x, topk_weights)
         if self.gathers:
             own = (each.contiguous() for each in (x, topk_weights, topk_ids))
             x, topk_weights, topk_ids = get_ep_group().dispatch(*own, self.moe.is_sequence_parallel)
-        y = experts_product(x, topk_ids, topk_weights, packed, self.text, self.arrangement.limit, self.most_tokens)
+        y = self.product(layer, x, topk_ids, topk_weights)
         return get_ep_group().combine(y, self.moe.is_sequence_parallel) if self.gathers else y
+
+    def product(self, layer: Any, x: Tensor, ids: Tensor, weights: Tensor, shared: tuple[Tensor, ...] = ()) -> Tensor:
+        packed = {role: layer._parameters[name] for role, name in self.names.items()}
+        return experts_product(x, ids, weights, packed, self.text, self.arrangement.limit, self.most_tokens, shared)

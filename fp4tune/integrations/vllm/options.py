@@ -13,7 +13,7 @@ class Options(NamedTuple):
     ignore_settings: tuple[str, ...] = ()  # unknown keys of the checkpoint's config that the user knows to be harmless
     quantize: str | None = None  # the format that 16-bit layers are rounded to, or "" for none. None if unsaid.
     quantize_lm_head: str | None = None  # the same for the head
-    whole_step: bool = False  # whether routing, norms and few tokens on 16-bit layers run on fp4tune too
+    whole_step: bool = True  # whether routing, norms, RoPE and few tokens on the other layers run on fp4tune too
     compute: str | None = None  # for all layers. None leaves it to each layer's calibration.
 
 

@@ -199,9 +199,7 @@ def _warn_of_no_head(layers: Iterable[nn.Module]) -> None:
 
 def _take_step(model: nn.Module) -> None:
     if not releases.knows_step():
-        logger.warning(
-            "fp4tune_whole_step has no effect, as fp4tune does not know the code of vLLM %s.", vllm.__version__
-        )
+        logger.info("Routing, norms and RoPE stay with vLLM %s, whose code fp4tune does not know.", vllm.__version__)
         return
     from fp4tune.integrations.vllm.step.taking import take_step  # importing it registers a norm with vLLM
 

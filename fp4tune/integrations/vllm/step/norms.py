@@ -2,14 +2,17 @@
 
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from vllm import ir
 from vllm.config import CompilationMode
+from vllm.model_executor.layers.layernorm import RMSNorm
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.problems import class_of, problems_of
+from fp4tune.integrations.vllm.step.results import apart
 from fp4tune.layers.dense import opaque_operator
 from fp4tune.runtime.dispatch import dispatch
 
@@ -47,7 +50,6 @@ def _is_plain(
     return is_alike and (int(weight.shape[0]), x.dtype) in _compiled
 
 
-@ir.ops.fused_add_rms_norm.register_impl(_PROVIDER, supports_args=_is_plain)
 def _plain(
     x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -55,18 +57,30 @@ def _plain(
     return both
 
 
+# vLLM would warn that its list of providers has been set without this one, which `take_plain_norms` then mends.
+with mock.patch.object(ir.ops.fused_add_rms_norm, "get_priority", list):
+    ir.ops.fused_add_rms_norm.register_impl(_PROVIDER, supports_args=_is_plain)(_plain)
+
+
+def kind_of(norm: Any, config: Any) -> str | None:
+    """Its value of the option `norm`. None unless it is of the model's size and dtype, and would run on fp4tune."""
+    model, kind = config.model_config, "gemma" if class_of(norm) in _GEMMA_NORMS else "plain"
+    is_ours = config.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == [_PROVIDER]
+    if kind == "plain" and (type(norm) is not RMSNorm or not is_ours or norm.variance_size_override or not norm.has_weight):
+        return None
+    return kind if (norm.weight.shape, norm.weight.dtype) == ((model.get_hidden_size(),), model.dtype) else None
+
+
 def take_gemma_norm(norm: Any, config: Any) -> list[Problem]:
     """These add 1 to their weight in launches of their own, or bypass vLLM's operator. So their `forward` is replaced.
 
     That hides them from vLLM's passes, and they are left alone if a pass may fuse them.
     """
-    if class_of(norm) not in _GEMMA_NORMS:
+    if kind_of(norm, config) != "gemma":
         return []
-    model, passes = config.model_config, config.compilation_config.pass_config
+    passes = config.compilation_config.pass_config
     may_be_fused = passes.fuse_allreduce_rms or passes.fuse_norm_quant
     if may_be_fused and config.compilation_config.mode != CompilationMode.NONE:
-        return []
-    if (norm.weight.shape, norm.weight.dtype) != ((model.get_hidden_size(),), model.dtype):
         return []
     if problems := problems_of("rms-norm", {"k": len(norm.weight)}, config, norm="gemma", residual=True):
         norm.forward = partial(_gemma, norm)
@@ -76,13 +90,13 @@ def take_gemma_norm(norm: Any, config: Any) -> list[Problem]:
 def _gemma(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     if residual is None or not x.dtype == residual.dtype == norm.weight.dtype:
         return type(norm).forward(norm, x, residual)
-    return _operator(x, residual, norm.weight, norm.variance_epsilon, "gemma")
+    run = _operator if torch.compiler.is_compiling() else add_rms_norm
+    return run(x, residual, norm.weight, norm.variance_epsilon, "gemma")
 
 
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, norm: str) -> tuple[Tensor, Tensor]:
-    """The results are the halves of one allocation. A compiler that knew would copy one before anything wrote to it."""
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, norm: str) -> tuple[Tensor, ...]:
     both = dispatch("rms-norm", (x.contiguous(), weight, residual.contiguous()), None, (eps,), norm, True)
-    return both[0], both[1]
+    return apart(both, *[(tuple(x.shape), x.dtype)] * 2)
 
 
 def _empty_results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -90,4 +104,4 @@ def _empty_results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 _SCHEMA = "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, str norm) -> (Tensor, Tensor)"
-_operator = opaque_operator(_SCHEMA, _add_rms_norm, _empty_results)
+_operator = opaque_operator(_SCHEMA, add_rms_norm, _empty_results)

@@ -10,19 +10,25 @@ from vllm.platforms import current_platform
 
 from fp4tune.integrations.vllm.methods import logger
 from fp4tune.integrations.vllm.step.attention import take_attention
-from fp4tune.integrations.vllm.step.experts import take_router, take_shared_sum
-from fp4tune.integrations.vllm.step.linear import take_head, take_linear
+from fp4tune.integrations.vllm.step.linear8 import take_fp8_linear
+from fp4tune.integrations.vllm.step.linear16 import take_head, take_linear
+from fp4tune.integrations.vllm.step.normed_router import take_normed_router
 from fp4tune.integrations.vllm.step.norms import take_gemma_norm, take_plain_norms
+from fp4tune.integrations.vllm.step.router import take_router
+from fp4tune.integrations.vllm.step.shared_expert import take_shared_expert
 from fp4tune.runtime.precompile import load_plans
 
-# Each changes a module if it knows its code, and then returns the problems that the module will launch.
+# Each changes a module if it knows its code, and then returns the problems that the module will launch. The
+# last builds on the first.
 _TAKERS = {
     "routers": take_router,
-    "shared experts' sums": take_shared_sum,
+    "shared experts": take_shared_expert,
+    "FP8 layers": take_fp8_linear,
     "16-bit layers": take_linear,
     "16-bit heads": take_head,
     "RoPE with the cache's write": take_attention,
     "Gemma's norms": take_gemma_norm,
+    "norms within routers": take_normed_router,
 }
 
 

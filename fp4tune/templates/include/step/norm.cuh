@@ -8,17 +8,20 @@ namespace fp4tune {
 enum class NormKind { none, plain, gemma, float32 };
 
 // One row, by THREADS threads. The norm is that of the unrounded sum. A plain one is rounded before its weight is
-// applied, and again after. The whole block constructs this, and a row that is not `wanted` is not read.
-template <class T, int K, int THREADS, NormKind KIND, bool ADDS> struct NormalizedRow {
+// applied, and again after. A row that is not `wanted` is not read.
+template <class T, class W, int K, int THREADS, NormKind KIND, bool ADDS> struct NormalizedRow {
   using Part = RowPart<T, K, THREADS>;
-  Part norm, sum;
+  Part x, added, norm, sum;
+  RowPart<W, K, THREADS> gain;
 
-  template <class W> INLINE NormalizedRow(const T* row, const T* residual, const W* weight, float eps, bool wanted) {
-    Part x, added;
-    RowPart<W, K, THREADS> gain;
+  INLINE NormalizedRow(const T* row, const T* residual, const W* weight, bool wanted) {
     x.load(row, wanted);
     added.load(residual, ADDS && wanted);
     gain.load(weight);
+  }
+
+  // The whole block calls this.
+  INLINE void normalize(float eps) {
     const auto total = [&](int i) { return ADDS ? x[i] + added[i] : x[i]; };
     float squares = 0;
 #pragma unroll
@@ -41,6 +44,11 @@ template <class T, int K, int THREADS, NormKind KIND, bool ADDS> struct Normaliz
   }
 };
 
+template <int THREADS, NormKind KIND, bool ADDS, int K, class T, class W>
+INLINE auto load_row(const T* row, const T* residual, const W* weight, bool wanted = true) {
+  return NormalizedRow<T, W, K, THREADS, KIND, ADDS>(row, residual, weight, wanted);
+}
+
 // A kernel as short as this lets the next one start at once, which then fetches its weights the sooner.
 template <class T, int K, int THREADS_, NormKind KIND, bool ADDS> struct RmsNorm {
   static constexpr int THREADS = THREADS_, BLOCKS_ON_SM = 1, SHARED_BYTES = 0;
@@ -52,7 +60,8 @@ template <class T, int K, int THREADS_, NormKind KIND, bool ADDS> struct RmsNorm
     if (token == 0) warm<THREADS>(op.weight, K * sizeof(*op.weight));
     pdl_wait();
     const T* residual = ADDS ? op.residual + token * K : nullptr;
-    const NormalizedRow<T, K, THREADS, KIND, ADDS> row(op.x + token * K, residual, op.weight, op.eps, true);
+    auto row = load_row<THREADS, KIND, ADDS, K>(op.x + token * K, residual, op.weight);
+    row.normalize(op.eps);
     row.store(op.out, token, op.tokens);
   }
 };

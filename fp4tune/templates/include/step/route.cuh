@@ -2,13 +2,11 @@
 #pragma once
 
 #include "ptx/cluster.cuh"
-#include "step/linear16.cuh"
+#include "step/plain_linear.cuh"
 #include "step/norm.cuh"
 #include "step/top_k.cuh"
 
 namespace fp4tune {
-
-CONSTANT int power_of_two(int at_least) { return at_least > 1 ? 2 * power_of_two((at_least + 1) / 2) : 1; }
 
 template <class T, class Operands, class Chooser, int EXPERTS, int K, NormKind NORM, int BLOCKS, int TOKENS>
 struct Route {
@@ -32,17 +30,21 @@ struct Route {
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
-  // Every block needs the whole norm of its tokens, and so works it out. One of them stores it.
-  INLINE static void normalize(const Operands& op, Shared& shared, i64 first_token, int tokens) {
+  // Every block needs the whole norm of its tokens, and works it out while the router is on its way. One stores it.
+  INLINE static void normalize_and_multiply(const Operands& op, Sums& sums, int first_row, i64 first_token, int tokens) {
     constexpr int ROW_THREADS = THREADS / TOKENS;
+    T* x = dynamic_shared<Shared>().x;
     const int token = threadIdx.x / ROW_THREADS;
     const i64 at = (first_token + token) * K;
-    using Row = NormalizedRow<T, K, ROW_THREADS, NORM, true>;
-    const Row row(op.x + at, op.residual + at, op.norm_weight, op.eps, token < tokens);
-    row.norm.store(shared.x + token * X_STRIDE);
-    if (token < tokens && (token + 1) % BLOCKS == blockIdx.x % BLOCKS)
-      row.store(reinterpret_cast<T*>(op.out), first_token + token, op.tokens);
-    __syncthreads();
+    auto row = load_row<ROW_THREADS, NORM, true, K>(op.x + at, op.residual + at, op.norm_weight, token < tokens);
+    sums.template multiply<FromShared, X_STRIDE>(op.router, first_row, x, tokens, [&](int round) {
+      if (round > 0) return;
+      row.normalize(op.eps);
+      row.norm.store(x + token * X_STRIDE);
+      if (token < tokens && (token + 1) % BLOCKS == blockIdx.x % BLOCKS)
+        row.store(reinterpret_cast<T*>(op.out), first_token + token, op.tokens);
+      __syncthreads();
+    });
   }
 
   INLINE static void run(const Operands& op) {
@@ -72,12 +74,8 @@ struct Route {
     const u32 is_padding = load_optional(op.padding, first_token + minimum(own_token, tokens - 1));
     Sums& sums = shared.sums[warp / K_WARPS];
     const int first_row = first_expert + warp / K_WARPS * Sums::ROWS;
-    if constexpr (NORMALIZES) {
-      normalize(op, shared, first_token, tokens);
-      sums.template multiply<FromShared, X_STRIDE>(op.router, first_row, shared.x, tokens);
-    } else {
-      sums.template multiply<FromGlobal<true>, K>(op.router, first_row, op.x + first_token * K, tokens);
-    }
+    if constexpr (NORMALIZES) normalize_and_multiply(op, sums, first_row, first_token, tokens);
+    else sums.template multiply<FromGlobal<true>, K>(op.router, first_row, op.x + first_token * K, tokens, [](int) {});
     if (threadIdx.x < EXPERTS) {
       shared.biases.bias[own_expert] = half_of<T>(bias, 0);
       shared.biases.correction[own_expert] = __uint_as_float(correction);

@@ -1,7 +1,7 @@
 // Routing as separate launches, for a router that is too large for one cluster to read quickly.
 #pragma once
 
-#include "step/linear16.cuh"
+#include "step/plain_linear.cuh"
 #include "step/norm.cuh"
 #include "step/top_k.cuh"
 

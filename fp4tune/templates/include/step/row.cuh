@@ -8,6 +8,8 @@
 
 namespace fp4tune {
 
+CONSTANT int power_of_two(int at_least) { return at_least > 1 ? 2 * power_of_two((at_least + 1) / 2) : 1; }
+
 INLINE float exponential(float v) { return ex2_approx(1.44269504f * v); }
 INLINE float logistic(float v) { return rcp_approx(1.f + exponential(-v)); }
 

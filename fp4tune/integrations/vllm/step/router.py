@@ -1,9 +1,5 @@
-"""What surrounds our experts: the router's product with its top-k, and the shared expert's gate with the final sum.
+"""The router's product with its top-k, for our experts. It runs inside vLLM's own opaque operator, `moe_forward`."""
 
-Both run inside vLLM's own opaque operator, `moe_forward`.
-"""
-
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +12,10 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from fp4tune.codegen.problem import Problem
+from fp4tune.families.step.routing import Rule, unpacked
 from fp4tune.integrations.vllm.moe import Fp4tuneMoEMethod
 from fp4tune.integrations.vllm.step.problems import class_of, problems_of
-from fp4tune.runtime.step import add_shared_expert, route
+from fp4tune.runtime.dispatch import dispatch
 
 FEW_TOKENS = 64
 # The blocks whose gate is known to get the input of their experts, and to feed only their router. With the gate's name.
@@ -31,7 +28,39 @@ _BLOCKS = {
 }
 
 
-def _gate_of(block: Any, config: Any) -> Any:
+class TakenRouter:
+    """Stands in for a router's `_compute_routing`."""
+
+    def __init__(self, router: Any, gate: Any, rule: Rule) -> None:
+        self.router, self.gate, self.rule = router, gate, rule
+        self.scale = float(getattr(router, "routed_scaling_factor", 1))
+        self.texts = {"plain": str(rule), "gemma": str(rule._replace(gemma=True))}  # by the kind of a norm before it
+
+    def correction(self) -> Tensor | None:
+        return getattr(self.router, "e_score_correction_bias", None)
+
+    def problems(self, config: Any, norm: str = "none") -> list[Problem]:
+        (experts, k), (top, groups, top_groups, scoring, renormalize, float32, _) = self.gate.weight.shape, self.rule
+        sizes = {"k": k, "experts": experts, "top": top, "groups": groups, "top_groups": top_groups}
+        variant = {"scoring": scoring, "renormalize": renormalize, "float32_logits": float32, "norm": norm}
+        return problems_of("route", sizes, config, FEW_TOKENS, **variant)
+
+    def __call__(self, x: Tensor, given: Tensor, *more: Any, **options: Any) -> Any:
+        """`given` is x again, or the int32 words of the weights and the ids that the norm has already chosen."""
+        if len(x) > FEW_TOKENS:
+            result = GateLinear.forward(self.gate, x)
+            logits = result[0] if self.gate.return_bias else result
+            return type(self.router)._compute_routing(self.router, x, logits, *more, **options)
+        if given.dtype == torch.int32:
+            return given[0].view(torch.float32), given[1]
+        correction = None if (own := self.correction()) is None else own.float()
+        inputs = (x.contiguous(), self.gate.weight, self.gate.bias, correction, get_moe_padding_mask(len(x)), None, None)
+        result = dispatch("route", inputs, None, (self.scale, 0.0), self.texts["plain"], True)
+        ids, weights, *_ = unpacked(result, x, self.rule.top, False)
+        return weights, ids
+
+
+def gate_of(block: Any, config: Any) -> Any:
     """None unless all the code around the experts is known. LoRA may later wrap either gate."""
     if (name := _BLOCKS.get(class_of(block))) is None or config.lora_config:
         return None
@@ -44,12 +73,12 @@ def _gate_of(block: Any, config: Any) -> Any:
 
 def take_router(block: Any, config: Any) -> list[Problem]:
     """The gate then passes its input on, and the router multiplies."""
-    gate, dtype = _gate_of(block, config), config.model_config.dtype
+    gate, dtype = gate_of(block, config), config.model_config.dtype
     if type(gate) is not GateLinear or not gate.is_unquantized or gate.skip_bias_add:
         return []
     if gate.weight.dim() != 2 or gate.weight.dtype != dtype or gate.out_dtype not in (None, dtype, torch.float32):
         return []
-    router, (experts, k) = block.experts.router, gate.weight.shape
+    router, experts = block.experts.router, len(gate.weight)
     if type(router) not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
         return []
     sizes = {"top": router.top_k, "groups": 1, "top_groups": 1}
@@ -59,39 +88,8 @@ def take_router(block: Any, config: Any) -> list[Problem]:
     if is_by_token or sizes["groups"] >= experts:  # vLLM ignores groups of one
         return []
     # Without float32 as the result of the product itself, vLLM rounds the logits before it widens them.
-    rule = {"scoring": router.scoring_func, "renormalize": bool(router.renormalize)}
-    rule["float32_logits"] = gate.allow_cublas_router_gemm
-    if problems := problems_of("route", {"k": k, "experts": experts, **sizes}, config, FEW_TOKENS, **rule):
-        ours = partial(route, **sizes, **rule, scale=getattr(router, "routed_scaling_factor", 1))
-        router._compute_routing = partial(_compute_routing, router, gate, ours)
-        gate.forward = gate._return
+    switches = {"renormalize": bool(router.renormalize), "float32_logits": bool(gate.allow_cublas_router_gemm)}
+    taken = TakenRouter(router, gate, Rule(**sizes, scoring=router.scoring_func, **switches, gemma=False))
+    if problems := taken.problems(config):
+        router._compute_routing, gate.forward = taken, gate._return
     return problems
-
-
-def _compute_routing(router: Any, gate: Any, ours: Any, x: Tensor, _: Tensor, *more: Any, **options: Any) -> Any:
-    if len(x) > FEW_TOKENS:
-        logits = GateLinear.forward(gate, x)
-        return type(router)._compute_routing(router, x, logits[0] if gate.return_bias else logits, *more, **options)
-    correction, padding = getattr(router, "e_score_correction_bias", None), get_moe_padding_mask(len(x))
-    routing = ours(x, gate.weight.data, bias=gate.bias, correction=correction, padding=padding)
-    return routing.weights, routing.ids
-
-
-def take_shared_sum(block: Any, config: Any) -> list[Problem]:
-    """The shared expert then leaves out its gate, and the runner returns the sum as if it had no shared expert."""
-    if _gate_of(block, config) is None or (shared := (runner := block.experts).shared_experts) is None:
-        return []
-    if (gate := getattr(shared._layer, "expert_gate", None)) is None or runner.routed_scaling_factor != 1:
-        return []
-    if gate.weight.dim() != 2 or gate.weight.dtype != config.model_config.dtype:
-        return []
-    if problems := problems_of("shared-expert", {"k": gate.weight.shape[1]}, config):
-        shared._layer.expert_gate = None  # the block still holds it, under the name that it is loaded by
-        runner._forward_impl = partial(_forward_with_sum, runner, gate)
-        runner._forward_entry = torch.ops.vllm.moe_forward
-    return problems
-
-
-def _forward_with_sum(runner: Any, gate: Any, x: Tensor, logits: Tensor, shared_x: Tensor, *more: Any) -> Tensor:
-    shared, routed = MoERunner._forward_impl(runner, x, logits, shared_x, *more)
-    return add_shared_expert(routed, shared, shared_x, gate.weight.data)

@@ -21,10 +21,12 @@ from fp4tune.runtime.dispatch import dispatch
 FEW_TOKENS = 16
 
 
+def may_get_few_tokens(layer: Any) -> bool:
+    return isinstance(layer, LinearBase) and not within(layer.prefix, TOWER)
+
+
 def take_linear(layer: Any, config: Any) -> list[Problem]:
-    if not isinstance(layer, LinearBase) or within(layer.prefix, TOWER):
-        return []
-    return _take(layer, config)
+    return _take(layer, config) if may_get_few_tokens(layer) else []
 
 
 def take_head(layer: Any, config: Any) -> list[Problem]:
@@ -56,7 +58,7 @@ def _logits(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y: Tensor = _linear16(x, weight, bias)
+    y: Tensor = (_linear16 if torch.compiler.is_compiling() else _product)(x, weight, bias)
     return y
 
 

@@ -1,0 +1,86 @@
+"""The expert layer for a single token, in which every SM gets the same share of the weights."""
+
+from typing import NamedTuple
+
+from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
+from fp4tune.codegen.problem import Problem
+from fp4tune.codegen.target import Target
+from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
+from fp4tune.integers import ceil_div, round_up
+
+_UNROLL = Knob("unroll", (1, 2, 3, 4), "k-tiles that a warp loads at a time")
+_ROW_WARPS = Knob("row_warps", (1, 2), "warps of an up block that have the same k-tiles")
+_LEAD = Knob("lead", (1, 2, 4, 16), "the steps of the up launch that are left when the down launch may start")
+_STRIPS = Knob("down_strips", (2, 3, 4), "of 8 rows, in a down block")
+_K_WARPS = Knob("down_k_warps", (1, 2, 3, 4, 6, 8), "warps of a down block that divide the k of one choice")
+
+
+class _Block(NamedTuple):
+    """One launch's. A part is some strips of one choice."""
+
+    count: int
+    parts: int
+    strips: int  # of a part
+    warps: int
+    k_warps: int
+    k_tiles: int  # of a warp
+    steps: int
+
+
+class MoeEven(ExpertKernel):
+    name = "even"
+    template = "moe/even.cu.j2"
+    knobs = (*for_both(_UNROLL), _ROW_WARPS, _LEAD, _STRIPS, _K_WARPS)
+
+    def __init__(self, shared_experts: int = 0) -> None:
+        self.shared_experts = shared_experts
+
+    def _block(self, problem: Problem, target: Target, product: Product, knobs: Config) -> _Block:
+        choices, k_tiles, unroll = problem["top"] + self.shared_experts, product.layout.k_tiles, knobs["unroll"]
+        if product.is_down:
+            strips, k_warps = knobs["down_strips"], knobs["down_k_warps"]
+            count, steps = ceil_div(product.layout.strips, strips), ceil_div(k_tiles, k_warps * unroll)
+            return _Block(count, choices, strips, choices * k_warps, k_warps, steps * unroll, steps)
+        parts, k_warps = ceil_div(product.tiles, max(1, target.sms // choices)), ceil_div(k_tiles, unroll)
+        count, steps = choices * ceil_div(product.tiles, parts), ceil_div(parts, knobs["row_warps"])
+        return _Block(count, parts, 2, knobs["row_warps"] * k_warps, k_warps, unroll, steps)
+
+    def _shared_bytes(self, product: Product, block: _Block) -> int:
+        results = 8 * block.strips << (block.parts - 1).bit_length() if product.is_down else 16 * block.parts
+        sums = block.parts * (32 * block.k_warps * block.strips + 4)
+        return 256 * block.warps * block.k_tiles + sums + 32 * round_up(results, 32) + 256
+
+    def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        block = self._block(problem, target, product, knobs)
+        if problem["m"] > 1:
+            return "this kernel takes only one token"
+        if block.warps > 32 or self._shared_bytes(product, block) > target.shared_bytes:
+            return f"a block would need more threads or shared memory than {target.arch} has"
+        return None
+
+    def launch_wasteful(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        block = self._block(problem, target, product, knobs)
+        if block.k_warps * block.k_tiles > 1.15 * product.layout.k_tiles + 1:
+            return "too many of the loads would lie past the end of k"
+        if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > 1024:
+            return "a block would leave the other launch too few registers"
+        if not product.is_down and knobs["lead"] > block.steps and knobs["lead"] > _LEAD.at_least(block.steps):
+            return "a smaller lead gives the same kernel"
+        return "too few warps would be at work" if block.warps < 8 else None
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        def launch(product: Product) -> Launch:
+            block = self._block(problem, target, product, product.knobs(config))
+            grid, shared = (block.count, 1, 1), self._shared_bytes(product, block)
+            return Launch(product.function, grid, 32 * block.warps, shared, overlap=target.has("pdl"))
+
+        hidden = 2 * self.shared_experts * problem["n"]
+        return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1) + hidden)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        (up, down), choices = products(problem), problem["top"] + self.shared_experts
+        unroll = _UNROLL.at_least(max(2, up.layout.k_tiles / 16))
+        knobs = {"unroll": unroll, "row_warps": _ROW_WARPS.at_most(32 / up.layout.k_tiles), "lead": 2}
+        strips = min(_STRIPS.values, key=lambda each: each * ceil_div(down.layout.strips, each * target.sms))
+        k_warps = _K_WARPS.at_most(min(18 / choices, down.layout.k_tiles))
+        return self.config(knobs | {"down_strips": strips, "down_k_warps": k_warps, "down_unroll": 1})
