@@ -63,7 +63,7 @@ def test_the_banner_describes_the_kernel_that_follows_unchanged(family):
     assert all(line.startswith("//") for line in banner.splitlines())
     words = " ".join(banner.replace("//", "").split())
     layouts = [operand.doc for operand in (*signature.inputs, signature.output) if operand.element != "void"]
-    k = "K = 64" if family == "rope" else "K = 16384"  # rope's is the size of a head
+    k = f"K = {problem['k']}"
     for fact in (get_family(family).summary, k, HOPPER.name, "tuned, 12.3 us", "code=sm_90a", *layouts):
         assert fact in words
 

@@ -328,7 +328,7 @@ def test_few_tokens_on_an_fp8_layer_are_ours_unless_the_user_chose_a_kernel(tmp_
         rank = Rank(folder, linear_backend=backend)
         ours, theirs = (next(m for n, m in each.named_modules() if "o_proj" in n) for each in (rank.model, reference))
         graphs = []
-        layer = torch.compile(ours, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
+        layer = torch.compile(ours, backend=lambda own, _: graphs.append(own) or own, fullgraph=True, dynamic=True)
         for count in (17, 16, 2):
             x = tokens(count, torch.bfloat16, ours.input_size)
             result, expected = run(rank, layer, x)[0].float().cpu(), theirs(x.float().cpu())

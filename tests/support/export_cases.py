@@ -12,6 +12,7 @@ BALANCED = {"kernel": "balanced", "tokens": 64, "groups": 2, "k_groups": 1, "spl
 BALANCED |= {"weight_stages": 3, "overlap": 1}
 # The expert layer's kernels each serve other token counts.
 EXPERT_TOKENS = {"direct": 1, "bulk": 13, "ring": 13, "wgmma": RAGGED["m"], "gemm": RAGGED["m"], "fp8": 150}
+EXPERT_TOKENS["even"] = 1
 
 
 def ragged_of(family, tokens=RAGGED["m"], kernel=None):
@@ -21,7 +22,7 @@ def ragged_of(family, tokens=RAGGED["m"], kernel=None):
 
 def ragged_cases(family, target):
     """A token count and a config for each template that can run."""
-    if family != "moe":
+    if "experts" not in get_family(family).dimensions or family == "route":
         # A search tries `even` only on few tokens or many rows, and `gemm` only without wgmma, though Hopper runs it.
         older = replace(target, arch="sm_80")
         cases = {}

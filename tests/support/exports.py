@@ -110,7 +110,7 @@ class Launcher:
     def __call__(self, pointers=None, stream=0, tokens=None):
         *operands, workspace = map(ctypes.c_void_p, pointers or self.pointers)
         counts = [ctypes.c_int64(self.most_tokens if tokens is None else tokens)] if self.most_tokens else []
-        if self.family.name == "rope":
+        if self.family.name in ("rope", "linear8"):
             counts += map(ctypes.c_int64, list(self.signature.integers.values())[1:])
         return self.function(*operands, *counts, *self.factors, workspace, ctypes.c_void_p(stream))
 

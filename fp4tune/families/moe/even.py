@@ -62,8 +62,10 @@ class MoeEven(ExpertKernel):
         block = self._block(problem, target, product, knobs)
         if block.k_warps * block.k_tiles > 1.15 * product.layout.k_tiles + 1:
             return "too many of the loads would lie past the end of k"
-        if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > 1024:
-            return "a block would leave the other launch too few registers"
+        # An up block has warps for all of k, so on long rows it cannot leave the down launch half of the registers.
+        room = 1024 if product.is_down or product.layout.k_tiles <= 32 else 2048
+        if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > room:
+            return "the loads would take too many registers"
         if not product.is_down and knobs["lead"] > block.steps and knobs["lead"] > _LEAD.at_least(block.steps):
             return "a smaller lead gives the same kernel"
         return "too few warps would be at work" if block.warps < 8 else None

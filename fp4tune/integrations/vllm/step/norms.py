@@ -66,7 +66,8 @@ def kind_of(norm: Any, config: Any) -> str | None:
     """Its value of the option `norm`. None unless it is of the model's size and dtype, and would run on fp4tune."""
     model, kind = config.model_config, "gemma" if class_of(norm) in _GEMMA_NORMS else "plain"
     is_ours = config.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == [_PROVIDER]
-    if kind == "plain" and (type(norm) is not RMSNorm or not is_ours or norm.variance_size_override or not norm.has_weight):
+    is_plain = type(norm) is RMSNorm and norm.has_weight and not norm.variance_size_override
+    if kind == "plain" and not (is_plain and is_ours):
         return None
     return kind if (norm.weight.shape, norm.weight.dtype) == ((model.get_hidden_size(),), model.dtype) else None
 

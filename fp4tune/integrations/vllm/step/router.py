@@ -53,8 +53,8 @@ class TakenRouter:
             return type(self.router)._compute_routing(self.router, x, logits, *more, **options)
         if given.dtype == torch.int32:
             return given[0].view(torch.float32), given[1]
-        correction = None if (own := self.correction()) is None else own.float()
-        inputs = (x.contiguous(), self.gate.weight, self.gate.bias, correction, get_moe_padding_mask(len(x)), None, None)
+        correction, padding = None if (own := self.correction()) is None else own.float(), get_moe_padding_mask(len(x))
+        inputs = (x.contiguous(), self.gate.weight, self.gate.bias, correction, padding, None, None)
         result = dispatch("route", inputs, None, (self.scale, 0.0), self.texts["plain"], True)
         ids, weights, *_ = unpacked(result, x, self.rule.top, False)
         return weights, ids

@@ -29,9 +29,9 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   float shared_logit[Scheduler::WARPS];  // each warp's part of it
 
   struct Result {
-    const u32 part, in_span, choice = Scheduler::choice_of(part), column = 8 * Scheduler::first_strip_of(part) + in_span;
+    const u32 i, part = IS_DOWN ? i % LANES : i / COLUMNS, in_span = IS_DOWN ? i / LANES : i % COLUMNS;
+    const u32 choice = Scheduler::choice_of(part), column = 8 * Scheduler::first_strip_of(part) + in_span;
 
-    INLINE explicit Result(u32 i) : part(IS_DOWN ? i % LANES : i / COLUMNS), in_span(IS_DOWN ? i / LANES : i % COLUMNS) {}
     INLINE bool is_inside() const { return part < PARTS && in_span < COLUMNS && column < Product::N; }
   };
 
@@ -40,7 +40,7 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
     const auto& op = work.op;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < RESULTS; i += THREADS) {
-      const Result result(i);
+      const Result result{i};
       Factors own = {Scheduler::expert_of(result.choice, work.id_of(result.choice))};
       if (!result.is_inside()) own.expert = Scheduler::NO_EXPERT;
       if (own.expert != Scheduler::NO_EXPERT) {
@@ -91,7 +91,7 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   INLINE void finish(const Scheduler& work) const {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < RESULTS; i += THREADS) {
-      const Result result(i);
+      const Result result{i};
       const Factors own = factors[i];
       float value = 0, totals[2] = {};
       if (own.expert != Scheduler::NO_EXPERT) {

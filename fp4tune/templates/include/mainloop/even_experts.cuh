@@ -52,8 +52,8 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
       }
     }
 
-    // Where a lane has a whole quarter of the k-tile, a short one needs no branch: the lanes past its end read the first
-    // quarter again, and meet activations of zero.
+    // Where a lane has a whole quarter of the k-tile, a short one needs no branch: the lanes past its end read the
+    // first quarter again, and meet activations of zero.
     INLINE Bytes<16> load_codes(const u8* from, bool is_short) const {
       const int g = work.lane / 4, t = work.lane % 4;
       const int in_short = (t < Layout::TAIL_QUARTERS ? 128 * t : 0) + 16 * (g - code_vector(g, t));
@@ -127,7 +127,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
     if (exists) {
       float acc[TILES][1][4] = {};
       for_each_step<STEPS, 2>([&](int step, int buffer) {
-        // As in mainloop/even.cuh, the branch waits for this step's loads, so that its decoding waits for no later ones.
+        // As in mainloop/even.cuh, the branch waits for this step's loads, so that decoding waits for no later ones.
         const u32 zero = blockIdx.z & weights[buffer][0][0].codes.word[0];
         if (STEPS > 2 && step > 0 && step + 1 + zero < STEPS) loader.load(step + 1, weights[1 - buffer]);
         if (!IS_DOWN && LEAD < STEPS && step == STEPS - LEAD) pdl_launch_dependents();

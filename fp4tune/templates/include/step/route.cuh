@@ -31,7 +31,7 @@ struct Route {
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
   // Every block needs the whole norm of its tokens, and works it out while the router is on its way. One stores it.
-  INLINE static void normalize_and_multiply(const Operands& op, Sums& sums, int first_row, i64 first_token, int tokens) {
+  INLINE static void multiply_norms(const Operands& op, Sums& sums, int first_row, i64 first_token, int tokens) {
     constexpr int ROW_THREADS = THREADS / TOKENS;
     T* x = dynamic_shared<Shared>().x;
     const int token = threadIdx.x / ROW_THREADS;
@@ -74,7 +74,7 @@ struct Route {
     const u32 is_padding = load_optional(op.padding, first_token + minimum(own_token, tokens - 1));
     Sums& sums = shared.sums[warp / K_WARPS];
     const int first_row = first_expert + warp / K_WARPS * Sums::ROWS;
-    if constexpr (NORMALIZES) normalize_and_multiply(op, sums, first_row, first_token, tokens);
+    if constexpr (NORMALIZES) multiply_norms(op, sums, first_row, first_token, tokens);
     else sums.template multiply<FromGlobal<true>, K>(op.router, first_row, op.x + first_token * K, tokens, [](int) {});
     if (threadIdx.x < EXPERTS) {
       shared.biases.bias[own_expert] = half_of<T>(bias, 0);
