@@ -136,7 +136,7 @@ def problem_of(family, variant=(), **sizes):
     if "experts" in family.dimensions:
         sizes = {"experts": 5, "top": 2, "groups": 1, "top_groups": 1} | sizes | {"n": round_up(sizes["n"], 32)}
     if family.name == "moe-shared":
-        sizes |= {"m": 1, "n": round_up(sizes["n"], 128), "k": min(round_up(sizes["k"], 128), 8192)}
+        sizes |= {"m": 1, "n": round_up(sizes["n"], 128), "k": round_up(sizes["k"], 128)}
     if "heads" in family.dimensions:
         sizes |= {"k": 64, "heads": 3, "kv_heads": 2}
     return family.problem({name: sizes[name] for name in family.dimensions}, **dict(variant))

@@ -76,6 +76,10 @@ class Int4GemvEven(ModelledKernel):
         work = gemv.work(target, config, schedule, stream)
         work[SERIAL]["cold_start"] = 0.1 * (not config["warm"])
         work[SERIAL]["warming"] = 0.03 * config["warm"] * schedule.launches[0].grid[0] / target.sms
+        # A warp with one k-tile lets the next kernel start at once. The fuller the SMs, the more unevenly that lands.
+        filled = schedule.launches[0].grid[0] * self.warps(problem, config) / (target.sms * self.warps_per_sm(config))
+        is_one_step = self.warps(problem, config) == row_k_tiles(problem)
+        work[SERIAL]["uneven_start"] = 0.3 * config["warm"] * is_one_step * min(1, filled) ** 2
         work["memory"]["short_fetches"] = 0.01 * work["memory"]["bytes"] * (not config["wide"])
         return work
 

@@ -8,9 +8,9 @@ from fp4tune.codegen.target import Target
 from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
 from fp4tune.integers import ceil_div, round_up
 
-_UNROLL = Knob("unroll", (1, 2, 3, 4), "k-tiles that a warp loads at a time")
-_ROW_WARPS = Knob("row_warps", (1, 2), "warps of an up block that have the same k-tiles")
-_LEAD = Knob("lead", (1, 2, 4, 16), "the steps of the up launch that are left when the down launch may start")
+_UNROLL = Knob("unroll", (2, 4), "k-tiles that a warp loads at a time")
+_ROW_WARPS = Knob("row_warps", (1, 2, 3, 4), "warps of an up block that have the same k-tiles")
+_WARM = Knob("warm", (0, 1, 2, 3), "the up launch's steps that are left when it brings down's weights into L2")
 _STRIPS = Knob("down_strips", (2, 3, 4), "of 8 rows, in a down block")
 _K_WARPS = Knob("down_k_warps", (1, 2, 3, 4, 6, 8), "warps of a down block that divide the k of one choice")
 
@@ -30,13 +30,10 @@ class _Block(NamedTuple):
 class MoeEven(ExpertKernel):
     name = "even"
     template = "moe/even.cu.j2"
-    knobs = (*for_both(_UNROLL), _ROW_WARPS, _LEAD, _STRIPS, _K_WARPS)
-
-    def __init__(self, shared_experts: int = 0) -> None:
-        self.shared_experts = shared_experts
+    knobs = (*for_both(_UNROLL), _ROW_WARPS, _WARM, _STRIPS, _K_WARPS)
 
     def _block(self, problem: Problem, target: Target, product: Product, knobs: Config) -> _Block:
-        choices, k_tiles, unroll = problem["top"] + self.shared_experts, product.layout.k_tiles, knobs["unroll"]
+        choices, k_tiles, unroll = problem["top"], product.layout.k_tiles, knobs["unroll"]
         if product.is_down:
             strips, k_warps = knobs["down_strips"], knobs["down_k_warps"]
             count, steps = ceil_div(product.layout.strips, strips), ceil_div(k_tiles, k_warps * unroll)
@@ -62,13 +59,9 @@ class MoeEven(ExpertKernel):
         block = self._block(problem, target, product, knobs)
         if block.k_warps * block.k_tiles > 1.15 * product.layout.k_tiles + 1:
             return "too many of the loads would lie past the end of k"
-        # An up block has warps for all of k, so on long rows it cannot leave the down launch half of the registers.
-        room = 1024 if product.is_down or product.layout.k_tiles <= 32 else 2048
-        if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > room:
+        if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > 2048:
             return "the loads would take too many registers"
-        if not product.is_down and knobs["lead"] > block.steps and knobs["lead"] > _LEAD.at_least(block.steps):
-            return "a smaller lead gives the same kernel"
-        return "too few warps would be at work" if block.warps < 8 else None
+        return "too few warps would be at work" if block.warps < 12 else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         def launch(product: Product) -> Launch:
@@ -76,13 +69,12 @@ class MoeEven(ExpertKernel):
             grid, shared = (block.count, 1, 1), self._shared_bytes(product, block)
             return Launch(product.function, grid, 32 * block.warps, shared, overlap=target.has("pdl"))
 
-        hidden = 2 * self.shared_experts * problem["n"]
-        return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1) + hidden)
+        return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1))
 
     def default(self, problem: Problem, target: Target) -> Config:
-        (up, down), choices = products(problem), problem["top"] + self.shared_experts
+        (up, down), choices = products(problem), problem["top"]
         unroll = _UNROLL.at_least(max(2, up.layout.k_tiles / 16))
-        knobs = {"unroll": unroll, "row_warps": _ROW_WARPS.at_most(32 / up.layout.k_tiles), "lead": 2}
+        knobs = {"unroll": unroll, "row_warps": _ROW_WARPS.at_most(24 / ceil_div(up.layout.k_tiles, unroll)), "warm": 2}
         strips = min(_STRIPS.values, key=lambda each: each * ceil_div(down.layout.strips, each * target.sms))
         k_warps = _K_WARPS.at_most(min(18 / choices, down.layout.k_tiles))
-        return self.config(knobs | {"down_strips": strips, "down_k_warps": k_warps, "down_unroll": 1})
+        return self.config(knobs | {"down_strips": strips, "down_k_warps": k_warps, "down_unroll": 2})

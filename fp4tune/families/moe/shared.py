@@ -8,12 +8,13 @@ from functools import lru_cache
 
 from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.checks import require_count
-from fp4tune.codegen.kernel import Config
+from fp4tune.codegen.kernel import Config, Schedule
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
-from fp4tune.families.moe.even import MoeEven
+from fp4tune.families.moe.direct import MoeDirect
 from fp4tune.families.moe.family import BIASES, STACKS, Moe
+from fp4tune.families.moe.launches import Product
 from fp4tune.families.moe.shapes import Description, is_gated, layouts_of
 from fp4tune.families.packed import random_weight
 from fp4tune.families.step.common import random_operand, require_like
@@ -29,9 +30,8 @@ def _refusal(n: int, k: int, top: int, activation: str, *, gated: bool) -> str |
     """Why a shared expert of the others' shape and format cannot join their launches."""
     if n % 128 or k % 128:  # only then is a dense weight packed as an expert of a stack is
         return f"n and k must be multiples of 128, not {n} and {k}"
-    # A block keeps every choice's hidden row in shared memory. Larger layers would gain little.
-    if top > 31 or k > 1 << 13 or (top + 1) * n > 1 << 14 or (top + 1) * n * k > 1 << 26:
-        return "top must be at most 31, k at most 2^13, (top + 1) x n at most 2^14, and k times that at most 2^26"
+    if top > 31:  # a down block has a warp for each choice
+        return f"top must be at most 31, not {top}"
     return None if gated and activation == "silu" else "the experts must have a gate, and the activation silu"
 
 
@@ -59,10 +59,28 @@ def _dense_layouts(up: Layout, down: Layout) -> tuple[Layout, Layout, Layout]:
     return replace(up, experts=0), replace(up, experts=0), replace(down, experts=0)
 
 
+def _with_shared_choice(problem: Problem) -> Problem:
+    return replace(problem, dims=tuple((name, size + (name == "top")) for name, size in problem.dims))
+
+
+class _DirectWithShared(MoeDirect):
+    def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        return super().launch_illegal(_with_shared_choice(problem), target, product, knobs)
+
+    def launch_wasteful(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
+        return super().launch_wasteful(_with_shared_choice(problem), target, product, knobs)
+
+    def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
+        return super().schedule(_with_shared_choice(problem), target, config)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        return super().default(_with_shared_choice(problem), target)
+
+
 class MoeShared(Moe):
     name = "moe-shared"
     summary = "out = moe(x) + sigmoid(x shared_router) * the shared expert's result, for one token"
-    kernels = (MoeEven(shared_experts=1),)
+    kernels = (_DirectWithShared(),)
 
     def validate(self, problem: Problem) -> Problem:
         (m, n, k, _, top), problem = problem.sizes, super().validate(problem)

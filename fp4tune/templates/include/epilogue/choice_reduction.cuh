@@ -4,7 +4,6 @@
 
 #include "epilogue/epilogue.cuh"
 #include "epilogue/loaded_float.cuh"
-#include "formats/packed.cuh"
 #include "step/row.cuh"
 
 namespace fp4tune {
@@ -14,7 +13,7 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   using Product = typename Scheduler::Product;
   using T = typename Product::Element;
   using Functor = decltype(Epilogue::functor);
-  static constexpr bool IS_DOWN = Product::IS_DOWN, SHARES = Scheduler::HAS_SHARED && IS_DOWN;
+  static constexpr bool IS_DOWN = Product::IS_DOWN;
   static constexpr int COLUMNS = Scheduler::COLUMNS, PARTS = Scheduler::PARTS, THREADS = 32 * Scheduler::WARPS;
   static constexpr int LANES = IS_DOWN ? power_of_two(PARTS) : 1;  // that share a column
   static constexpr int RESULTS = 32 * ceil_div(COLUMNS * (IS_DOWN ? LANES : PARTS), 32);
@@ -26,7 +25,6 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   };
   float sums[PARTS][Scheduler::SLICES * 8 * Scheduler::STRIPS + 1];  // padded against bank conflicts
   Factors factors[RESULTS];
-  float shared_logit[Scheduler::WARPS];  // each warp's part of it
 
   struct Result {
     const u32 i, part = IS_DOWN ? i % LANES : i / COLUMNS, in_span = IS_DOWN ? i / LANES : i % COLUMNS;
@@ -41,50 +39,25 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < RESULTS; i += THREADS) {
       const Result result{i};
-      Factors own = {Scheduler::expert_of(result.choice, work.id_of(result.choice))};
-      if (!result.is_inside()) own.expert = Scheduler::NO_EXPERT;
+      Factors own = {result.is_inside() ? Product::Layer::expert_of(op, result.choice) : Scheduler::NO_EXPERT};
       if (own.expert != Scheduler::NO_EXPERT) {
-        const bool is_routed = own.expert != Scheduler::SHARED_EXPERT;
-        const auto weight =
-            LoadedFloat<T>::from(IS_DOWN && is_routed ? op.topk_weights : nullptr, result.choice, op.weight_bytes);
-        auto matrices = work.base_of(result.choice);
-        for (const u8*& each : matrices.data) each += Scheduler::offset_of(own.expert);
-        typename Product::GlobalScale scales[2];
-        load_global_scales<typename Product::Layout>(matrices, scales);
-        if (is_routed) own.column = Functor{op, own.expert}.load_column(result.column);
-        own.scales[0] = scales[0].on_accumulators(), own.scales[1] = scales[1].on_accumulators();
+        const auto weight = LoadedFloat<T>::from(IS_DOWN ? op.topk_weights : nullptr, result.choice, op.weight_bytes);
+        const Epilogue epilogue(op, own.expert);
+        own.column = epilogue.load_column(result.column);
+        own.scales[0] = epilogue.scales[0].on_accumulators(), own.scales[1] = epilogue.scales[1].on_accumulators();
         own.weight = weight.value(op.weight_bytes);
       }
       factors[i] = own;
     }
-    if constexpr (SHARES) {
-      RowPart<T, Product::N, THREADS> x, router;
-      x.load(op.x, op.shared_router), router.load(op.shared_router, op.shared_router);
-      float logit = 0;
-#pragma unroll
-      for (int i = 0; i < x.COUNT; ++i) logit = fmaf(x[i], router[i], logit);
-      logit = sum_in_warp(logit);
-      if (work.lane == 0) shared_logit[work.warp] = logit;
-    }
   }
 
-  // Every column of the mma has the one token, so each lane of a quad can store another strip.
-  template <int TILES> INLINE void put(const Scheduler& work, u32 part, const float (&acc)[TILES][1][4]) {
+  // The lanes of a quad have the same sums, so each can store another strip's.
+  INLINE void put(const Scheduler& work, u32 part, const float (&acc)[Scheduler::STRIPS][1][4]) {
     const int strip = work.lane % 4;
-    float sum = acc[0][0][0];
+    float sum = 0;
 #pragma unroll
-    for (int s = 1; s < Scheduler::STRIPS; ++s) sum = strip == s ? acc[s / 2][0][s % 2 * 2] : sum;
+    for (int s = 0; s < Scheduler::STRIPS; ++s) sum = strip == s ? acc[s][0][0] + acc[s][0][3] : sum;
     if (strip < Scheduler::STRIPS) sums[part][8 * (work.slice * Scheduler::STRIPS + strip) + work.lane / 4] = sum;
-  }
-
-  INLINE float weight_of(const Scheduler& work, const Factors& own) const {
-    if constexpr (SHARES) {
-      float logit = 0;
-#pragma unroll
-      for (const float part : shared_logit) logit += part;
-      if (own.expert == Scheduler::SHARED_EXPERT) return work.op.shared_router ? logistic(logit) : 1.f;
-    }
-    return own.weight;
   }
 
   // After a barrier.
@@ -100,7 +73,7 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
           totals[at % Product::MATRICES] += sums[result.part][at * COLUMNS + result.in_span];
         value = Functor{work.op, own.expert}(0, result.column, Sum{totals[0], own.scales[0]},
                                              Sum{totals[1], own.scales[1]}, own.column);
-        if constexpr (IS_DOWN) value *= weight_of(work, own);
+        if constexpr (IS_DOWN) value *= own.weight;
         else Epilogue::store(Product::row(work.op, result.choice), result.column, value);
       }
       if constexpr (IS_DOWN) {

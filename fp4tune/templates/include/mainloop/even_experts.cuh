@@ -1,5 +1,6 @@
 // A loop for one token's experts, with about one block of each launch on every SM. Weights go straight to registers,
-// one step ahead of their decoding.
+// one step ahead of their decoding. An mma takes two k-tiles of one strip as its 16 rows, and their activations as
+// two tokens, of whose four products two count. So any number of strips fills whole tiles.
 #pragma once
 
 #include "epilogue/choice_reduction.cuh"
@@ -9,17 +10,15 @@
 
 namespace fp4tune {
 
-// The up launch lets the next one start LEAD steps before its end.
-template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0> struct EvenExperts {
+// WARM steps before its end, the up launch brings its expert's DOWN_BYTES into L2.
+template <class T, class Decoder, class Scheduler, class Epilogue, int WARM = 0, i64 DOWN_BYTES = 0> struct EvenExperts {
   using Product = typename Scheduler::Product;
   using Layout = typename Product::Layout;
-  using XTiles = Bytes<16>[Scheduler::WARP_K_TILES][1][16];
+  using XTiles = Bytes<16>[Scheduler::WARP_K_TILES / 2][2][16];
   static constexpr bool IS_DOWN = Product::IS_DOWN;
   static constexpr int STEPS = Scheduler::STEPS, UNROLL = Scheduler::UNROLL, STRIPS = Scheduler::STRIPS;
-  static constexpr int THREADS = 32 * Scheduler::WARPS, TILES = ceil_div(STRIPS, 2), MATRICES = Product::MATRICES;
-  // A block leaves the other launch half of the registers, if the rest holds its weights.
-  static constexpr int BLOCKS_ON_SM = THREADS * (5 * minimum(STEPS, 2) * UNROLL * STRIPS + 24) <= 32768 ? 2 : 1;
-  using StepWeights = typename Decoder::LaneWeights[UNROLL][2 * TILES];  // an odd strip is paired with zeros
+  static constexpr int THREADS = 32 * Scheduler::WARPS, BLOCKS_ON_SM = 1, MATRICES = Product::MATRICES;
+  using StepWeights = typename Decoder::LaneWeights[UNROLL / 2][2 * STRIPS];
 
   struct Shared {
     alignas(128) XTiles x[Scheduler::WARPS];
@@ -32,13 +31,13 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
     const Scheduler& work;
     const u8 *codes[MATRICES], *scales[MATRICES];
 
-    INLINE WeightLoader(const Scheduler& work, u32 choice) : work(work) {
+    INLINE explicit WeightLoader(const Scheduler& work) : work(work) {
       const u64 strip = work.first_strip_of(work.part(0));
       const u32 code_byte = 512 * work.k_tile(0) + 16 * code_vector(work.lane / 4, work.lane % 4);
       const u32 scale_byte = Layout::SCALE_STEP * work.k_tile(0) + Decoder::LaneWeights::scales_at(work.lane);
 #pragma unroll
       for (int h = 0; h < MATRICES; ++h) {
-        const u8* matrix = work.base_of(choice).data[h];
+        const u8* matrix = Product::weights(work.op, 0).data[h];
         codes[h] = opaque(matrix + code_byte + strip * Layout::STRIP_BYTES);
         scales[h] = opaque(matrix + Layout::SCALES_AT + scale_byte + strip * Layout::SCALE_STRIP);
       }
@@ -68,9 +67,10 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
         if (!work.has_k_tile(step, u) || !work.has_strip(step, s)) continue;
         const u8* from = codes[h] + s / MATRICES * Layout::STRIP_BYTES + 512 * u;
         const bool may_be_short = Layout::TAIL_QUARTERS > 0 && u == (Layout::K_TILES - 1) % UNROLL;
-        to[u][s].codes = load_codes(from, may_be_short && work.k_tile(step) + u == Layout::K_TILES - 1);
-        to[u][s].read_scales(FromGlobal<true, true, true>{},
-                             scales[h] + s / MATRICES * Layout::SCALE_STRIP + Layout::SCALE_STEP * u, work.lane);
+        auto& loaded = to[u / 2][2 * s + u % 2];
+        loaded.codes = load_codes(from, may_be_short && work.k_tile(step) + u == Layout::K_TILES - 1);
+        loaded.read_scales(FromGlobal<true, true, true>{},
+                           scales[h] + s / MATRICES * Layout::SCALE_STRIP + Layout::SCALE_STEP * u, work.lane);
       }
       move(Scheduler::STEP_STRIPS * Layout::STRIP_BYTES + 512 * Scheduler::STEP_K_TILES,
            Scheduler::STEP_STRIPS * Layout::SCALE_STRIP + Layout::SCALE_STEP * Scheduler::STEP_K_TILES);
@@ -82,8 +82,8 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
 #pragma unroll
     for (int first = 0; first < Scheduler::WARP_K_TILES; first += 2) {
       const int u = first + work.lane / 16, column = 128 * (work.k_tile(0) + u) + 8 * (work.lane % 16);
-      const u32 address = shared_address(to) + 256 * u + 16 * Decoder::swizzle(work.lane % 16, 0);
-      cp_async<16, true>(address, row + column, column < Product::K, u >= Scheduler::WARP_K_TILES);
+      const u32 address = shared_address(to) + 256 * u + 16 * Decoder::swizzle(work.lane % 16, work.lane / 16);
+      cp_async<16, true>(address, row + column, column < Product::K);
     }
     cp_async_commit();
   }
@@ -93,10 +93,10 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
     Shared& shared = dynamic_shared<Shared>();
     const Scheduler work{op};
     const u32 choice = work.choice_of(work.first_part);
-    const auto id = work.id_of(choice);
+    const typename Product::Layer::IdAddress id(op, choice);
     const T* row = IS_DOWN ? Product::Layer::hidden(op) + choice * Product::K : op.x;
     XTiles& x = shared.x[work.warp];
-    WeightLoader loader(work, choice);
+    WeightLoader loader(work);
     if (!IS_DOWN) {
       // As in mainloop/direct.cuh, a branch that is never taken keeps the addresses ahead of the wait.
       if ((u64(id.high) | u64(loader.codes[0]) | u64(loader.codes[MATRICES - 1]) | u64(loader.scales[0]) |
@@ -104,17 +104,16 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
       pdl_wait();
     }
     // The routing was complete before the up launch let the down launch start, so that one reads it ahead of its wait.
-    const int expert = work.expert_of(choice, id);
+    const int expert = id.expert();
     if (!IS_DOWN) copy_x(work, row, x);
     const bool exists = expert != Scheduler::NO_EXPERT;
     if (!IS_DOWN && !exists) return cp_async_wait<0>();
     StepWeights weights[2] = {};
-    loader.move(work.offset_of(expert), work.offset_of(expert));
+    loader.move(expert * u64(Layout::EXPERT_BYTES), expert * u64(Layout::EXPERT_BYTES));
     if (exists) {
       loader.load(0, weights[0]);
       if (STEPS > 1) loader.load(1, weights[1]);
     }
-    if (!IS_DOWN && LEAD >= STEPS) pdl_launch_dependents();
     shared.reduction.prepare(work);
     if (IS_DOWN) {
       pdl_wait();
@@ -125,21 +124,26 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int LEAD = 0>
     __syncwarp();
 
     if (exists) {
-      float acc[TILES][1][4] = {};
+      float acc[STRIPS][1][4] = {};
       for_each_step<STEPS, 2>([&](int step, int buffer) {
         // As in mainloop/even.cuh, the branch waits for this step's loads, so that decoding waits for no later ones.
         const u32 zero = blockIdx.z & weights[buffer][0][0].codes.word[0];
         if (STEPS > 2 && step > 0 && step + 1 + zero < STEPS) loader.load(step + 1, weights[1 - buffer]);
-        if (!IS_DOWN && LEAD < STEPS && step == STEPS - LEAD) pdl_launch_dependents();
+        if (!IS_DOWN && step == maximum(0, STEPS - 2)) pdl_launch_dependents();
+        if (WARM && step == maximum(0, STEPS - WARM)) {
+          constexpr int SHARE = DOWN_BYTES / 128 / Scheduler::CHOICE_BLOCKS * 128;
+          warm<THREADS>(op.down + expert * DOWN_BYTES + blockIdx.x % Scheduler::CHOICE_BLOCKS * SHARE, SHARE);
+        }
         if (!IS_DOWN && !work.has_strip(step, 0)) return;
-        const auto* own_x = x + step * Scheduler::STEP_K_TILES;
+        const auto* own_x = x + step * Scheduler::STEP_K_TILES / 2;
 #pragma unroll
-        for (int u = 0; u < UNROLL; ++u)
-          if (work.has_k_tile(step, u))
-            Decoder::template multiply_k_tile<T, 1>(weights[buffer][u], own_x[u], work.lane, acc);
+        for (int pair = 0; pair < UNROLL / 2; ++pair)
+          if (work.has_k_tile(step, 2 * pair))
+            Decoder::template multiply_k_tile<T, 1>(weights[buffer][pair], own_x[pair], work.lane, acc);
         if (IS_DOWN) return;
         shared.reduction.put(work, work.part(step), acc);
-        for (float& each : acc[0][0]) each = 0;
+#pragma unroll
+        for (int i = 0; i < 4 * STRIPS; ++i) acc[i / 4][0][i % 4] = 0;
       });
       if (IS_DOWN) shared.reduction.put(work, work.first_part, acc);
     }

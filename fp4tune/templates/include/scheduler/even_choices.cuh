@@ -9,16 +9,14 @@
 
 namespace fp4tune {
 
-// With SHARES, the token's last choice is the shared expert, whose matrices lie apart from the stacks. PART_WARPS parts
-// are taken at a time, each by K_SLICES warps.
-template <class Gemm, bool SHARES, int SPAN_STRIPS, int BLOCK_SPANS, int PART_WARPS, int K_SLICES, int K_UNROLL>
+// PART_WARPS parts are taken at a time, each by K_SLICES warps.
+template <class Gemm, int SPAN_STRIPS, int BLOCK_SPANS, int PART_WARPS, int K_SLICES, int K_UNROLL>
 struct EvenChoices {
   using Product = Gemm;
   using Layer = typename Product::Layer;
   using Layout = typename Product::Layout;
-  static constexpr bool HAS_SHARED = SHARES, IS_DOWN = Product::IS_DOWN;
-  static constexpr int NO_EXPERT = Layer::EXPERTS, SHARED_EXPERT = Layer::EXPERTS + 1;
-  static constexpr int CHOICES = Layer::TOP + SHARES, PARTS = IS_DOWN ? CHOICES : BLOCK_SPANS;
+  static constexpr bool IS_DOWN = Product::IS_DOWN;
+  static constexpr int NO_EXPERT = Layer::EXPERTS, PARTS = IS_DOWN ? Layer::TOP : BLOCK_SPANS;
   static constexpr int STRIPS = SPAN_STRIPS * Product::MATRICES, COLUMNS = 8 * SPAN_STRIPS;
   static constexpr int SLICES = K_SLICES, UNROLL = K_UNROLL, WARPS = PART_WARPS * SLICES;
   static constexpr int K_ITERS = ceil_div(Layout::K_TILES, SLICES * UNROLL), WARP_K_TILES = K_ITERS * UNROLL;
@@ -26,7 +24,7 @@ struct EvenChoices {
   static constexpr int STEP_PARTS = IS_DOWN ? 0 : PART_WARPS, STEP_STRIPS = STEP_PARTS * SPAN_STRIPS;
   static constexpr int STEP_K_TILES = IS_DOWN ? UNROLL : 0;
   static constexpr int CHOICE_BLOCKS = ceil_div(Product::N, COLUMNS * BLOCK_SPANS);
-  static_assert(IS_DOWN ? PART_WARPS == CHOICES && BLOCK_SPANS == 1 : K_ITERS == 1);
+  static_assert(IS_DOWN ? PART_WARPS == PARTS && BLOCK_SPANS == 1 : K_ITERS == 1);
 
   const typename Product::Operands& op;
   const u32 lane = threadIdx.x % 32;
@@ -49,22 +47,6 @@ struct EvenChoices {
     if (PARTS % PART_WARPS && part(step) >= PARTS) return false;
     return is_whole || first_strip_of(part(step)) + s / Product::MATRICES < Layout::STRIPS;
   }
-
-  INLINE auto id_of(u32 choice) const { return typename Layer::IdAddress(op, minimum<u32>(choice, Layer::TOP - 1)); }
-  INLINE static int expert_of(u32 choice, const typename Layer::IdAddress& id) {
-    return SHARES && choice == Layer::TOP ? SHARED_EXPERT : id.expert();
-  }
-
-  // The matrices of a choice lie offset_of(its expert) bytes behind these.
-  INLINE Matrices<Product::MATRICES> base_of(u32 choice) const {
-    if constexpr (SHARES && IS_DOWN) {
-      if (choice == Layer::TOP) return {{op.shared_down}};
-    } else if constexpr (SHARES) {
-      if (choice == Layer::TOP) return {{op.shared_gate, op.shared_up}};
-    }
-    return Product::weights(op, 0);
-  }
-  INLINE static u64 offset_of(int expert) { return expert < NO_EXPERT ? expert * u64(Layout::EXPERT_BYTES) : 0; }
 };
 
 }  // namespace fp4tune
