@@ -19,7 +19,7 @@ from fp4tune.families.step.routing import unpacked
 HOPPER, ROUTE = target_for("sm_90a"), get_family("route")
 ON_HOPPER = [case for case in CASES if get_family(case.problem.family) in STEP and case.arch == "sm_90a"]
 ONE_EACH = list({(case.problem.family, case.config["kernel"]): case for case in ON_HOPPER}.values())
-CLUSTER = {"kernel": "cluster", "blocks": 2, "tokens": 8, "warps": 8}
+CLUSTER = {"kernel": "cluster", "blocks": 2, "tokens": 8}
 APART = {"kernel": "apart", "strips": 1, "k_warps": 4, "unroll": 2, "warm": 1}
 
 

@@ -72,6 +72,8 @@ class MoeDirect(ExpertKernel):
         k_iters = ceil_div(k_tiles, k_warps)
         if light and top <= 8 and k_tiles <= 6 and down.tiles <= target.sms:
             knobs |= down.named(k_warps=1, unroll=_UNROLL.at_least(k_tiles), warps=8)
+        elif not light and top <= 12 and k_tiles == 4 and down.tiles <= target.sms:
+            knobs |= down.named(k_warps=2, unroll=1, warps=24)
         elif top <= 16 and k_iters <= 6 and down.tiles <= target.sms:
             knobs |= down.named(k_warps=k_warps, unroll=_UNROLL.at_least(k_iters), warps=16)
         elif top <= 16 and k_iters <= 6:

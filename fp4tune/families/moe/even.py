@@ -6,11 +6,11 @@ from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
+from fp4tune.families.packed import format_of
 from fp4tune.integers import ceil_div, round_up
 
 _UNROLL = Knob("unroll", (2, 4), "k-tiles that a warp loads at a time")
-_ROW_WARPS = Knob("row_warps", (1, 2, 3, 4), "warps of an up block that have the same k-tiles")
-_WARM = Knob("warm", (0, 1, 2, 3), "the up launch's steps that are left when it brings down's weights into L2")
+_ROW_WARPS = Knob("row_warps", (1, 2, 3), "warps of an up block that have the same k-tiles")
 _STRIPS = Knob("down_strips", (2, 3, 4), "of 8 rows, in a down block")
 _K_WARPS = Knob("down_k_warps", (1, 2, 3, 4, 6, 8), "warps of a down block that divide the k of one choice")
 
@@ -30,7 +30,7 @@ class _Block(NamedTuple):
 class MoeEven(ExpertKernel):
     name = "even"
     template = "moe/even.cu.j2"
-    knobs = (*for_both(_UNROLL), _ROW_WARPS, _WARM, _STRIPS, _K_WARPS)
+    knobs = (*for_both(_UNROLL), _ROW_WARPS, _STRIPS, _K_WARPS)
 
     def _block(self, problem: Problem, target: Target, product: Product, knobs: Config) -> _Block:
         choices, k_tiles, unroll = problem["top"], product.layout.k_tiles, knobs["unroll"]
@@ -61,6 +61,8 @@ class MoeEven(ExpertKernel):
             return "too many of the loads would lie past the end of k"
         if block.warps * (5 * min(2, block.steps) * block.strips * knobs["unroll"] + 24) > 2048:
             return "the loads would take too many registers"
+        if problem["top"] * product.layout.expert_bytes < (1 << 15) * target.sms:
+            return "with so few weights, `direct` has all its loads in flight at once"
         return "too few warps would be at work" if block.warps < 12 else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
@@ -72,9 +74,17 @@ class MoeEven(ExpertKernel):
         return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1))
 
     def default(self, problem: Problem, target: Target) -> Config:
-        (up, down), choices = products(problem), problem["top"]
-        unroll = _UNROLL.at_least(max(2, up.layout.k_tiles / 16))
-        knobs = {"unroll": unroll, "row_warps": _ROW_WARPS.at_most(24 / ceil_div(up.layout.k_tiles, unroll)), "warm": 2}
+        """Twelve warps in each block, and the down blocks that leave the busiest SM the least to decode."""
+        up, down = products(problem)
+        knobs = {"unroll": 4, "row_warps": _ROW_WARPS.at_most(12 / ceil_div(up.layout.k_tiles, 4))}
         strips = min(_STRIPS.values, key=lambda each: each * ceil_div(down.layout.strips, each * target.sms))
-        k_warps = _K_WARPS.at_most(min(18 / choices, down.layout.k_tiles))
+        k_warps = _K_WARPS.at_most(min(12 / problem["top"], down.layout.k_tiles / 2))
         return self.config(knobs | {"down_strips": strips, "down_k_warps": k_warps, "down_unroll": 2})
+
+    def is_faster(self, problem: Problem, target: Target) -> bool:
+        """Than `direct`, whose down tiles of 16 rows would give only some SMs two, where decoding sets the time."""
+        up, down = products(problem)
+        is_uneven = target.sms < down.tiles <= 1.5 * target.sms and not format_of(problem).rounds_scaled_weights
+        is_long = problem["top"] * up.tiles >= 8 * target.sms
+        is_legal = not self.illegal(problem, target, self.default(problem, target))
+        return target.has("pdl") and is_uneven and is_long and is_legal

@@ -104,7 +104,7 @@ class Moe(PackedFamily):
             require_fp8(problem, target)
             return in_fp8.default(problem, target)
         if problem["m"] == 1 and problem["top"] <= 32:  # a down block has a warp for each choice
-            return direct.default(problem, target)
+            return (even if even.is_faster(problem, target) else direct).default(problem, target)
         if mean_tokens(problem) >= 8 and problem["m"] > 16 and not wgmma.unavailable(problem, target):
             return on_wgmma.default(problem, target)
         if mean_tokens(problem) >= 16 and problem["m"] > 16 and not target.has("wgmma"):

@@ -66,11 +66,16 @@ class Linear16(StepFamily):
         return 2 * math.prod(problem.sizes)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        """Two strips halve the loads of x. Few rows need more warps each, and only a small weight gains by warming."""
-        m, n, k = problem.sizes
-        strips, k_warps = 2 if m > 8 and n > 16 * target.sms else 1, 16 if n <= 8 * target.sms else 8
-        warm = int(target.has("pdl") and n * k <= 1 << 22)
-        return {"kernel": "mma", "strips": strips, "k_warps": k_warps, "unroll": 32 // k_warps, "warm": warm}
+        """Two strips halve the loads of x, and few rows need more warps each.
+
+        Warming gains where it covers a small weight, or much of each of many short rows.
+        """
+        (m, n, k), element_bytes = problem.sizes, self.kernels[0].element_bytes
+        strips, k_warps = 2 if n > (16 if m > 8 else 32) * target.sms else 1, 16 if n <= 16 * target.sms else 8
+        is_short = strips == 2 and k * element_bytes <= 2048
+        k_warps, unroll = (4, 2) if is_short else (k_warps, 32 // k_warps)
+        warm = int(target.has("pdl") and (is_short or n * k * element_bytes < 1 << 23))
+        return {"kernel": "mma", "strips": strips, "k_warps": k_warps, "unroll": unroll, "warm": warm}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, bias = arguments.inputs

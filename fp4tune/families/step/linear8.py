@@ -6,10 +6,8 @@ import math
 
 from fp4tune.accuracy import ACCUMULATION, Expected
 from fp4tune.checks import require_contiguous, require_dtype
-from fp4tune.codegen.kernel import Config
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
-from fp4tune.codegen.target import Target
 from fp4tune.families.packed import DTYPE
 from fp4tune.families.step.common import element_of, random_operand, require_like, require_matrix
 from fp4tune.families.step.linear16 import Linear16, Linear16Mma, affine
@@ -34,9 +32,6 @@ class Linear8(Linear16):
         )
         integers = {"tokens": m, "x_scale_stride": 1, "weight_scale_stride": 1}
         return Signature(inputs, Operand("out", element, "[tokens][N]", 2 * m * n, 2), integers)
-
-    def default(self, problem: Problem, target: Target) -> Config:
-        return super().default(problem, target)
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, x_scale, weight_scale, bias = arguments.inputs

@@ -29,21 +29,19 @@ from fp4tune.lazy_torch import Tensor, torch
 MOST = {"experts": 512, "top": 32, "groups": 32}
 BLOCKS = Knob("blocks", (2, 4, 8), "in a cluster, which share the experts")
 TOKENS = Knob("tokens", (1, 2, 4, 8), "that a cluster routes")
-WARPS = Knob("warps", (8, 16), "in a block", older=16)
-_MOST_NORMALIZED = 1 << 11  # elements in one warp
+_WARPS = 16
+_MOST_NORMALIZED = 1 << 15  # elements in one block
 
 
 class RouteCluster(TemplateKernel):
     name = "cluster"
     template = "step/route.cu.j2"
-    knobs = (BLOCKS, TOKENS, WARPS)
+    knobs = (BLOCKS, TOKENS)
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
         if not target.has("clusters"):
             return f"{target.arch} has no clusters"
-        if problem["experts"] > 32 * config["warps"]:
-            return "a block needs a thread for each expert"
-        if problem.option("norm") != "none" and config["tokens"] * problem["k"] > _MOST_NORMALIZED * config["warps"]:
+        if problem.option("norm") != "none" and config["tokens"] * problem["k"] > _MOST_NORMALIZED:
             return "a thread would hold too much of the rows"
         return None
 
@@ -52,11 +50,11 @@ class RouteCluster(TemplateKernel):
         return "there are too few tokens or experts" if idle else None
 
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
-        blocks, tokens, warps = config["blocks"], config["tokens"], config["warps"]
-        sums, logits = 4 * warps * 32, 8 * problem["experts"]  # at most, for each token
+        blocks, tokens = config["blocks"], config["tokens"]
+        sums, logits = 4 * _WARPS * 32, 8 * problem["experts"]  # at most, for each token
         row = 0 if problem.option("norm") == "none" else 2 * problem["k"] + 64
         grid, shared = (ceil_div(problem["m"], tokens) * blocks, 1, 1), tokens * (sums + logits + row) + logits + 64
-        return Schedule((Launch("route", grid, 32 * warps, shared, blocks, overlap=target.has("pdl")),))
+        return Schedule((Launch("route", grid, 32 * _WARPS, shared, blocks, overlap=target.has("pdl")),))
 
 
 class RouteApart(Linear16Mma):
@@ -117,17 +115,16 @@ class Route(StepFamily):
         return 2 * math.prod(problem.sizes[:3])
 
     def default(self, problem: Problem, target: Target) -> Config:
-        """On an H100, one cluster is the faster up to a router of 512 KB, or 1 MB with a norm or several tokens."""
-        m, k, experts, *_ = problem.sizes
-        if experts * k > (1 << 18 if m <= 4 and problem.option("norm") == "none" else 1 << 19) or m > 64 or not target.has("clusters"):
+        """On an H100, one cluster is the faster up to a router of 512 KB, or of 1 MB with a norm or several tokens."""
+        (m, k, experts, *_), normalizes = problem.sizes, problem.option("norm") != "none"
+        if experts * k > (1 << 19 if m > 4 or normalizes else 1 << 18) or m > 64 or not target.has("clusters"):
             many = m > 64 and experts > 128
             strips, k_warps, unroll, warm = (1, 16, 8, 4) if m <= 16 else (4, 8, 4, 1) if many else (2, 16, 4, 4)
             warm *= target.has("pdl")
             return {"kernel": "apart", "strips": strips, "k_warps": k_warps, "unroll": unroll, "warm": warm}
-        fitting = math.inf if problem.option("norm") == "none" else 8 * _MOST_NORMALIZED // k
+        wanted = min(max(2, m // 8), _MOST_NORMALIZED // 2 // k) if normalizes else max(4, m // 8)
         blocks = BLOCKS.at_most(experts / 8 * 2 - 1)
-        tokens = TOKENS.at_most(min(m, max(4, m // 8), fitting))
-        return {"kernel": "cluster", "blocks": blocks, "tokens": tokens, "warps": 16}
+        return {"kernel": "cluster", "blocks": blocks, "tokens": TOKENS.at_most(min(m, wanted))}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, router, bias, correction, padding, residual, weight = arguments.inputs

@@ -10,8 +10,7 @@
 
 namespace fp4tune {
 
-// WARM steps before its end, the up launch brings its expert's DOWN_BYTES into L2.
-template <class T, class Decoder, class Scheduler, class Epilogue, int WARM = 0, i64 DOWN_BYTES = 0> struct EvenExperts {
+template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenExperts {
   using Product = typename Scheduler::Product;
   using Layout = typename Product::Layout;
   using XTiles = Bytes<16>[Scheduler::WARP_K_TILES / 2][2][16];
@@ -129,11 +128,8 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int WARM = 0,
         // As in mainloop/even.cuh, the branch waits for this step's loads, so that decoding waits for no later ones.
         const u32 zero = blockIdx.z & weights[buffer][0][0].codes.word[0];
         if (STEPS > 2 && step > 0 && step + 1 + zero < STEPS) loader.load(step + 1, weights[1 - buffer]);
+        // Any sooner, the down launch's first loads would hold up those that it waits for.
         if (!IS_DOWN && step == maximum(0, STEPS - 2)) pdl_launch_dependents();
-        if (WARM && step == maximum(0, STEPS - WARM)) {
-          constexpr int SHARE = DOWN_BYTES / 128 / Scheduler::CHOICE_BLOCKS * 128;
-          warm<THREADS>(op.down + expert * DOWN_BYTES + blockIdx.x % Scheduler::CHOICE_BLOCKS * SHARE, SHARE);
-        }
         if (!IS_DOWN && !work.has_strip(step, 0)) return;
         const auto* own_x = x + step * Scheduler::STEP_K_TILES / 2;
 #pragma unroll

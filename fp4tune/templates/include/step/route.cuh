@@ -8,16 +8,16 @@
 
 namespace fp4tune {
 
-template <class T, class Operands, class Chooser, int EXPERTS, int K, NormKind NORM, int BLOCKS, int TOKENS,
-          int WARPS>
+template <class T, class Operands, class Chooser, int EXPERTS, int K, NormKind NORM, int BLOCKS, int TOKENS>
 struct Route {
-  // A block of 8 warps takes so few registers that it fits beside the kernel ahead, and so can start early.
-  static constexpr int THREADS = 32 * WARPS, BLOCKS_ON_SM = 16 / WARPS;
+  static constexpr int THREADS = 512;
   static constexpr bool NORMALIZES = NORM != NormKind::none;
   static constexpr int BLOCK_STRIPS = ceil_div(EXPERTS, 8 * BLOCKS);
   static constexpr int ROW_WARPS = power_of_two(ceil_div(BLOCK_STRIPS, 4));  // so a warp has at most 4 strips
-  static constexpr int K_WARPS = WARPS / ROW_WARPS, STRIPS = ceil_div(BLOCK_STRIPS, ROW_WARPS);
-  static constexpr int UNROLL = minimum<int>(ceil_div(K, 32 * K_WARPS), WARPS / (STRIPS > 2 ? 4 : 2));
+  static constexpr int K_WARPS = 16 / ROW_WARPS, STRIPS = ceil_div(BLOCK_STRIPS, ROW_WARPS);
+  static constexpr int UNROLL = minimum<int>(ceil_div(K, 32 * K_WARPS), STRIPS > 2 ? 4 : 8);
+  // If half of an SM's registers will do, a block can start beside the kernel ahead.
+  static constexpr int BLOCKS_ON_SM = TOKENS == 1 && STRIPS * UNROLL <= 8 && K <= 8 * THREADS ? 2 : 1;
   using Sums = StripSums<T, EXPERTS, K, TOKENS, STRIPS, K_WARPS, UNROLL>;
   static constexpr int ROWS = ROW_WARPS * Sums::ROWS;  // a block's experts
   static constexpr int CHOOSERS = ceil_div(TOKENS, BLOCKS);  // token t goes to warp t / BLOCKS of block t % BLOCKS
