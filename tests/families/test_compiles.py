@@ -38,6 +38,7 @@ def problem_of(family, kernel, turn=0):
     variants = [each for _, each, _ in PROBLEMS[family.name] if each.get("compute", "exact") == kernel.compute]
     variant = variants[turn % len(variants)]
     own = OWN_SIZES.get(kernel.name, {}) if "n" in family.dimensions else {}  # a GEMV's m counts rows, not tokens
+    own = {"m": 1, "k": 2048} if kernel.template == "moe/even.cu.j2" else own
     return cases.problem_of(family.name, variant, **SIZES | own)
 
 
@@ -164,8 +165,12 @@ def random_problems(family, count):
         sizes["k"] = 8 * random_size(rng, LARGEST_DIMENSION // 8)
         if family.name == "moe":
             sizes["n"] = 8 * random_size(rng, 1 << 14)
+        variant = {option.name: rng.choice(option.values) for option in family.options}
+        if family.name == "moe-shared":
+            sizes |= {"m": 1, "n": 128 * random_size(rng, 1 << 10), "k": 128 * random_size(rng, 1 << 14)}
+            variant |= {"activation": "silu", "gated": "yes"}
         try:
-            problem = family.problem(sizes, **{option.name: rng.choice(option.values) for option in family.options})
+            problem = family.problem(sizes, **variant)
         except ValueError:  # the options do not go together, or the format cannot hold this k
             continue
         signature = family.signature(problem)

@@ -1,6 +1,7 @@
 """`fp4tune bench --vllm`, and the checkpoints that the manual's figures are measured on."""
 
 import json
+from unittest import mock
 
 import pages
 import pytest
@@ -130,6 +131,20 @@ def test_overlaps_and_waits_for_the_host_are_not_busy_time(vllm):
 
     launches = [(100, 110, "a"), (105, 120, "b"), (122, 130, "a"), (500, 507, "b")]
     assert busy_times(launches) == {"a": 10 + 10, "b": 10 + 7}
+
+
+@pytest.mark.parametrize(("batch", "first", "count"), [(2, 2, 16), (1, 23, 2), (0, 0, 26), (3, None, 0)])
+def test_a_trace_has_only_the_steps_in_which_the_whole_batch_decodes(vllm, monkeypatch, batch, first, count):
+    from fp4tune.integrations.vllm.measuring_worker import Trace
+
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    trace, running = Trace(batch), []
+    trace.profile = mock.Mock(events=list)
+    for tokens in ([8], [1, 8], *[[1, 1]] * 21, [1], [1], []):
+        trace.before_step(tokens)
+        running.append(trace.profile.start.call_count - trace.profile.stop.call_count)
+    assert trace.result()["steps"] == sum(running) == count and (not count or running.index(1) == first)
+    assert trace.profile.start.call_count == trace.profile.stop.call_count == bool(count)
 
 
 @pytest.mark.parametrize(("model", "format"), [("tiny", "nvfp4"), ("tiny", "bf16"), ("tiny-moe", "int4")])

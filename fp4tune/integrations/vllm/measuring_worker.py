@@ -13,16 +13,18 @@ from fp4tune.integrations.vllm.summary import bytes_of_a_token
 from fp4tune.tuner.measure.timing import read_floor
 
 _IDLE_US = 8  # a longer gap between two kernels is a wait for the host
+_TRACED_STEPS = 16
 _FLOOR_BYTES = 1 << 29  # enough that the launch's own time does not matter
 
 register()  # in every worker too, for a checkout, which has no entry point
 
 
 class MeasuringWorker(gpu_worker.Worker):
-    steps = 0  # since the trace began
+    trace: "Trace | None" = None
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        self.steps += bool(scheduler_output.total_num_scheduled_tokens)
+        if self.trace:
+            self.trace.before_step(list(scheduler_output.num_scheduled_tokens.values()))
         return super().execute_model(scheduler_output)
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
@@ -58,17 +60,47 @@ class MeasuringWorker(gpu_worker.Worker):
             return {}
         return {"floor_us": bytes_of_a_token(self.get_model()) / _FLOOR_BYTES * read_floor(_FLOOR_BYTES).time().us}
 
-    def begin_trace(self) -> None:
-        torch.cuda.synchronize()
-        self.steps = 0
-        self.trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self.trace.start()
+    def begin_trace(self, batch: str) -> None:
+        self.trace = Trace(int(batch))
 
     def end_trace(self) -> dict[str, Any]:
-        torch.cuda.synchronize()
-        self.trace.stop()
-        events = (each for each in self.trace.events() or () if each.device_type.name == "CUDA")
-        kernels = busy_times((each.time_range.start, each.time_range.end, each.name) for each in events)
+        assert self.trace
+        trace, self.trace = self.trace, None
+        return trace.result()
+
+
+class Trace:
+    """A profile of the first steps in which `batch` sequences all decode or, with a batch of 0, of all steps.
+
+    A server's requests arrive one by one, so only the worker knows which steps those are.
+    """
+
+    def __init__(self, batch: int) -> None:
+        self.batch, self.steps, self.is_running = batch, 0, False
+        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+    def before_step(self, tokens: list[int]) -> None:
+        """With each sequence's tokens in that step."""
+        is_wanted = not self.batch or (tokens == [1] * self.batch and self.steps < _TRACED_STEPS)
+        if is_wanted and not self.steps:
+            torch.cuda.synchronize()
+            self.profile.start()
+            self.is_running = True
+        elif not is_wanted:
+            self._stop()
+        self.steps += self.is_running
+
+    def _stop(self) -> None:
+        if self.is_running:
+            torch.cuda.synchronize()
+            self.profile.stop()
+            self.is_running = False
+
+    def result(self) -> dict[str, Any]:
+        self._stop()
+        events = (self.profile.events() or ()) if self.steps else ()
+        on_gpu = (each for each in events if each.device_type.name == "CUDA")
+        kernels = busy_times((each.time_range.start, each.time_range.end, each.name) for each in on_gpu)
         return {"kernels_us": kernels, "steps": self.steps}
 
 

@@ -51,9 +51,10 @@ class ServedEngine(TimedEngine):
         self.streams: list[Stream] = []  # of the last batch
         super().__init__(batches, prefill)
 
-    def ask(self, method: str) -> Any:
+    def ask(self, method: str, *arguments: str) -> Any:
         async def call() -> Any:
-            async with _client(self.socket) as client, client.post("/collective_rpc", json={"method": method}) as reply:
+            request = {"method": method, "args": arguments}
+            async with _client(self.socket) as client, client.post("/collective_rpc", json=request) as reply:
                 return (await reply.json())["results"][0]
 
         return asyncio.run(call())

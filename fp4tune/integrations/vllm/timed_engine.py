@@ -13,7 +13,6 @@ from unittest import mock
 WORKER = "fp4tune.integrations.vllm.measuring_worker.MeasuringWorker"
 PROMPT = 8  # tokens, before decoding
 _NEW, _TIMED = 80, (12, 76)  # the tokens that each sequence gets, and those between which it is timed
-_PROFILED = (4, 20)  # the difference between generating that many tokens leaves out the prompts
 _PREFILLS = 4  # prompts
 _LISTED = 20  # kernels
 
@@ -27,7 +26,7 @@ class TimedEngine(ABC):
         self.best: dict[str, float] = {}
 
     @abstractmethod
-    def ask(self, method: str) -> Any:
+    def ask(self, method: str, *arguments: str) -> Any:
         """Call a method of every worker, and give the first rank's answer."""
 
     @abstractmethod
@@ -57,8 +56,10 @@ class TimedEngine(ABC):
         """The GPU's busy time in a step of decoding or in one prompt, and the kernels that have the most of it."""
         floor, kernels = self.ask("floor"), {}
         for batch in self.batches:
-            (short, few), (long, many) = (self._trace(batch, PROMPT, new) for new in _PROFILED)
-            kernels[f"batch {batch}"] = {name: (us - short.get(name, 0)) / (many - few) for name, us in long.items()}
+            times, steps = self._trace(batch, PROMPT, _NEW)
+            if not steps:
+                raise ValueError(f"the engine never ran all {batch} sequences together")
+            kernels[f"batch {batch}"] = {name: us / steps for name, us in times.items()}
         if self.prefill:
             kernels["prefill"] = {n: us / _PREFILLS for n, us in self._trace(_PREFILLS, self.prefill, 1)[0].items()}
         busiest = {case: dict(Counter(each).most_common(_LISTED)) for case, each in kernels.items()}
@@ -76,7 +77,7 @@ class TimedEngine(ABC):
 
     def _trace(self, batch: int, length: int, new: int) -> tuple[dict[str, float], int]:
         """Microseconds by kernel, and the number of steps."""
-        self.ask("begin_trace")
+        self.ask("begin_trace", str(batch if new > 1 else 0))
         self.seconds_for(batch, length, new)
         trace = self.ask("end_trace")
         return trace["kernels_us"], trace["steps"]
@@ -92,8 +93,8 @@ class LocalEngine(TimedEngine):
         self.llm = vllm.LLM(**arguments, worker_cls=WORKER)
         super().__init__(batches, prefill)
 
-    def ask(self, method: str) -> Any:
-        return self.llm.collective_rpc(method)[0]
+    def ask(self, method: str, *arguments: str) -> Any:
+        return self.llm.collective_rpc(method, args=arguments)[0]
 
     def generate(self, prompts: list[list[int]], new: int) -> list[int]:
         from vllm import SamplingParams
