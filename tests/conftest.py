@@ -66,10 +66,19 @@ def vllm(tmp_path_factory):
         yield
 
 
-@pytest.fixture
-def vllm_log():
+def lines_of(name):
     """vLLM replaces the handlers of its loggers as it starts, but not their filters."""
-    logger, lines = logging.getLogger("vllm.fp4tune"), []
+    logger, lines = logging.getLogger(name), []
     logger.addFilter(note := lambda record: lines.append(record.getMessage()))
     yield lines
     logger.removeFilter(note)
+
+
+@pytest.fixture
+def vllm_log():
+    yield from lines_of("vllm.fp4tune")
+
+
+@pytest.fixture
+def step_log():
+    yield from lines_of("vllm.fp4tune.step")

@@ -67,7 +67,7 @@ def moe(
     except (AttributeError, TypeError):
         _require_weights(**({} if gate is None else {"gate": gate}), up=up, down=down)
         biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
-        given = {name: bias for name, bias in biases.items() if bias is not None}
+        given = {name: each for name, each in (biases | {"shared_router": shared_router}).items() if each is not None}
         _require_tensors(out, x=x, topk_ids=topk_ids, topk_weights=topk_weights, **given)
         require_activation(activation, gated=gate is not None)
         raise

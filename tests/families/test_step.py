@@ -77,6 +77,25 @@ def test_a_layer_of_the_public_operations_is_torchs(device, tokens):
     torch.testing.assert_close(fp4tune.add_shared_expert(x, shared), x + shared)
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+def test_linear8_is_torchs_scaled_product(device, by_row):
+    x, weight = (normal(rows, 272, size=60).to(torch.float8_e4m3fn) for rows in (5, 48))
+    x_scale, weight_scale = (normal(rows if by_row else 1, 1).float().exp() / 300 for rows in (5, 48))
+    bias = normal(48).half()
+    expected = torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.float16)
+    operands = (each.to(device) for each in (x, weight, x_scale, weight_scale, bias))
+    torch.testing.assert_close(fp4tune.linear8(*operands, dtype=torch.float16).cpu(), expected, atol=0.01, rtol=0.002)
+
+
+def test_linear8_takes_one_scale_for_all_rows_and_keeps_nan_to_its_token(backend):
+    call = example(get_family("linear8").problem("16x20x80"))
+    x, weight, x_scale, weight_scale, _ = call.inputs
+    x[3, -1], config = torch.nan, APART | {"kernel": "mma", "strips": 4}
+    inputs = (x[:11], weight, x_scale[:1].clone(), weight_scale[:1].clone(), None)
+    result = backend.check("sm_90a", config, call._replace(inputs=inputs), "linear8")
+    assert result.isnan().any(1).nonzero().tolist() == [[3]]
+
+
 def test_one_compiled_graph_serves_any_number_of_tokens():
     router = normal(16, 64, size=0.1)
 
@@ -130,6 +149,7 @@ def test_the_check_of_a_routing_refuses_another_rule(wrong):
 
 
 X, W = normal(2, 16), normal(6, 16)
+X8, W8, ONE = X.to(torch.float8_e4m3fn), W.to(torch.float8_e4m3fn), torch.ones(1)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +169,14 @@ X, W = normal(2, 16), normal(6, 16)
         (lambda: fp4tune.route(X, normal(513, 16), 2), "at most 512"),
         (lambda: fp4tune.linear16(X, W.T.contiguous().T), "weight must be contiguous"),
         (lambda: fp4tune.linear16(X, W, out=normal(6, 2).T), "out must be contiguous"),
+        (lambda: fp4tune.linear8(X, W, ONE, ONE), "x must be float8_e4m3fn"),
+        (
+            lambda: fp4tune.linear8(X8, W8, ONE, ONE.repeat(2)),
+            "weight_scale must hold one number, or one for each of 6",
+        ),
+        (lambda: fp4tune.linear8(X8, W8, 1.0, ONE), "x_scale must be a tensor"),
+        (lambda: fp4tune.linear8(X8[:, :8], W8[:, :8].contiguous(), ONE, ONE), "k must be a multiple of 16"),
+        (lambda: fp4tune.linear8(X8, W8, ONE, ONE, dtype=torch.float32), "dtype must be bfloat16 or float16"),
         (lambda: fp4tune.add_shared_expert(X, X, gate=W[0]), "pass both or neither"),
     ],
 )
@@ -178,6 +206,7 @@ def test_no_operand_is_read_before_the_wait(emulator, case):
         lambda x, weights: fp4tune.route(x, weights[-128:], 8).weights,
         lambda x, weights: fp4tune.route(x, weights[-512:], 8, residual=x, norm_weight=weights[-1]).weights,
         fp4tune.linear16,
+        lambda x, weights: fp4tune.route(x, weights[-128:], 8, residual=x, norm_weight=weights[-1]).weights,
         lambda x, weights: fp4tune.add_shared_expert(x, x, x, weights[-1]),
         lambda x, weights: fp4tune.rope(x.view(1, 16, 128), *weights[-2:, None, :64], 2, q_weight=weights[-3, :128]),
     ],

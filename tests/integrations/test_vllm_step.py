@@ -86,10 +86,10 @@ def blocks_of(rank):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_mixture_is_the_dequantized_model(mixture, launched, vllm_log, size):
+def test_a_mixture_is_the_dequantized_model(mixture, launched, step_log, size):
     assert error_of(ranks_of(mixture[0], size), mixture[1]) < CLOSE
     assert launched == PRODUCTS | STEP
-    assert any("routers: 1" in line for line in vllm_log)
+    assert any("routers: 1" in line for line in step_log)
 
 
 def test_gpt_oss_is_the_dequantized_model(tmp_path, launched):
@@ -231,10 +231,10 @@ def test_the_routing_is_vllms(sixteen, launched, options):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_any_other_router_stays_with_vllm(sixteen, vllm_log, options):
+def test_any_other_router_stays_with_vllm(sixteen, step_log, options):
     rank = with_router(sixteen, **options)
     assert run(rank, blocks_of(rank)[0].gate, tokens(2, torch.float16))[0].shape == (2, 16)
-    assert any("routers: 0" in line for line in vllm_log)
+    assert step_log and not any("routers" in line for line in step_log)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -282,9 +282,9 @@ def test_the_norm_before_a_router_runs_in_its_launch(tmp_path, launched, model_t
         assert launched & {"route", "rms-norm"} == {"rms-norm" if count == 70 else "route"}
 
 
-def test_with_tensor_parallelism_the_norm_stays_apart_from_the_router(mixture, vllm_log):
+def test_with_tensor_parallelism_the_norm_stays_apart_from_the_router(mixture, step_log):
     ranks_of(mixture[0], 2)
-    assert any("routers: 1" in line and "norms within routers: 0" in line for line in vllm_log)
+    assert step_log and all("routers: 1" in line and "norms within routers" not in line for line in step_log)
 
 
 def test_an_operators_results_share_no_storage_and_free_their_buffer(sixteen):

@@ -72,7 +72,7 @@ def with_caches(stack, ranks, attended=None):
         ("gpt_oss", "gpt-oss", 1, {}),
     ],
 )
-def test_a_model_is_the_dequantized_one(tmp_path, vllm_log, model_type, kind, size, changes):
+def test_a_model_is_the_dequantized_one(tmp_path, step_log, model_type, kind, size, changes):
     def unlike_norms(tensors):
         for name in (name for name in tensors if name.endswith(("q_norm.weight", "k_norm.weight"))):
             tensors[name] = reference.get_parameter(name).uniform_(0.5, 1.5).half().float()
@@ -82,7 +82,7 @@ def test_a_model_is_the_dequantized_one(tmp_path, vllm_log, model_type, kind, si
     with ExitStack() as stack:
         layers = with_caches(stack, ranks := ranks_of(folder, size))
         assert error_of(ranks, reference) < CLOSE
-    assert any("the cache's write: 1" in line for line in vllm_log)
+    assert any("the cache's write: 1" in line for line in step_log)
     assert all(layer.kv_cache.isfinite().float().mean() == len(SLOTS) / 32 for layer in layers)
 
 

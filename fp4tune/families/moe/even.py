@@ -18,7 +18,7 @@ _K_WARPS = Knob("down_k_warps", (1, 2, 3, 4, 6, 8), "warps of a down block that 
 class _Block(NamedTuple):
     """One launch's. A part is some strips of one choice."""
 
-    count: int
+    grid: int  # how many there are
     parts: int
     strips: int  # of a part
     warps: int
@@ -36,11 +36,11 @@ class MoeEven(ExpertKernel):
         choices, k_tiles, unroll = problem["top"], product.layout.k_tiles, knobs["unroll"]
         if product.is_down:
             strips, k_warps = knobs["down_strips"], knobs["down_k_warps"]
-            count, steps = ceil_div(product.layout.strips, strips), ceil_div(k_tiles, k_warps * unroll)
-            return _Block(count, choices, strips, choices * k_warps, k_warps, steps * unroll, steps)
+            grid, steps = ceil_div(product.layout.strips, strips), ceil_div(k_tiles, k_warps * unroll)
+            return _Block(grid, choices, strips, choices * k_warps, k_warps, steps * unroll, steps)
         parts, k_warps = ceil_div(product.tiles, max(1, target.sms // choices)), ceil_div(k_tiles, unroll)
-        count, steps = choices * ceil_div(product.tiles, parts), ceil_div(parts, knobs["row_warps"])
-        return _Block(count, parts, 2, knobs["row_warps"] * k_warps, k_warps, unroll, steps)
+        grid, steps = choices * ceil_div(product.tiles, parts), ceil_div(parts, knobs["row_warps"])
+        return _Block(grid, parts, 2, knobs["row_warps"] * k_warps, k_warps, unroll, steps)
 
     def _shared_bytes(self, product: Product, block: _Block) -> int:
         results = 8 * block.strips << (block.parts - 1).bit_length() if product.is_down else 16 * block.parts
@@ -68,7 +68,7 @@ class MoeEven(ExpertKernel):
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         def launch(product: Product) -> Launch:
             block = self._block(problem, target, product, product.knobs(config))
-            grid, shared = (block.count, 1, 1), self._shared_bytes(product, block)
+            grid, shared = (block.grid, 1, 1), self._shared_bytes(product, block)
             return Launch(product.function, grid, 32 * block.warps, shared, overlap=target.has("pdl"))
 
         return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1))

@@ -21,7 +21,7 @@ def take_fp8_linear(layer: Any, config: Any) -> list[Problem]:
     if not may_get_few_tokens(layer) or chosen.linear_backend != "auto" or chosen.linear_backend_per_quant:
         return []
     holder = getattr(layer, "scheme", layer.quant_method)
-    kernel = getattr(holder, "fp8_linear", getattr(holder, "kernel", None))
+    kernel: Any = getattr(holder, "fp8_linear", getattr(holder, "kernel", None))
     if type(kernel) is not CutlassFp8LinearKernel or kernel.config.out_dtype not in (None, config.model_config.dtype):
         return []
     n, k = kernel.config.weight_shape

@@ -46,7 +46,7 @@ def take_normed_router(layer: Any, config: Any) -> list[Problem]:
 
 
 def _norm_forward(norm: Any, taken: TakenRouter, kind: str, x: Tensor, residual: Tensor) -> tuple[Any, Tensor]:
-    run = _operator if torch.compiler.is_compiling() else _norm_and_route
+    run: Any = _operator if torch.compiler.is_compiling() else _norm_and_route
     weights = (norm.weight, taken.gate.weight, taken.gate.bias, taken.correction())
     settings = (norm.variance_epsilon, kind, taken.rule.top, taken.texts[kind], taken.scale)
     x, residual, routing = run(x, residual, *weights, *settings)

@@ -14,6 +14,6 @@ def apart(buffer: Tensor, *parts: tuple[tuple[int, ...], torch.dtype]) -> tuple[
     storage, start, results = buffer.untyped_storage(), 0, []
     for shape, dtype in parts:
         end = start + math.prod(shape) * dtype.itemsize
-        results.append(buffer.new_empty(0, dtype=dtype).set_(storage[start:end], 0, shape))
+        results.append(buffer.new_empty(0, dtype=dtype).set_(storage[start:end]).view(shape))
         start = end
     return tuple(results)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 from vllm import envs
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from fp4tune.integrations.vllm.methods import logger
 from fp4tune.integrations.vllm.step.attention import take_attention
 from fp4tune.integrations.vllm.step.linear8 import take_fp8_linear
 from fp4tune.integrations.vllm.step.linear16 import take_head, take_linear
@@ -18,6 +18,7 @@ from fp4tune.integrations.vllm.step.router import take_router
 from fp4tune.integrations.vllm.step.shared_expert import take_shared_expert
 from fp4tune.runtime.precompile import load_plans
 
+logger = init_logger("vllm.fp4tune.step")
 # Each changes a module if it knows its code, and then returns the problems that the module will launch. The
 # last builds on the first.
 _TAKERS = {
@@ -42,4 +43,5 @@ def take_step(model: nn.Module, config: Any) -> None:
             counts[name] += bool(own)
     if current_platform.is_cuda():
         load_plans((problem, torch.cuda.current_device()) for problem in problems)
-    logger.info("fp4tune also runs %s.", ", ".join(f"{name}: {count}" for name, count in counts.items()))
+    if taken := [f"{name}: {count}" for name, count in counts.items() if count]:
+        logger.info("fp4tune also runs %s.", ", ".join(taken))
