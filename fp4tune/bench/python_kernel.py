@@ -4,6 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -92,7 +93,8 @@ class PythonKernel:
         for operand, tensor in () if self._contract else zip(signature.inputs, call.inputs, strict=True):
             named[operand.name] = tensor
             if self._family.packed_weights and operand.cold and tensor is not None and operand.name in wanted:
-                layout = layouts_of(self._problem)[1] if operand.name == "down" else layout_of(self._problem)
+                layout = layouts_of(self._problem)[1] if operand.name.endswith("down") else layout_of(self._problem)
+                layout = replace(layout, experts=0) if operand.name.startswith("shared") else layout
                 named[operand.name] = QuantizedWeight(tensor, layout).state_dict()
         named = _as_in_contests(named) if self._is_submission else named
         return {name: named[name] for name in wanted if name != "out"}

@@ -84,6 +84,12 @@ def raises(a):
     raise KeyError("no such tile")
 
 def linear16(x, weight, bias): return x.double() @ weight.double().T + bias
+def linear8(x, weight, x_scale, weight_scale):
+    return (x.double() * x_scale[:, None]) @ (weight.double() * weight_scale[:, None]).T
+def moe_shared(x, gate, up, down, topk_ids, topk_weights, shared_gate, shared_up, shared_down, shared_router):
+    weights = map(fp4tune.QuantizedWeight.from_state_dict, (gate, up, down, shared_gate, shared_up, shared_down))
+    gate, up, down, *shared = weights
+    return fp4tune.moe(x, gate, up, down, topk_ids, topk_weights, shared=shared, shared_router=shared_router)
 def rms_norm(x, weight, residual, eps): return fp4tune.add_rms_norm(x, residual, weight, eps)
 def shared_expert(routed, shared, scale): return scale * routed.double() + shared
 """
@@ -122,6 +128,7 @@ def test_a_submission_gets_the_contests_data(tmp_path, line):
     [
         *("nvfp4-gemv 40x256x2", "int4-gemv 40x256", "linear 4x40x256", "moe 2x32x64x4x2"),
         *("linear16 4x40x256", "rms-norm 4x256", "shared-expert 4x256"),
+        *("linear8 4x40x256", "moe-shared 1x128x128x4x2"),
     ],
 )
 def test_a_plain_function_gets_the_operands_that_it_names(tmp_path, line):

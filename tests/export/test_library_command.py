@@ -100,12 +100,14 @@ def test_layer_names_stay_text(folder, tmp_path):
 
 def test_shapes_that_differ_only_in_tokens_are_one_function(folder):
     shapes = ["linear 1x256x128", "linear 20x256x128", "linear 1x256x128 weights=int4", "linear 1x256x128 dtype=fp16"]
-    manifest = export_library(folder, "--gpu", "h100", "--tokens", "1,8", shapes=[*shapes, "swiglu 1x64x64", "128x256"])
+    shapes += ["swiglu 1x64x64", "moe-shared 1x128x128x4x2", "128x256"]
+    manifest = export_library(folder, "--gpu", "h100", "--tokens", "1,8", shapes=shapes)
     assert buckets(manifest) == {
         "fp4_linear_256x128_weights_nvfp4_dtype_bfloat16": [1, 8, 32],
         "fp4_linear_256x128_weights_int4_dtype_bfloat16": [1, 8],
         "fp4_linear_256x128_weights_nvfp4_dtype_float16": [1, 8],
         "fp4_swiglu_64x64": [1, 8],
+        "fp4_moe_shared_128x128x4x2": [1],
         "fp4_nvfp4_gemv_128x256x1": [None],
     }
     written = (path for path in folder.rglob("*") if path.suffix in (".h", ".c", ".cpp", ".cu"))

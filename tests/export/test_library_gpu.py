@@ -35,6 +35,7 @@ def test_the_self_checks_pass_and_find_a_wrong_kernel(tmp_path):
     with Store(store_path()) as store:
         store.put_winner(fakes.winner(problem, config, target=local_target()))
     others = ["nvfp4-gemv 128x2048", "nvfp4-gemv 130x256x2", "int4-gemv 128x256", "nvfp4-dual-gemm 32x128x256"]
+    others += ["moe-shared 1x128x256x5x2", "linear8 16x40x256"]
     export_library(source := tmp_path / "kernels", "--tokens", "1,16,100", shapes=[*LAYERS, *others])
     build = cmake(source, tmp_path / "build", jobs=JOBS)
     assert "100% tests passed" in run(["ctest", "--test-dir", build, "--output-on-failure", "-j", str(JOBS)]).stdout

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.problem import Problem
 from fp4tune.families import get_family
+from fp4tune.families.moe.shared import MoeShared
 from fp4tune.families.packed import PackedFamily
 from fp4tune.runtime.explain import Explanation
 from fp4tune.user_kernels.kernel import user_kernel
@@ -98,7 +99,8 @@ def problems_by_layer(problems: Iterable[Problem], tokens: Sequence[int]) -> dic
         found[layer_of(problem)].add(get_family(problem.family).validate(problem))
     for layer in filter(takes_tokens, found):
         family = get_family(layer.family)
-        found[layer] |= {family.problem(with_tokens(layer, m).sizes, **dict(layer.variant)) for m in tokens}
+        counts = [1] if isinstance(family, MoeShared) else tokens  # its function takes one token after another
+        found[layer] |= {family.problem(with_tokens(layer, m).sizes, **dict(layer.variant)) for m in counts}
     return {layer: sorted(own, key=lambda each: each.sizes) for layer, own in found.items()}
 
 
