@@ -78,11 +78,11 @@ def test_a_layer_of_the_public_operations_is_torchs(device, tokens):
 
 
 @pytest.mark.parametrize("by_row", [False, True])
-def test_linear8_is_torchs_scaled_product(device, by_row):
+def test_linear8_is_the_product_of_the_scaled_operands(device, by_row):
     x, weight = (normal(rows, 272, size=60).to(torch.float8_e4m3fn) for rows in (5, 48))
     x_scale, weight_scale = (normal(rows if by_row else 1, 1).float().exp() / 300 for rows in (5, 48))
     bias = normal(48).half()
-    expected = torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.float16)
+    expected = torch.nn.functional.linear(x.float() * x_scale, weight.float() * weight_scale, bias.float()).half()
     operands = (each.to(device) for each in (x, weight, x_scale, weight_scale, bias))
     torch.testing.assert_close(fp4tune.linear8(*operands, dtype=torch.float16).cpu(), expected, atol=0.01, rtol=0.002)
 

@@ -1,7 +1,6 @@
 """Changes to vLLM and Triton that let several engines, and several ranks of one, start quickly on one card."""
 
 import os
-from unittest import mock
 
 import torch
 from torch import distributed
@@ -47,7 +46,7 @@ def share_with_other_ranks():
 def start_quickly():
     """vLLM compiles only the kernels that the requests need, each in one config, and none with the CuTe DSL."""
     from triton.runtime.autotuner import Autotuner
-    from vllm.model_executor.layers.fused_moe.router import gate_linear
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16, ll_fp32w
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.models import registry
     from vllm.v1.sample.ops import topk_topp_triton
@@ -57,4 +56,4 @@ def start_quickly():
     topk_topp_triton.is_supported = lambda *_: False  # which take over a minute, and greedy decoding never runs them
     topk_topp_triton.register_warmups = gpu_worker.kernel_warmup = MambaMixer2._warmup_ssd_kernels = lambda *_: None
     registry._run_in_subprocess = lambda inspect: inspect()
-    gate_linear.current_platform = mock.Mock(wraps=gate_linear.current_platform, is_device_capability=lambda _: False)
+    ll_bf16.is_available = ll_fp32w.is_available = lambda: False
