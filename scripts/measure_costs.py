@@ -2,7 +2,7 @@
 
 The times go into scripts/measurements/, in a recording for each GPU. Run it again to go on: it skips the problems that
 are there, unless their code has changed. The shapes of benchmarks/layers.py, and of the shipped winners and
-recordings, are never drawn.
+recordings of the families with cost models, are never drawn.
 """
 
 import argparse
@@ -90,7 +90,8 @@ def held_out() -> set[tuple[int, int]]:
     layers = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "layers.py"))["LAYERS"]
     standard = read_shape_file(shipping.SHAPES, DEFAULT_FAMILY, {}).problems
     recorded = [problem for name in shipped_names() for problem in find_recording(name).sweeps]
-    return {(layer.n, layer.k) for layer in layers} | set(map(matrix_of, [*standard, *recorded]))
+    modelled = [problem for problem in (*standard, *recorded) if problem.family in dict(TURNS)]
+    return {(layer.n, layer.k) for layer in layers} | set(map(matrix_of, modelled))
 
 
 def matrix_of(problem: Problem) -> tuple[int, int]:
