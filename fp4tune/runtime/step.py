@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fp4tune.checks import dtype_name
 from fp4tune.families.step.routing import Routing, unpacked
 from fp4tune.runtime.dispatch import dispatch, traced
 from fp4tune.runtime.ops import _require_tensors
@@ -86,8 +87,7 @@ def linear8(
     `x` and `weight` are float8_e4m3fn. Each scale is float32, and holds one number or one for each row of its tensor.
     """
     inputs = {"x": _dense(x), "weight": weight, "x_scale": _dense(x_scale), "weight_scale": _dense(weight_scale)}
-    _require_tensors(out, **inputs)
-    return _call("linear8", inputs | {"bias": _dense(bias)}, 4, out, (), str(dtype).removeprefix("torch."))
+    return _call("linear8", inputs | {"bias": _dense(bias)}, 4, out, (), dtype_name(dtype))
 
 
 def add_shared_expert(

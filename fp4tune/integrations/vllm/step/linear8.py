@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm import _custom_ops as ops
 from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8LinearKernel
 
+from fp4tune.checks import dtype_name
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.linear16 import FEW_TOKENS, may_get_few_tokens
 from fp4tune.integrations.vllm.step.problems import problems_of
@@ -44,7 +45,7 @@ def _product(x: Tensor, columns: Tensor, x_scale: Tensor, scale: Tensor, bias: A
         y: Tensor = ops.cutlass_scaled_mm(x, columns, x_scale, scale, dtype, bias)
         return y
     inputs = (x.contiguous(), columns.t(), x_scale.contiguous(), scale, bias)
-    return dispatch("linear8", inputs, None, (), str(dtype).removeprefix("torch."), True)
+    return dispatch("linear8", inputs, None, (), dtype_name(dtype), True)
 
 
 def _empty_result(x: Tensor, columns: Tensor, *more: Any) -> Tensor:
