@@ -32,9 +32,9 @@ template <class Lists> struct WeightedSum {
         weights[i] = LoadedFloat<T>::from(op.topk_weights, pair, op.weight_bytes).value(op.weight_bytes);
       }
     };
+    pdl_launch_dependents();  // at once, so that a norm and the product after it can start while down still runs
     read_routing(0);
     pdl_wait();
-    pdl_launch_dependents();
     if (thread / (K / 8) >= Layer::token_count(op)) return;
 
     float sums[8] = {};
