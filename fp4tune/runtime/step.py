@@ -67,9 +67,15 @@ def route(
     return unpacked(_call("route", inputs, 2, None, (float(scale), float(eps)), rule), x, top, residual is not None)
 
 
-def linear16(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` for a contiguous `[n, k]` weight, all in bf16 or all in fp16. It is made for few tokens."""
-    return _call("linear16", {"x": _dense(x), "weight": weight, "bias": _dense(bias)}, 2, out)
+def linear16(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, constant: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`x @ weight.T + bias` for a contiguous `[n, k]` weight, all in bf16 or all in fp16. It is made for few tokens.
+
+    A `constant` weight is read while the kernels ahead still run, so synchronize once after writing it.
+    """
+    inputs = {"x": _dense(x), "weight": weight, "bias": _dense(bias)}
+    return _call("linear16", inputs, 2, out, (), "constant" if constant else None)
 
 
 def linear8(
@@ -80,14 +86,18 @@ def linear8(
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    constant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`(x_scale * x) @ (weight_scale * weight).T + bias` in `dtype`, for few tokens and a contiguous `[n, k]` weight.
 
     `x` and `weight` are float8_e4m3fn. Each scale is float32, and holds one number or one for each row of its tensor.
+    `constant` is as for `linear16`.
     """
     inputs = {"x": _dense(x), "weight": weight, "x_scale": _dense(x_scale), "weight_scale": _dense(weight_scale)}
-    return _call("linear8", inputs | {"bias": _dense(bias)}, 4, out, (), dtype_name(dtype))
+    return _call(
+        "linear8", inputs | {"bias": _dense(bias)}, 4, out, (), dtype_name(dtype) + (" constant" if constant else "")
+    )
 
 
 def add_shared_expert(

@@ -14,11 +14,14 @@ import fp4tune
 from fp4tune.codegen.compile import compile_source
 from fp4tune.codegen.render import render
 from fp4tune.families import STEP, get_family
+from fp4tune.families.step.linear16 import is_constant
 from fp4tune.families.step.routing import unpacked
 
 HOPPER, ROUTE = target_for("sm_90a"), get_family("route")
 ON_HOPPER = [case for case in CASES if get_family(case.problem.family) in STEP and case.arch == "sm_90a"]
-ONE_EACH = list({(case.problem.family, case.config["kernel"]): case for case in ON_HOPPER}.values())
+ONE_EACH = list(
+    {(case.problem.family, case.config["kernel"], is_constant(case.problem)): case for case in ON_HOPPER}.values()
+)
 CLUSTER = {"kernel": "cluster", "blocks": 2, "tokens": 8}
 APART = {"kernel": "apart", "strips": 1, "k_warps": 4, "unroll": 2, "warm": 1}
 
@@ -186,12 +189,15 @@ def test_a_bad_call_names_its_cause(call, message):
 
 
 @pytest.mark.parametrize("case", ONE_EACH, ids=str)
-def test_no_operand_is_read_before_the_wait(emulator, case):
+def test_no_operand_but_a_constant_weight_is_read_before_the_wait(emulator, case):
     family, source = get_family(case.problem.family), render(case.problem, HOPPER, case.config)
-    for function in disassemble(compile_source(source.text, "sm_90a")).split(".text.")[1:]:
-        assert "LDG" not in function.partition("ACQBULK")[0] and not re.search(r"LDG\S*CONSTANT", function)
+    constant = is_constant(case.problem)
+    code = disassemble(compile_source(source.text, "sm_90a"))
+    assert any("LDG" in function.partition("ACQBULK")[0] for function in code.split(".text.")[1:]) == constant
+    assert not re.search(r"LDG\S*CONSTANT", code)
     call, signature = example(case.problem), family.signature(case.problem)
-    signature = replace(signature, inputs=tuple(replace(each, cold=False) for each in signature.inputs))  # so poisoned
+    inputs = (replace(each, cold=each.cold and constant) for each in signature.inputs)  # the others are poisoned
+    signature = replace(signature, inputs=tuple(inputs))
     binding, schedule = family.bind(call, None), family.kernel(case.config).schedule(case.problem, HOPPER, case.config)
     out, program = torch.empty(binding.out_shape, dtype=binding.out_dtype), emulator.build(source, schedule, 90)
     emulator.execute(program, schedule, signature, call.inputs, out, (*binding.integers, *call.factors))

@@ -94,8 +94,18 @@ PROBLEMS = {
     ],
     "shared-expert": [("2x2056", {}, "sm_90a"), ("1x72", {"dtype": "fp16"}, "sm_80")],
     "rope": [("4x128x5x2", {}, "sm_90a"), ("1x80x2x1", {"dtype": "fp16", "angles": "float32"}, "sm_80")],
-    "linear16": [("1x29x2056", {}, "sm_90a"), ("16x9x72", {"dtype": "fp16"}, "sm_80"), ("32x35x520", {}, "sm_90a")],
-    "linear8": [("1x29x2064", {}, "sm_90a"), ("16x9x80", {"dtype": "fp16"}, "sm_80"), ("32x35x528", {}, "sm_90a")],
+    "linear16": [
+        ("1x29x2056", {}, "sm_90a"),
+        ("16x9x72", {"dtype": "fp16"}, "sm_80"),
+        ("32x35x520", {}, "sm_90a"),
+        ("4x37x2120", {"constant": "yes"}, "sm_90a"),
+    ],
+    "linear8": [
+        ("1x29x2064", {}, "sm_90a"),
+        ("16x9x80", {"dtype": "fp16"}, "sm_80"),
+        ("32x35x528", {}, "sm_90a"),
+        ("16x37x4240", {"constant": "yes"}, "sm_90a"),
+    ],
     "route": [
         ("2x520x128x8", {}, "sm_90a"),
         ("8x72x160x6x8x3", {"scoring": "sigmoid", "float32_logits": "yes", "norm": "plain"}, "sm_90a"),

@@ -6,15 +6,18 @@ import math
 from types import MappingProxyType
 
 from fp4tune.accuracy import ACCUMULATION, Expected, product
+from fp4tune.codegen.family import Option
 from fp4tune.codegen.kernel import Config, Knob, Launch, Schedule, TemplateKernel
 from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
+from fp4tune.families.packed import DTYPE
 from fp4tune.families.step.common import StepFamily, element_of, random_operand, require_like, require_matrix, rows
 from fp4tune.integers import ceil_div
 from fp4tune.lazy_torch import Tensor, torch
 
 BLOCK_TOKENS = 16  # the most; further blocks read the weight again
+CONSTANT = Option("constant", ("no", "yes"), "whether the weight may be read while the kernel ahead runs", older="no")
 
 
 class Linear16Mma(TemplateKernel):
@@ -31,6 +34,8 @@ class Linear16Mma(TemplateKernel):
         self.element_bytes = element_bytes
 
     def illegal(self, problem: Problem, target: Target, config: Config) -> str | None:
+        if config["warm"] and is_constant(problem):
+            return "a constant weight is loaded early, and needs no warming"
         return "warm needs programmatic dependent launch" if config["warm"] and not target.has("pdl") else None
 
     def wasteful(self, problem: Problem, target: Target, config: Config) -> str | None:
@@ -43,6 +48,10 @@ class Linear16Mma(TemplateKernel):
         return Schedule((product_launch(problem.family, problem["m"], problem["n"], target, config),))
 
 
+def is_constant(problem: Problem) -> bool:
+    return dict(problem.variant).get("constant") == "yes"
+
+
 def product_launch(function: str, m: int, n: int, target: Target, config: Config) -> Launch:
     blocks = ceil_div(m, BLOCK_TOKENS) * ceil_div(n, 8 * config["strips"])
     sums = 4 * min(m, BLOCK_TOKENS) * 8 * config["strips"] * config["k_warps"]
@@ -53,6 +62,7 @@ class Linear16(StepFamily):
     name = "linear16"
     summary = "out = x weight^T + bias, for few tokens and a row-major 16-bit weight"
     dimensions = MappingProxyType({"m": None, "n": None, "k": None})
+    options = (DTYPE, CONSTANT)
     kernels = (Linear16Mma(),)
     longest_row = math.inf
 
@@ -68,25 +78,28 @@ class Linear16(StepFamily):
     def default(self, problem: Problem, target: Target) -> Config:
         """Two strips halve the loads of x, and few rows need more warps each.
 
-        Warming gains where it covers a small weight, or much of each of many short rows.
+        Warming gains where it covers a small weight, or much of each of many short rows. Early loads gain only if
+        a block is small enough to start beside the kernel ahead.
         """
         (m, n, k), element_bytes = problem.sizes, self.kernels[0].element_bytes
         strips, k_warps = 2 if n > (16 if m > 8 else 32) * target.sms else 1, 16 if n <= 16 * target.sms else 8
         is_short = strips == 2 and k * element_bytes <= 2048
+        k_warps = 4 if strips == 2 and is_constant(problem) and m <= 8 else k_warps
         k_warps, unroll = (4, 2) if is_short else (k_warps, 32 // k_warps)
-        warm = int(target.has("pdl") and (is_short or n * k * element_bytes < 1 << 23))
+        warm = int(target.has("pdl") and not is_constant(problem) and (is_short or n * k * element_bytes < 1 << 23))
         return {"kernel": "mma", "strips": strips, "k_warps": k_warps, "unroll": unroll, "warm": warm}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, bias = arguments.inputs
         n = require_matrix("weight", weight, x)
         require_like("bias", bias, (n,), x.dtype)
-        return self._binding(x, out, (*x.shape[:-1], n), x.dtype, {"n": n})
+        return self._binding(x, out, (*x.shape[:-1], n), x.dtype, {"n": n}, constant=arguments.layout == "constant")
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         m, n, k = problem.sizes
         x, bias = random_operand(problem, generator, m, k), random_operand(problem, generator, n)
-        return Arguments((x, random_operand(problem, generator, n, k, size=k**-0.5), bias))
+        layout = "constant" if is_constant(problem) else None
+        return Arguments((x, random_operand(problem, generator, n, k, size=k**-0.5), bias), (), layout)
 
     def expected(self, arguments: Arguments) -> Expected:
         x, weight, bias = arguments.inputs

@@ -1,4 +1,7 @@
-"""Few tokens on the layers that stay in 16 bits."""
+"""Few tokens on the layers that stay in 16 bits.
+
+Their weights count as constant, as packed ones do: vLLM writes them between steps, or by a copy that a layer waits for.
+"""
 
 from typing import Any
 
@@ -45,7 +48,7 @@ def _take(layer: Any, config: Any) -> list[Problem]:
     weight, bias = layer.weight, getattr(layer, "bias", None)
     if weight.dim() != 2 or {each.dtype for each in (weight, bias) if each is not None} != {config.model_config.dtype}:
         return []
-    problems = problems_of("linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS)
+    problems = problems_of("linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS, constant=True)
     if problems and is_linear:
         method._gemm_impl = _gemm
     elif problems:
@@ -66,7 +69,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A model may still widen or rearrange a weight after it has been taken."""
     if x.numel() > FEW_TOKENS * x.shape[-1] or weight.element_size() != 2 or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias).contiguous()
-    return dispatch("linear16", (x.contiguous(), weight, bias), None, (), None, True)
+    return dispatch("linear16", (x.contiguous(), weight, bias), None, (), "constant", True)
 
 
 def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

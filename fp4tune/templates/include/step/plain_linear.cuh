@@ -85,8 +85,10 @@ template <class T> INLINE u32 load_optional(const T* vector, i64 i) {
   return opaque(vector ? load_ordered<sizeof(T)>(vector + i).word[0] : 0);
 }
 
-// The bias is of the type Out. With FP8, the product is scaled for its token and for its row.
-template <class T, class Out, int M, int N, int K, int STRIPS, int K_WARPS, int UNROLL, int WARM> struct PlainLinear {
+// The bias is of the type Out. With FP8, the product is scaled for its token and for its row. EARLY is for a constant
+// weight, whose first round is loaded ahead of the PDL wait.
+template <class T, class Out, int M, int N, int K, int STRIPS, int K_WARPS, int UNROLL, int WARM, bool EARLY = false>
+struct PlainLinear {
   static constexpr int TOKENS = minimum(M, 16);  // of a block
   using Sums = StripSums<T, N, K, TOKENS, STRIPS, K_WARPS, UNROLL>;
   static constexpr int THREADS = 32 * K_WARPS, BLOCKS_ON_SM = 1, SHARED_BYTES = sizeof(Sums);
@@ -104,20 +106,24 @@ template <class T, class Out, int M, int N, int K, int STRIPS, int K_WARPS, int 
       const int own = minimum(first_row + int(threadIdx.x) / (THREADS / ROWS), N - 1);
       warm<THREADS / ROWS>(weight + i64(own) * K, 2 * minimum(K, WARM * Sums::ROUND));
     }
-    pdl_wait();
     const int column = minimum(first_row + row, N - 1), own_token = threadIdx.x / ROWS;
-    const u32 bias = load_optional(op.bias, column);
-    u32 row_scale = 0, token_scales[OWN_TOKENS] = {};
-    if constexpr (SCALED) {
-      row_scale = load_optional(op.weight_scale, column * op.weight_scale_stride);
+    u32 bias = 0, row_scale = 0, token_scales[OWN_TOKENS] = {};
+    const auto wait = [&] {
+      pdl_wait();
+      bias = load_optional(op.bias, column);
+      if constexpr (SCALED) {
+        row_scale = load_optional(op.weight_scale, column * op.weight_scale_stride);
 #pragma unroll
-      for (int i = 0; i < OWN_TOKENS; ++i) {
-        const int token = first_token + minimum(own_token + i * TOKEN_STEP, tokens - 1);
-        token_scales[i] = load_optional(op.x_scale, token * op.x_scale_stride);
+        for (int i = 0; i < OWN_TOKENS; ++i) {
+          const int token = first_token + minimum(own_token + i * TOKEN_STEP, tokens - 1);
+          token_scales[i] = load_optional(op.x_scale, token * op.x_scale_stride);
+        }
       }
-    }
+    };
+    if (!EARLY) wait();
     const T* x = reinterpret_cast<const T*>(op.x) + i64(first_token) * K;
-    sums.template multiply<FromGlobal<true>, K>(weight, first_row, x, tokens, [](int round) {
+    sums.template multiply<FromGlobal<true>, K>(weight, first_row, x, tokens, [&](int round) {
+      if (EARLY && round == 0) wait();
       // No sooner, so that the next kernel's blocks take the places of these and do not crowd onto a few SMs.
       if (round + Sums::ROUND >= K) pdl_launch_dependents();
     });
