@@ -103,6 +103,9 @@ class MoeShared(Moe):
     def default(self, problem: Problem, target: Target) -> Config:
         return self.kernels[0].default(problem, target)
 
+    def template_values(self, problem: Problem) -> dict[str, object]:
+        return super().template_values(problem) | {"has_shared_expert": True}
+
     def flops(self, problem: Problem) -> int:
         return super().flops(problem) + 6 * problem["n"] * problem["k"]
 

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
 from fp4tune.codegen.problem import Problem
 from fp4tune.integrations.vllm.step.norms import add_rms_norm, kind_of
 from fp4tune.integrations.vllm.step.problems import class_of, problems_of
 from fp4tune.integrations.vllm.step.results import apart
-from fp4tune.integrations.vllm.step.router import FEW_TOKENS, TakenRouter
+from fp4tune.integrations.vllm.step.router import FEW_TOKENS, TakenRouter, route
 from fp4tune.layers.dense import opaque_operator
-from fp4tune.runtime.dispatch import dispatch
 
 # On one rank, these layers give the result of `post_attention_layernorm` to `mlp` and to nothing else.
 _LAYERS = (
@@ -73,10 +71,9 @@ def _norm_and_route(
     """Many tokens get only their norm, and a routing that is never read."""
     if not 0 < len(x) <= FEW_TOKENS:
         return *add_rms_norm(x, residual, weight, eps, kind), x.new_empty((2, len(x), top), dtype=torch.int32)
-    correction, padding = None if correction is None else correction.float(), get_moe_padding_mask(len(x))
-    inputs = (x.contiguous(), router, bias, correction, padding, residual.contiguous(), weight)
+    result = route(x, router, bias, correction, rule, scale, (residual.contiguous(), weight, eps))
     rows, routing = (tuple(x.shape), x.dtype), ((2, len(x), top), torch.int32)
-    return apart(dispatch("route", inputs, None, (scale, eps), rule, True), rows, rows, routing)
+    return apart(result, rows, rows, routing)
 
 
 def _empty_results(x: Tensor, *more: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -53,11 +53,24 @@ class TakenRouter:
             return type(self.router)._compute_routing(self.router, x, logits, *more, **options)
         if given.dtype == torch.int32:
             return given[0].view(torch.float32), given[1]
-        correction, padding = None if (own := self.correction()) is None else own.float(), get_moe_padding_mask(len(x))
-        inputs = (x.contiguous(), self.gate.weight, self.gate.bias, correction, padding, None, None)
-        result = dispatch("route", inputs, None, (self.scale, 0.0), self.texts["plain"], True)
+        result = route(x, self.gate.weight, self.gate.bias, self.correction(), self.texts["plain"], self.scale)
         ids, weights, *_ = unpacked(result, x, self.rule.top, False)
         return weights, ids
+
+
+def route(
+    x: Tensor,
+    router: Tensor,
+    bias: Tensor | None,
+    correction: Tensor | None,
+    rule: str,
+    scale: float,
+    norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0),
+) -> Tensor:
+    """The buffer that the family `route` fills. `norm` is the residual, the weight and the epsilon of one before it."""
+    correction, padding = None if correction is None else correction.float(), get_moe_padding_mask(len(x))
+    inputs = (x.contiguous(), router, bias, correction, padding, *norm[:2])
+    return dispatch("route", inputs, None, (scale, norm[2]), rule, True)
 
 
 def gate_of(block: Any, config: Any) -> Any:
