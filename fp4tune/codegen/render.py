@@ -62,8 +62,8 @@ def _split_description(body: str) -> tuple[str, str]:
     return re.sub(r"(?m)^// ?", "", body[:end]).rstrip(), body[end:].lstrip("\n")
 
 
-def render(problem: Problem, target: Target, config: Config) -> Source:
-    """The source of a legal config of a kernel that is no library call."""
+def render(problem: Problem, target: Target, config: Config, **values: object) -> Source:
+    """The source of a legal config of a kernel that is no library call. Its templates also see `values`."""
     family = get_family(problem.family)
     if reason := family.illegal(problem, target, config):
         raise ValueError(f"this config cannot run {problem} on {target.arch}: {reason}")
@@ -72,7 +72,7 @@ def render(problem: Problem, target: Target, config: Config) -> Source:
         raise ValueError(f"{kernel.name} is a library call and has no source")
     if (whole := kernel.whole_source(problem, target, config)) is not None:
         return Source(whole)
-    context = template_context(kernel, problem, target, config)
+    context = template_context(kernel, problem, target, config) | values
     constants, operands, body = (
         environment().get_template(name).render(context)
         for name in ("constants.cu.j2", "operands.cu.j2", kernel.template)

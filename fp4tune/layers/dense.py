@@ -154,19 +154,24 @@ class Handle:
 
     def product(self, x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
         """An eager call skips the operator, which would take as long as the rest of the call."""
-        run = _dense_product if torch.compiler.is_compiling() else _product
+        run = _dense_product if torch.compiler.is_compiling() else product
         y: Tensor = run(x, data, order, bias, self.tag, self.n)
         return y
 
 
-def _product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, tag: Tensor, n: int) -> Tensor:
-    dense, x = _described[tag.data_ptr()].dense, x.contiguous()
+def described(order: Tensor | None, tag: Tensor, n: int) -> Dense:
+    dense = _described[tag.data_ptr()].dense
     # A graph does depend on these two. The width tells whether it applies the SiLU itself.
     if n != dense.n or (order is not None) != dense.gathers:
         raise ValueError(
             "the compile cache has given this model a graph that was made for other weights. "
             "With vLLM, delete torch_compile_cache in VLLM_CACHE_ROOT, or set VLLM_DISABLE_COMPILE_CACHE=1"
         )
+    return dense
+
+
+def product(x: Tensor, data: Tensor, order: Tensor | None, bias: Tensor | None, tag: Tensor, n: int) -> Tensor:
+    dense, x = described(order, tag, n), x.contiguous()
     steps, most = dense.steps, dense.most_tokens
     if len(steps) == 1 and order is None and x.numel() <= most * x.shape[-1]:
         return dispatch("linear", (x, data, bias), None, (), steps[0].layout, True)
@@ -200,4 +205,4 @@ def opaque_operator(schema: str, run: Callable[..., Any], empty_results: Callabl
 
 _library = torch.library.Library("fp4tune_vllm", "DEF")
 _SCHEMA = "dense(Tensor x, Tensor data, Tensor? order, Tensor? bias, Tensor tag, int n) -> Tensor"
-_dense_product = opaque_operator(_SCHEMA, _product, _empty_result)
+_dense_product = opaque_operator(_SCHEMA, product, _empty_result)

@@ -110,6 +110,7 @@ def test_the_engine_is_the_dequantized_model_all_its_life(started, case):
         assert stage in results, f"the engine was never {stage}:\n{log_of(engine.folder)[-3000:]}"
         require_logprobs(results[stage], reference, FP8_UNIT if in_fp8 else UNITS[engine.dtype])
     assert bool({"swiglu", "moe"} & set(results["in FP8"])) == in_fp8
+    assert results["with their norm"] == ["swiglu"] * ("calibrated" in words)
     dense, experts = (engine.layers * n for n in {"qwen3_moe": (2, 1), "gpt_oss": (0, 1)}.get(model_type, (4, 0)))
     assert len(results["taken"]) == dense + experts
     step = {"linear16", *["route"] * bool(experts), *["rope"] * ("passes" not in words)}

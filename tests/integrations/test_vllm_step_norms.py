@@ -110,3 +110,33 @@ def test_gemmas_norm_is_vllms_and_is_left_to_a_pass_that_may_fuse_it(mixture, la
     take_gemma_norm(norm, rank.config)
     torch.testing.assert_close((norm(x, residual), norm(x)), expected)
     assert launched == (set() if fusion else {"rms-norm"})
+
+
+@pytest.mark.parametrize(
+    ("compute", "reader", "joins"), [("fp8", None, 1), ("fp8", "model", 0), ("fp8", "pass", 0), ("exact", None, 0)]
+)
+def test_with_fp8_a_norm_joins_the_layer_that_alone_reads_it(tmp_path, compute, reader, joins):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from vllm import ir
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+
+    rank = Rank(write(tmp_path, "qwen3", "int4", dtype="float16")[0], additional_config={"fp4tune_compute": compute})
+    if reader == "pass":
+        rank.config.compilation_config.inductor_compile_config["post_grad_custom_post_pass"] = object()
+    layer = rank.model.model.layers[0]
+    norm, product = layer.post_attention_layernorm, layer.mlp.gate_up_proj
+    handle, (data,) = product.quant_method.handle, (each.data for each in product.parameters() if each.numel() > 8)
+
+    def second_half(x, residual, weight, data, tag):
+        x, total = ir.ops.fused_add_rms_norm.torch_op(x, residual, weight, 1e-6)
+        return torch.ops.fp4tune_vllm.dense(x, data, None, None, tag, handle.n), total, *[x] * (reader == "model")
+
+    inputs = (*tokens(10, torch.float16).chunk(2), norm.weight.data, data, handle.tag)
+    graph = make_fx(second_half, tracing_mode="fake")(*inputs)
+    (manager := PostGradPassManager()).configure(rank.config)
+    for each in manager.passes:
+        if type(each).__module__.startswith("fp4tune"):
+            each(graph.graph)
+    graph.recompile()
+    assert graph.code.count("fp4tune_vllm.norm_and_dense") == joins == 1 - graph.code.count("fp4tune_vllm.dense")
+    torch.testing.assert_close(graph(*inputs), second_half(*inputs), rtol=0, atol=0)

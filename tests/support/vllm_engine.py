@@ -10,6 +10,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 # The prompts reach every bucket, and the batch shrinks through every captured size as its sequences end.
 LENGTHS = (1, 2, 3, 5, 9, 17, 33, 65, 130, 300)
@@ -77,6 +78,7 @@ def main(folder):
     import torch
     import vllm
 
+    from fp4tune.layers import normed
     from fp4tune.runtime import dispatch, serving
 
     one_card.start_quickly()
@@ -85,6 +87,7 @@ def main(folder):
     vllm.__version__ = job.get("version", vllm.__version__)
     arguments = ARGUMENTS | job["arguments"]
     arguments["additional_config"] = {"fp4tune_compute": "exact"} | arguments.get("additional_config", {})
+    normed.with_norm = joining = mock.Mock(wraps=normed.with_norm)
     llm = vllm.LLM(job["first"], skip_tokenizer_init=True, enable_prefix_caching=False, **arguments)
 
     def too_late(problem, *_):
@@ -103,7 +106,8 @@ def main(folder):
         print(stage, time.strftime("at %X"), flush=True)
         (folder / "results.json").write_text(json.dumps(results))
 
-    serving.load_plan = too_late
+    serving.load_plan = normed.with_norm = too_late
+    results["with their norm"] = sorted({call.args[0].family for call in joining.call_args_list})
     (results["placement"],) = llm.apply_model(placement)
     (results["taken"],) = llm.apply_model(taken)
     note("started")

@@ -16,7 +16,7 @@ from fp4tune.integrations.vllm.step.results import apart
 from fp4tune.layers.dense import opaque_operator
 from fp4tune.runtime.dispatch import dispatch
 
-_PROVIDER = "fp4tune"
+PROVIDER = "fp4tune"
 _GEMMA_NORMS = (
     "vllm.model_executor.layers.layernorm.GemmaRMSNorm",
     "vllm.models.qwen3_5.nvidia.model.Qwen3_5RMSNorm",
@@ -30,8 +30,8 @@ def take_plain_norms(config: Any) -> list[Problem]:
     The list of providers, with a hash of this file, is in the key of every graph in vLLM's compile cache.
     """
     model, priority = config.model_config, config.kernel_config.ir_op_priority
-    own = [name for name in priority.fused_add_rms_norm if name not in (_PROVIDER, "vllm_c", "native")]  # the user's
-    priority.fused_add_rms_norm = list(dict.fromkeys([*own, _PROVIDER, *priority.fused_add_rms_norm]))
+    own = [name for name in priority.fused_add_rms_norm if name not in (PROVIDER, "vllm_c", "native")]  # the user's
+    priority.fused_add_rms_norm = list(dict.fromkeys([*own, PROVIDER, *priority.fused_add_rms_norm]))
     ir.ops.fused_add_rms_norm.set_default(priority.fused_add_rms_norm)
     if problems := problems_of("rms-norm", {"k": model.get_hidden_size()}, config, norm="plain", residual=True):
         _compiled.add((model.get_hidden_size(), model.dtype))
@@ -59,13 +59,13 @@ def _plain(
 
 # vLLM would warn that its list of providers has been set without this one, which `take_plain_norms` then mends.
 with mock.patch.object(ir.ops.fused_add_rms_norm, "get_priority", list):
-    ir.ops.fused_add_rms_norm.register_impl(_PROVIDER, supports_args=_is_plain)(_plain)
+    ir.ops.fused_add_rms_norm.register_impl(PROVIDER, supports_args=_is_plain)(_plain)
 
 
 def kind_of(norm: Any, config: Any) -> str | None:
     """Its value of the option `norm`. None unless it is of the model's size and dtype, and would run on fp4tune."""
     model, kind = config.model_config, "gemma" if class_of(norm) in _GEMMA_NORMS else "plain"
-    is_ours = config.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == [_PROVIDER]
+    is_ours = config.kernel_config.ir_op_priority.fused_add_rms_norm[:1] == [PROVIDER]
     is_plain = type(norm) is RMSNorm and norm.has_weight and not norm.variance_size_override
     if kind == "plain" and not (is_plain and is_ours):
         return None

@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from fp4tune.integrations.vllm.step.attention import take_attention
 from fp4tune.integrations.vllm.step.linear8 import take_fp8_linear
 from fp4tune.integrations.vllm.step.linear16 import take_head, take_linear
+from fp4tune.integrations.vllm.step.normed_dense import take_normed_dense
 from fp4tune.integrations.vllm.step.normed_router import take_normed_router
 from fp4tune.integrations.vllm.step.norms import take_gemma_norm, take_plain_norms
 from fp4tune.integrations.vllm.step.router import take_router
@@ -41,6 +42,7 @@ def take_step(model: nn.Module, config: Any) -> None:
         for module in model.modules():
             problems += (own := take(module, config))
             counts[name] += bool(own)
+    take_normed_dense(model, config)
     if current_platform.is_cuda():
         load_plans((problem, torch.cuda.current_device()) for problem in problems)
     if taken := [f"{name}: {count}" for name, count in counts.items() if count]:

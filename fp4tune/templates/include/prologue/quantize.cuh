@@ -28,8 +28,13 @@ struct Destination {
 };
 
 // A block's work on one token. A thread takes one tensor core step of 32 columns at a time.
-template <class T, class Decoder, int K> struct TokenQuantizer {
+template <class T, class Decoder, int K, bool IN_SHARED = false> struct TokenQuantizer {
   static constexpr int STEPS = 4 * ceil_div(K, 128), THREADS = minimum<int>(1024, 32 * ceil_div(STEPS, 32));
+
+  INLINE static Bytes<16> eight(const T* at) {
+    if constexpr (IN_SHARED) return *reinterpret_cast<const Bytes<16>*>(at);
+    else return load_coherent<16>(at);
+  }
 
   struct Step {
     Bytes<16> runs[4];
@@ -38,7 +43,7 @@ template <class T, class Decoder, int K> struct TokenQuantizer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int column = Decoder::CODES_IN_MMA_ORDER ? 32 * step + 8 * i : 128 * (step / 4) + 8 * (step % 4) + 32 * i;
-        runs[i] = column < K ? load_coherent<16>(token + column) : Bytes<16>{};
+        runs[i] = column < K ? eight(token + column) : Bytes<16>{};
       }
     }
 
