@@ -36,6 +36,8 @@ CASES = [
     "qwen3_moe gptq compiled newer reload",
     "qwen3_moe awq prefetch",
     "gpt_oss gpt-oss compiled bfloat16",
+    "gpt_oss gpt-oss bfloat16 prefetch",
+    "gpt_oss gpt-oss bfloat16 sleep",
     "qwen3_moe int4 compiled passes",
     "qwen3_moe nvfp4 compiled products-only",
     "llama modelopt compiled reload calibrated",
