@@ -13,6 +13,7 @@ from fp4tune.codegen.compile import Extras, compile_source
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import Target
 from fp4tune.families import get_family
+from fp4tune.layers.normed import with_norm
 
 NAMES = sorted(path.relative_to(headers.FOLDER).as_posix() for path in headers.FOLDER.rglob("*.cuh"))
 HOPPER = Target.for_arch("sm_90a")
@@ -31,6 +32,8 @@ def test_each_header_compiles_alone():
 
 def test_no_header_is_left_unused():
     used = {name for problem, arch, config in CASES for name in render(problem, target_for(arch), config).headers}
+    in_fp8 = next(case for case in CASES if case.problem.family == "linear" and case.config["kernel"] == "fp8")
+    used |= set(with_norm(in_fp8.problem, HOPPER, in_fp8.config, "plain")[0].headers)
     assert set(NAMES) - used == {"library.cuh"}
 
 

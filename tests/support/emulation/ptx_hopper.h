@@ -41,7 +41,7 @@ inline void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier& barrier
   barrier.change(0, -int(bytes));
 }
 
-constexpr auto tma_stream_1d = tma_load_1d;
+constexpr auto tma_load_once = tma_load_1d;
 
 template <int BLOCKS> void tma_load_1d_multicast(void* to, const void* from, u32 bytes, Mbarrier& barrier) {
   for (int rank = 0; rank < BLOCKS; ++rank) tma_load_1d(in_block(to, rank), from, bytes, *in_block(&barrier, rank));

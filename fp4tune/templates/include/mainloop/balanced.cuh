@@ -105,7 +105,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
           mbarrier_expect_tx(full, 8 * 512 * k_tiles);
 #pragma unroll
           for (int strip = 0; strip < 8; ++strip)
-            tma_stream_1d(to.codes[strip], strips.codes(strip, k_tile), 512 * k_tiles, full);
+            tma_load_once(to.codes[strip], strips.codes(strip, k_tile), 512 * k_tiles, full);
         }
         const u32 scales_to = shared_address(to.scales[lane / 4]) + lane % 4 * PIECE_BYTES;
 #pragma unroll

@@ -74,8 +74,8 @@ struct BulkGemm {
     INLINE void copy_weights(int chunk, Stage& to, Mbarrier& full) const {
       const u8* own_scales = scales + Layout::SCALE_STEP * STAGE_K_TILES * chunk;
       if (in_strip == 0 && strip % RUN == 0) {
-        tma_stream_1d(to.codes[strip], codes + 512 * STAGE_K_TILES * chunk, RUN * code_bytes(chunk), full);
-        if constexpr (SCALES_BY_TMA) tma_stream_1d(to.scales[strip], own_scales, RUN * scale_bytes(chunk), full);
+        tma_load_once(to.codes[strip], codes + 512 * STAGE_K_TILES * chunk, RUN * code_bytes(chunk), full);
+        if constexpr (SCALES_BY_TMA) tma_load_once(to.scales[strip], own_scales, RUN * scale_bytes(chunk), full);
       }
       if constexpr (!SCALES_BY_TMA) {
 #pragma unroll

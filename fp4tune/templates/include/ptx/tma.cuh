@@ -21,7 +21,7 @@ INLINE void tma_load_1d(void* to, const void* from, u32 bytes, Mbarrier& barrier
 
 // The same for weights that a launch reads only once. Their lines are the first to leave L2, so they do not push out
 // the activations, the small weights and the code of the other kernels.
-INLINE void tma_stream_1d(void* to, const void* from, u32 bytes, Mbarrier& barrier) {
+INLINE void tma_load_once(void* to, const void* from, u32 bytes, Mbarrier& barrier) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(FP4TUNE_BULK_COPY ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
