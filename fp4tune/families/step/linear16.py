@@ -78,15 +78,16 @@ class Linear16(StepFamily):
     def default(self, problem: Problem, target: Target) -> Config:
         """Two strips halve the loads of x, and few rows need more warps each.
 
-        Warming gains where it covers a small weight, or much of each of many short rows. Early loads gain only if
-        a block is small enough to start beside the kernel ahead.
+        Warming gains where it covers a small weight, or much of each of many short rows. A constant weight gains most
+        from blocks so small that some start beside the kernel ahead, and that the SMs hold all at once.
         """
         (m, n, k), element_bytes = problem.sizes, self.kernels[0].element_bytes
         strips, k_warps = 2 if n > (16 if m > 8 else 32) * target.sms else 1, 16 if n <= 16 * target.sms else 8
         is_short = strips == 2 and k * element_bytes <= 2048
-        k_warps = 4 if strips == 2 and is_constant(problem) and m <= 8 else k_warps
         k_warps, unroll = (4, 2) if is_short else (k_warps, 32 // k_warps)
         warm = int(target.has("pdl") and not is_constant(problem) and (is_short or n * k * element_bytes < 1 << 23))
+        if is_constant(problem) and strips == 2 and not is_short and m <= 8 and n <= 128 * target.sms:
+            k_warps, unroll = 4, 8 if n <= 64 * target.sms else 2
         return {"kernel": "mma", "strips": strips, "k_warps": k_warps, "unroll": unroll, "warm": warm}
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
