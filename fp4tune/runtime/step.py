@@ -86,18 +86,14 @@ def linear8(
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
-    constant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`(x_scale * x) @ (weight_scale * weight).T + bias` in `dtype`, for few tokens and a contiguous `[n, k]` weight.
 
     `x` and `weight` are float8_e4m3fn. Each scale is float32, and holds one number or one for each row of its tensor.
-    `constant` is as for `linear16`.
     """
     inputs = {"x": _dense(x), "weight": weight, "x_scale": _dense(x_scale), "weight_scale": _dense(weight_scale)}
-    return _call(
-        "linear8", inputs | {"bias": _dense(bias)}, 4, out, (), dtype_name(dtype) + (" constant" if constant else "")
-    )
+    return _call("linear8", inputs | {"bias": _dense(bias)}, 4, out, (), dtype_name(dtype))
 
 
 def add_shared_expert(

@@ -65,3 +65,16 @@ def test_a_16_bit_head_is_ours_for_few_tokens(tmp_path, launched, model_type, ti
         logits = run(rank, rank.model.compute_logits, x).float().cpu()
         torch.testing.assert_close(logits, reference.lm_head(x.float().cpu()), atol=0.004, rtol=0.002)
         assert launched == ({"linear16"} if count == 16 else set())
+
+
+def test_a_layers_weight_is_read_early_and_the_heads_is_not_as_they_were_compiled(mixture):
+    from fp4tune.integrations.vllm.step import linear16
+    from fp4tune.runtime import dispatch
+
+    rank = Rank(mixture[0], additional_config={"fp4tune_whole_step": False})
+    layer, head = rank.model.model.layers[0].self_attn.o_proj, rank.model.lm_head
+    compiled = linear16.take_linear(layer, rank.config)[0], linear16.take_head(head, rank.config)[0]
+    run(rank, layer, tokens(1, torch.float16, layer.input_size))
+    run(rank, rank.model.compute_logits, tokens(1, torch.float16))
+    assert [problem.option("constant") for problem in compiled] == ["yes", "no"]
+    assert [layout for family, layout, *_ in dispatch._calls if family == "linear16"] == ["constant", None]

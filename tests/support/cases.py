@@ -100,12 +100,7 @@ PROBLEMS = {
         ("32x35x520", {}, "sm_90a"),
         ("4x37x2120", {"constant": "yes"}, "sm_90a"),
     ],
-    "linear8": [
-        ("1x29x2064", {}, "sm_90a"),
-        ("16x9x80", {"dtype": "fp16"}, "sm_80"),
-        ("32x35x528", {}, "sm_90a"),
-        ("16x37x4240", {"constant": "yes"}, "sm_90a"),
-    ],
+    "linear8": [("1x29x2064", {}, "sm_90a"), ("16x9x80", {"dtype": "fp16"}, "sm_80"), ("32x35x528", {}, "sm_90a")],
     "route": [
         ("2x520x128x8", {}, "sm_90a"),
         ("8x72x160x6x8x3", {"scoring": "sigmoid", "float32_logits": "yes", "norm": "plain"}, "sm_90a"),

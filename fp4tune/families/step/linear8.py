@@ -10,16 +10,15 @@ from fp4tune.codegen.operands import Arguments, Binding, Operand, Signature
 from fp4tune.codegen.problem import Problem
 from fp4tune.families.packed import DTYPE
 from fp4tune.families.step.common import element_of, random_operand, require_like, require_matrix
-from fp4tune.families.step.linear16 import Linear16, Linear16Mma, affine, is_constant
+from fp4tune.families.step.linear16 import Linear16, Linear16Mma, affine
 from fp4tune.formats.nibbles import random_normal
 from fp4tune.lazy_torch import Tensor, torch
 
 
 class Linear8(Linear16):
-    """A call's layout is the result's dtype, and then the word "constant" if the weight is."""
-
     name = "linear8"
     summary = "out = (x_scale x) (weight_scale weight)^T + bias, for few tokens and a row-major FP8 weight"
+    options = (DTYPE,)
     kernels = (Linear16Mma(element_bytes=1),)
     vector = 16
 
@@ -37,13 +36,12 @@ class Linear8(Linear16):
 
     def bind(self, arguments: Arguments, out: Tensor | None) -> Binding:
         x, weight, x_scale, weight_scale, bias = arguments.inputs
-        name, _, constant = str(arguments.layout).partition(" ")
-        if name not in DTYPE.values:
-            raise TypeError(f"dtype must be {' or '.join(DTYPE.values)}, not {name}")
-        n, dtype = require_matrix("weight", weight, x, ("float8_e4m3fn",)), getattr(torch, name)
+        if arguments.layout not in DTYPE.values:
+            raise TypeError(f"dtype must be {' or '.join(DTYPE.values)}, not {arguments.layout}")
+        n, dtype = require_matrix("weight", weight, x, ("float8_e4m3fn",)), getattr(torch, str(arguments.layout))
         require_like("bias", bias, (n,), dtype)
         strides = _stride("x_scale", x_scale, math.prod(x.shape[:-1])), _stride("weight_scale", weight_scale, n)
-        return self._binding(x, out, (*x.shape[:-1], n), dtype, {"n": n}, strides, dtype=dtype, constant=bool(constant))
+        return self._binding(x, out, (*x.shape[:-1], n), dtype, {"n": n}, strides, dtype=dtype)
 
     def example(self, problem: Problem, generator: torch.Generator) -> Arguments:
         m, n, k = problem.sizes
@@ -51,7 +49,7 @@ class Linear8(Linear16):
         x_scale, weight_scale = (random_normal(generator, rows).div_(4).exp_().div_(50) for rows in (m, n))
         codes = (each.to(torch.float8_e4m3fn) for each in (x, weight))
         inputs = (*codes, x_scale, weight_scale / k**0.5, random_operand(problem, generator, n))
-        return Arguments(inputs, (), problem.option("dtype") + " constant" * is_constant(problem))
+        return Arguments(inputs, (), problem.option("dtype"))
 
     def expected(self, arguments: Arguments) -> Expected:
         x, weight, x_scale, weight_scale, bias = arguments.inputs

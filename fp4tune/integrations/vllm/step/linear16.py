@@ -1,6 +1,7 @@
 """Few tokens on the layers that stay in 16 bits.
 
 Their weights count as constant, as packed ones do: vLLM writes them between steps, or by a copy that a layer waits for.
+A head's do not. It follows a kernel that lets none start early, and its many blocks lose by the further registers.
 """
 
 from typing import Any
@@ -48,7 +49,9 @@ def _take(layer: Any, config: Any) -> list[Problem]:
     weight, bias = layer.weight, getattr(layer, "bias", None)
     if weight.dim() != 2 or {each.dtype for each in (weight, bias) if each is not None} != {config.model_config.dtype}:
         return []
-    problems = problems_of("linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS, constant=True)
+    problems = problems_of(
+        "linear16", {"n": weight.shape[0], "k": weight.shape[1]}, config, FEW_TOKENS, constant=is_linear
+    )
     if problems and is_linear:
         method._gemm_impl = _gemm
     elif problems:
@@ -57,23 +60,24 @@ def _take(layer: Any, config: Any) -> list[Problem]:
 
 
 def _logits(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _gemm(layer, x, layer.weight, bias)
+    return _gemm(layer, x, layer.weight, bias, False)
 
 
-def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y: Tensor = (_linear16 if torch.compiler.is_compiling() else _product)(x, weight, bias)
+def _gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, constant: bool = True) -> Tensor:
+    y: Tensor = (_linear16 if torch.compiler.is_compiling() else _product)(x, weight, bias, constant)
     return y
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, constant: bool) -> Tensor:
     """A model may still widen or rearrange a weight after it has been taken."""
     if x.numel() > FEW_TOKENS * x.shape[-1] or weight.element_size() != 2 or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias).contiguous()
-    return dispatch("linear16", (x.contiguous(), weight, bias), None, (), "constant", True)
+    return dispatch("linear16", (x.contiguous(), weight, bias), None, (), "constant" if constant else None, True)
 
 
-def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-_linear16 = opaque_operator("linear16(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _product, _empty_result)
+_SCHEMA = "linear16(Tensor x, Tensor weight, Tensor? bias, bool constant) -> Tensor"
+_linear16 = opaque_operator(_SCHEMA, _product, _empty_result)

@@ -28,7 +28,7 @@ def take_fp8_linear(layer: Any, config: Any) -> list[Problem]:
     n, k = kernel.config.weight_shape
     if kernel._get_layer_params(layer)[0].shape != (k, n):
         return []
-    if problems := problems_of("linear8", {"n": n, "k": k}, config, FEW_TOKENS, constant=True):
+    if problems := problems_of("linear8", {"n": n, "k": k}, config, FEW_TOKENS):
         kernel.apply_scaled_mm = partial(_apply_scaled_mm, n)
     return problems
 
@@ -45,7 +45,7 @@ def _product(x: Tensor, columns: Tensor, x_scale: Tensor, scale: Tensor, bias: A
         y: Tensor = ops.cutlass_scaled_mm(x, columns, x_scale, scale, dtype, bias)
         return y
     inputs = (x.contiguous(), columns.t(), x_scale.contiguous(), scale, bias)
-    return dispatch("linear8", inputs, None, (), f"{dtype_name(dtype)} constant", True)
+    return dispatch("linear8", inputs, None, (), dtype_name(dtype), True)
 
 
 def _empty_result(x: Tensor, columns: Tensor, *more: Any) -> Tensor:
