@@ -62,7 +62,7 @@ class Linear16(StepFamily):
     name = "linear16"
     summary = "out = x weight^T + bias, for few tokens and a row-major 16-bit weight"
     dimensions = MappingProxyType({"m": None, "n": None, "k": None})
-    options = (DTYPE, CONSTANT)
+    options: tuple[Option, ...] = (DTYPE, CONSTANT)
     kernels = (Linear16Mma(),)
     longest_row = math.inf
 
