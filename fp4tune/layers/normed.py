@@ -24,6 +24,7 @@ from fp4tune.layers.dense import Dense
 from fp4tune.layers.workload import buckets
 from fp4tune.runtime import devices, serving
 from fp4tune.runtime.cubin_cache import cubin_for
+from fp4tune.runtime.plan import KernelPlan
 from fp4tune.runtime.program import Program
 
 _LONGEST_ROW = 1 << 14  # that fits in a block's static shared memory
@@ -42,23 +43,24 @@ def with_norm(problem: Problem, target: Target, config: Config, norm: str) -> tu
 
 
 @cache
-def _programs(dense: Dense, dtype: torch.dtype, norm: str, device: torch.device) -> dict[int, Program]:
+def _plans(dense: Dense, dtype: torch.dtype, norm: str, device: torch.device) -> dict[int, KernelPlan]:
     """By bucket, where FP8 serves. The layer's first call compiles them all, so that no request waits for one."""
     launch, *others = dense.launches(device)
     if others or dense.gathers or launch.compute != "fp8" or dense.runs[0].layout.k > _LONGEST_ROW:
         return {}
     target = devices.local_target(device.index)
 
-    def load(tokens: int) -> Program | None:
+    def load(tokens: int) -> KernelPlan | None:
         problem, _, choice, *_ = serving.plan_for(launch.problem(tokens, dtype_name(dtype)), device.index)
         if not isinstance(get_family(problem.family).kernel(choice.config), LinearFp8):
             return None
         source, schedule, signature = with_norm(problem, target, choice.config, norm)
-        return Program(cubin_for(source.text, target.arch), schedule, signature, device.index)
+        program = Program(cubin_for(source.text, target.arch), schedule, signature, device.index)
+        return KernelPlan(program, signature.inputs)
 
     with ThreadPoolExecutor(devices.cpu_cores(), "fp4tune-compile") as pool:
         loaded = zip(counts := buckets(dense.most_tokens), pool.map(load, counts), strict=True)
-        return {tokens: program for tokens, program in loaded if program}
+        return {tokens: plan for tokens, plan in loaded if plan}
 
 
 def normed_product(
@@ -66,15 +68,15 @@ def normed_product(
 ) -> tuple[Tensor, Tensor] | None:
     """The layer's result and x + residual, or None if the norm needs a launch of its own."""
     tokens = x.numel() // x.shape[-1]
-    program = _programs(dense, x.dtype, norm, x.device).get(bucket(tokens)) if x.is_cuda and tokens else None
+    plan = _plans(dense, x.dtype, norm, x.device).get(bucket(tokens)) if x.is_cuda and tokens else None
     given = (x, residual, weight) if bias is None else (x, residual, weight, bias)
-    if not program or any(each.data_ptr() % 16 or not each.is_contiguous() for each in given):
+    if not plan or any(each.data_ptr() % 16 or not each.is_contiguous() for each in given):
         return None
     y, total = x.new_empty(*x.shape[:-1], dense.n), torch.empty_like(x)
-    matrices = [data.data_ptr() + step.data.start for step in dense.steps]
-    own, sizes = (
-        ([], []) if dense.swiglu else ([0], [0]) if bias is None else ([bias.data_ptr()], [bias.element_size()])
-    )
-    pointers = (x.data_ptr(), *matrices, *own, *(each.data_ptr() for each in (residual, weight, total, y)))
-    program.launch(pointers, (tokens, dense.n, 1, *sizes), (eps,))
+    inputs: list[Tensor | None] = [x, *(data[step.data] for step in dense.steps)]
+    integers = [tokens, dense.n, 1]  # the last two are the strides of y
+    if not dense.swiglu:
+        inputs.append(bias)
+        integers.append(0 if bias is None else bias.element_size())
+    plan((*inputs, residual, weight, total), y, tuple(integers), (eps,))
     return y, total
