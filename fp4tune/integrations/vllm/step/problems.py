@@ -1,5 +1,6 @@
 """How a part of a model is recognised, and what must then be compiled before the first request."""
 
+from functools import cache
 from typing import Any
 
 from fp4tune.codegen.problem import Problem
@@ -14,8 +15,13 @@ def class_of(module: object) -> str:
 
 def problems_of(family: str, sizes: dict[str, int], config: Any, few: int = 0, **variant: object) -> list[Problem]:
     """One for each bucket of token counts, up to `few` if that is given. Empty if the family refuses them."""
-    counts, dtype = buckets(few or config.scheduler_config.max_num_batched_tokens), config.model_config.dtype
+    most = few or config.scheduler_config.max_num_batched_tokens
+    return list(_problems(family, tuple(sizes.items()), most, dtype=config.model_config.dtype, **variant))
+
+
+@cache  # most layers repeat the shapes of the first
+def _problems(family: str, sizes: tuple[tuple[str, int], ...], most: int, **variant: object) -> tuple[Problem, ...]:
     try:
-        return [get_family(family).problem({"m": tokens, **sizes}, dtype=dtype, **variant) for tokens in counts]
+        return tuple(get_family(family).problem(dict(sizes, m=tokens), **variant) for tokens in buckets(most))
     except ValueError:
-        return []
+        return ()
