@@ -21,7 +21,6 @@ from harness import heading, row
 from fp4tune import cli
 from fp4tune.codegen.operands import Arguments
 from fp4tune.codegen.problem import Problem
-from fp4tune.export.library.functions import with_tokens
 from fp4tune.families import get_family
 from fp4tune.runtime.devices import local_target
 from fp4tune.runtime.dispatch import dispatch
@@ -119,7 +118,7 @@ def compare(folder: Path, tokens: Sequence[int], *, timed: bool) -> bool:
     for name, layer in json.loads((folder / "manifest.json").read_text())["functions"].items():
         for count in tokens:
             problem = get_family(layer["family"]).problem({"m": count} | layer["shape"], **layer["variant"])
-            calls = Calls(library, name, with_tokens(problem, count))
+            calls = Calls(library, name, problem.with_size("m", count))
             cells = [
                 f"`{name}`",
                 problem.option("weights"),

@@ -45,6 +45,10 @@ class Problem:
         """The same problem for the exact kernels."""
         return self.with_compute("exact") if self.compute == "fp8" else self
 
+    def with_size(self, dimension: str, size: int) -> "Problem":
+        """It is not validated, so a token count stays as it is given."""
+        return replace(self, dims=tuple((name, size if name == dimension else own) for name, own in self.dims))
+
     def with_compute(self, compute: str) -> "Problem":
         """It is not validated: few tokens, for one, are exact only once `Family.validate` has seen them."""
         variant = dict(self.variant) | {"compute": compute}

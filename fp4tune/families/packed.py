@@ -46,8 +46,7 @@ class PackedFamily(Family):
         if problem["m"] <= MOST_EXACT_TOKENS or variant["scale_range"] == "wide" or not format.has_fp8:
             variant["compute"] = "exact"
         format.require_whole_blocks(problem["k"])
-        dims = tuple((name, bucket(size) if name == "m" else size) for name, size in problem.dims)
-        return replace(problem, dims=dims, variant=tuple(variant.items()))
+        return replace(problem.with_size("m", bucket(problem["m"])), variant=tuple(variant.items()))
 
     def default(self, problem: Problem, target: Target) -> Config:
         require_fp8(problem, target)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fp4tune.codegen.family import Family
 from fp4tune.codegen.problem import Problem
@@ -72,13 +72,9 @@ def fixed_dims(problem: Problem) -> dict[str, int]:
     return {name: size for name, size in problem.dims if name != "m" or not takes_tokens(problem)}
 
 
-def with_tokens(problem: Problem, tokens: int) -> Problem:
-    return replace(problem, dims=tuple((name, tokens if name == "m" else size) for name, size in problem.dims))
-
-
 def layer_of(problem: Problem) -> Problem:
     """What the problems that one function serves have in common. It keeps a compute=fp8, for the larger buckets."""
-    return with_tokens(problem, 1) if takes_tokens(problem) else problem
+    return problem.with_size("m", 1) if takes_tokens(problem) else problem
 
 
 def require_prefix(prefix: str) -> None:
@@ -100,7 +96,7 @@ def problems_by_layer(problems: Iterable[Problem], tokens: Sequence[int]) -> dic
     for layer in filter(takes_tokens, found):
         family = get_family(layer.family)
         counts = [1] if isinstance(family, MoeShared) else tokens  # its function takes one token after another
-        found[layer] |= {family.problem(with_tokens(layer, m).sizes, **dict(layer.variant)) for m in counts}
+        found[layer] |= {family.problem(layer.with_size("m", m).sizes, **dict(layer.variant)) for m in counts}
     return {layer: sorted(own, key=lambda each: each.sizes) for layer, own in found.items()}
 
 

@@ -13,7 +13,7 @@ from fp4tune.codegen.render import Source, render
 from fp4tune.codegen.target import TABLE, Target
 from fp4tune.export.interface import WORKSPACE_ALIGNMENT, Interface, schedule_of
 from fp4tune.export.library.folder import Content
-from fp4tune.export.library.functions import Function, layer_of, with_tokens
+from fp4tune.export.library.functions import Function, layer_of
 from fp4tune.export.library.manifest import Call, Layer, manifest
 from fp4tune.export.single_file import export
 from fp4tune.export.text import rendered
@@ -167,7 +167,7 @@ def _token_bytes(function: Function) -> dict[str, int]:
     """The size of a token's row, in each operand that has one."""
     if not function.takes_tokens:
         return {}
-    one, two = (function.family.signature(with_tokens(function.problem, m)) for m in (1, 2))
+    one, two = (function.family.signature(function.problem.with_size("m", m)) for m in (1, 2))
     pairs = zip((*one.inputs, one.output), (*two.inputs, two.output), strict=True)
     return {first.name: second.nbytes - first.nbytes for first, second in pairs if second.nbytes > first.nbytes}
 
@@ -184,4 +184,4 @@ def _checked_counts(function: Function) -> dict[Problem, list[int]]:
     for compute, own in counts:
         rounds = compute == "exact" and format_of(function.problem).rounds_scaled_weights and max(own) > FEW_TOKENS
         groups[compute, rounds] += sorted(own)
-    return {with_tokens(function.problem, own[-1]).with_compute(compute): own for (compute, _), own in groups.items()}
+    return {function.problem.with_size("m", own[-1]).with_compute(compute): own for (compute, _), own in groups.items()}

@@ -60,7 +60,7 @@ def _dense_layouts(up: Layout, down: Layout) -> tuple[Layout, Layout, Layout]:
 
 
 def _with_shared_choice(problem: Problem) -> Problem:
-    return replace(problem, dims=tuple((name, size + (name == "top")) for name, size in problem.dims))
+    return problem.with_size("top", problem["top"] + 1)
 
 
 class _DirectWithShared(MoeDirect):

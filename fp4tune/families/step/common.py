@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from types import MappingProxyType
 
 from fp4tune.checks import dtype_name, output_strides, require_contiguous, require_dtype, require_shape
@@ -34,7 +33,7 @@ class StepFamily(Family):
             raise ValueError(f"k must be a multiple of {self.vector}, not {problem['k']}")
         if problem["k"] > self.longest_row:
             raise ValueError(f"k of {self.name} must be at most {self.longest_row}, not {problem['k']}")
-        return replace(problem, dims=tuple((name, bucket(n) if name == "m" else n) for name, n in problem.dims))
+        return problem.with_size("m", bucket(problem["m"]))
 
     def template_values(self, problem: Problem) -> dict[str, object]:
         return {"element": element_of(problem)}
