@@ -61,8 +61,7 @@ def test_the_whole_list_is_served(gpu, monkeypatch, capsys):
     monkeypatch.setattr(devices, "device_count", lambda: 0)
     target = fp4tune.explain("nvfp4-gemv", "7168x16384x1", gpu=gpu).target
     listed = read_shapes(shipping.SHAPES.read_bytes(), "shapes.txt", "nvfp4-gemv", {}).problems
-    untuned = {"moe-shared"} if "H200" in target.name else set()
-    assert {problem.family for problem in listed if choose(problem, target).source != "shipped"} == untuned
+    assert [problem for problem in listed if choose(problem, target).source != "shipped"] == []
     assert cli.run(["export", "--shape", "7168x16384x1", "--gpu", gpu]) == 0
     assert "Shipped with fp4tune" in capsys.readouterr().out
 
