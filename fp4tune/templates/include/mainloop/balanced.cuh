@@ -46,6 +46,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   Shared& shared;
   const int warp, lane;
   const int group;  // the consumer warpgroup that this warp belongs to or loads for; WARPGROUPS and up in other warps
+  mutable bool has_waited = false;
 
   INLINE BalancedGemm(const Operands& op, const TensorMap& x)
       : op(op),
@@ -61,6 +62,13 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   INLINE static int k_tiles_in(u32 part) { return Scheduler::k_tiles_in(part); }
   INLINE typename Chunk::Strips strips_of(const Pass& pass, int part) const {
     return {Product::weights(op), 4 * (pass.row_tile + row_group()), u32(Scheduler::first_k_tile(part))};
+  }
+
+  // Waits, the first time, until every block of the cluster has set up its barriers. Only the consumers need that. But
+  // racecheck holds them until the producers have come too, so these must not put it off beyond their first pass.
+  INLINE void wait_for_cluster() const {
+    if (PARTS > 1 && !has_waited) cluster_wait();
+    has_waited = true;
   }
 
   INLINE void produce_x() const {
@@ -83,6 +91,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
           }
           at[g].advance();
         }
+      wait_for_cluster();
     });
   }
 
@@ -115,6 +124,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
         cp_async_mbarrier_arrive(full);
         at.advance();
       }
+      wait_for_cluster();
     });
     cp_async_commit();
     cp_async_wait<0>();
@@ -125,7 +135,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   INLINE void finish(const Pass& pass, const Tile& tile, const Results& results, const float* acc) const {
     if constexpr (PARTS == 1) return results.template store<TOKENS, true>(tile, 0, shared.results, acc);
     const int part = part_of(k_group()), thread = threadIdx.x % 128;
-    if (pass.number == 0) cluster_wait();  // every block has set up its barriers
+    if (pass.number == 0) wait_for_cluster();
     else mbarrier_wait(shared.emptied[group], (pass.number - 1) % 2);
     float own[OWNED / 2] = {};
 #pragma unroll
@@ -178,8 +188,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   }
 
   INLINE void release_weights(PipelineStates& at) const {
-    __syncwarp();
-    if (lane == 0) mbarrier_arrive(shared.weight_pipelines[group].empty[at.weights.slot]);
+    mbarrier_arrive(shared.weight_pipelines[group].empty[at.weights.slot]);
     at.weights.advance();
   }
 
@@ -247,10 +256,12 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
             for (int h = 0; h < 2; ++h) scales[set][h] = weights.halves[first / 4].scale(first % 4, h);
           }
         }
-        // Past the last k-tile this reads stale weights, which are not used.
+        // Past the last k-tile this reads whatever the last chunk holds, which is not used.
         if (first == (SCALE_INTERVAL ? 8 - BATCH : 0)) {
-          if (in_chunk == 1) release_weights(at);
-          if (in_chunk == 1 && left) weight_pipeline.wait_until_full(at.weights);
+          if (in_chunk == 1 && left) {
+            release_weights(at);
+            weight_pipeline.wait_until_full(at.weights);
+          }
           next = read(at, 1 - in_chunk);
         }
         if (!SCALE_INTERVAL) {
@@ -284,7 +295,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
       }
     }
     if (PASSES > 1) release_x();
-    if (PASSES > 1 && k_tiles_in(part_of(k_group())) % 2) release_weights(at);
+    if (PASSES > 1) release_weights(at);
     finish(pass, tile, results, acc);
   }
 
@@ -296,15 +307,13 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
 
   INLINE void run_block() const {
     const bool consumer = warp < 4 * WARPGROUPS;
-    bool multiplies = false;
     if (consumer) {
       Scheduler::for_each_pass(row_group(), [&](const Pass& pass) {
         if (pass.number == 0) prefetch(pass);
-        multiplies = true;
       });
     } else if (lane == 0) {  // each producer sets up some barriers, because one thread would take a while over all
       if (group < WARPGROUPS) {
-        shared.weight_pipelines[group].init(32, 4);
+        shared.weight_pipelines[group].init(32, 128);
         mbarrier_init(shared.delivered[group], 1);
         mbarrier_init(shared.emptied[group], OWNERS);
       } else if (group == 3) {
@@ -327,7 +336,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
       if (group == 3) produce_x();
       else if (group < WARPGROUPS) produce_weights();
     }
-    if (PARTS > 1 && !multiplies) cluster_wait();
+    wait_for_cluster();
   }
 
   INLINE static void run(const Operands& op, const TensorMap& x) { BalancedGemm(op, x).run_block(); }

@@ -14,6 +14,7 @@
 #include "pipeline.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/load.cuh"
 #include "ptx/pdl.cuh"
 
 namespace fp4tune {
@@ -164,9 +165,11 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
     at.spent_x.advance();
   }
 
+  // Every lane arrives for its own reads. One could do so for all after __syncwarp, but racecheck cannot follow that.
+  // The condition always holds. Without it ptxas orders the FP8 loop in a way that takes up to 12% longer.
   INLINE void release_weights(PipelineStates& at) const {
     __syncwarp();
-    if (lane == 0) mbarrier_arrive(shared.weight_pipeline.empty[at.weights.slot]);
+    if (lane != opaque(32u)) mbarrier_arrive(shared.weight_pipeline.empty[at.weights.slot]);
     at.weights.advance();
   }
 
@@ -267,7 +270,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   INLINE void run_block() const {
     // Three warps share the setting up, because one thread would take a while over all the barriers.
     if (threadIdx.x == 0) {
-      shared.weight_pipeline.init(Scheduler::WEIGHT_LOADERS, CONSUMER_WARPS);
+      shared.weight_pipeline.init(Scheduler::WEIGHT_LOADERS, 32 * CONSUMER_WARPS);
       fence_mbarrier_init();
     }
     if (threadIdx.x == 32) {
