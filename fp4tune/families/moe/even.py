@@ -7,7 +7,7 @@ from fp4tune.codegen.problem import Problem
 from fp4tune.codegen.target import Target
 from fp4tune.families.moe.launches import ExpertKernel, Product, for_both, products, workspace_bytes
 from fp4tune.families.packed import format_of
-from fp4tune.integers import ceil_div, round_up
+from fp4tune.integers import ceil_div
 
 _UNROLL = Knob("unroll", (2, 4), "k-tiles that a warp loads at a time")
 _ROW_WARPS = Knob("row_warps", (1, 2, 3), "warps of an up block that have the same k-tiles")
@@ -42,16 +42,15 @@ class MoeEven(ExpertKernel):
         grid, steps = choices * ceil_div(product.tiles, parts), ceil_div(parts, knobs["row_warps"])
         return _Block(grid, parts, 2, knobs["row_warps"] * k_warps, k_warps, unroll, steps)
 
-    def _shared_bytes(self, product: Product, block: _Block) -> int:
-        results = 8 * block.strips << (block.parts - 1).bit_length() if product.is_down else 16 * block.parts
+    def _shared_bytes(self, block: _Block) -> int:
         sums = block.parts * (32 * block.k_warps * block.strips + 4)
-        return 256 * block.warps * block.k_tiles + sums + 32 * round_up(results, 32) + 256
+        return 256 * block.warps * block.k_tiles + sums + 256
 
     def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
         block = self._block(problem, target, product, knobs)
         if problem["m"] > 1:
             return "this kernel takes only one token"
-        if block.warps > 32 or self._shared_bytes(product, block) > target.shared_bytes:
+        if block.warps > 32 or self._shared_bytes(block) > target.shared_bytes:
             return f"a block would need more threads or shared memory than {target.arch} has"
         return None
 
@@ -68,7 +67,7 @@ class MoeEven(ExpertKernel):
     def schedule(self, problem: Problem, target: Target, config: Config) -> Schedule:
         def launch(product: Product) -> Launch:
             block = self._block(problem, target, product, product.knobs(config))
-            grid, shared = (block.grid, 1, 1), self._shared_bytes(product, block)
+            grid, shared = (block.grid, 1, 1), self._shared_bytes(block)
             return Launch(product.function, grid, 32 * block.warps, shared, overlap=target.has("pdl"))
 
         return Schedule(tuple(map(launch, products(problem))), workspace_bytes(problem, 1))

@@ -17,14 +17,9 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   static constexpr int COLUMNS = Scheduler::COLUMNS, PARTS = Scheduler::PARTS, THREADS = 32 * Scheduler::WARPS;
   static constexpr int LANES = IS_DOWN ? power_of_two(PARTS) : 1;  // that share a column
   static constexpr int RESULTS = 32 * ceil_div(COLUMNS * (IS_DOWN ? LANES : PARTS), 32);
+  static constexpr int OWN_RESULTS = ceil_div(RESULTS, THREADS);
 
-  struct Factors {
-    int expert;
-    typename Epilogue::Column column;
-    float scales[2], weight;
-  };
   float sums[PARTS][Scheduler::SLICES * 8 * Scheduler::STRIPS + 1];  // padded against bank conflicts
-  Factors factors[RESULTS];
 
   struct Result {
     const u32 i, part = IS_DOWN ? i % LANES : i / COLUMNS, in_span = IS_DOWN ? i / LANES : i % COLUMNS;
@@ -33,23 +28,35 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
     INLINE bool is_inside() const { return part < PARTS && in_span < COLUMNS && column < Product::N; }
   };
 
-  // Loads what the results need, while the first weights are on their way.
-  INLINE void prepare(const Scheduler& work) {
-    const auto& op = work.op;
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < RESULTS; i += THREADS) {
-      const Result result{i};
-      Factors own = {result.is_inside() ? Product::Layer::expert_of(op, result.choice) : Scheduler::NO_EXPERT};
-      if (own.expert != Scheduler::NO_EXPERT) {
-        const auto weight = LoadedFloat<T>::from(IS_DOWN ? op.topk_weights : nullptr, result.choice, op.weight_bytes);
-        const Epilogue epilogue(op, own.expert);
-        own.column = epilogue.load_column(result.column);
-        own.scales[0] = epilogue.scales[0].on_accumulators(), own.scales[1] = epilogue.scales[1].on_accumulators();
-        own.weight = weight.value(op.weight_bytes);
+  // What a thread's results need besides their sums. A load queues behind any weights that are on their way. So the
+  // experts are read before the first weights, and the rest at once after them.
+  struct Factors {
+    int experts[OWN_RESULTS];
+    typename Epilogue::Column columns[OWN_RESULTS] = {};
+    typename Product::GlobalScale scales[OWN_RESULTS][2] = {};
+    LoadedFloat<T> weights[OWN_RESULTS];
+
+    INLINE explicit Factors(const Scheduler& work) {
+#pragma unroll
+      for (int i = 0; i < OWN_RESULTS; ++i) {
+        const Result result{i * THREADS + threadIdx.x};
+        const int expert = Product::Layer::expert_of(work.op, Scheduler::choice_of(minimum(result.part, PARTS - 1u)));
+        experts[i] = result.is_inside() ? expert : Scheduler::NO_EXPERT;
       }
-      factors[i] = own;
     }
-  }
+
+    INLINE void load(const typename Product::Operands& op) {
+#pragma unroll
+      for (int i = 0; i < OWN_RESULTS; ++i) {
+        if (experts[i] == Scheduler::NO_EXPERT) continue;
+        const Result result{i * THREADS + threadIdx.x};
+        const Epilogue epilogue(op, experts[i]);
+        weights[i] = LoadedFloat<T>::from(IS_DOWN ? op.topk_weights : nullptr, result.choice, op.weight_bytes);
+        columns[i] = epilogue.load_column(result.column);
+        scales[i][0] = epilogue.scales[0], scales[i][1] = epilogue.scales[1];
+      }
+    }
+  };
 
   // The lanes of a quad have the same sums, so each can store another strip's.
   INLINE void put(const Scheduler& work, u32 part, const float (&acc)[Scheduler::STRIPS][1][4]) {
@@ -61,19 +68,19 @@ template <class Scheduler, class Epilogue> struct ChoiceReduction {
   }
 
   // After a barrier.
-  INLINE void finish(const Scheduler& work) const {
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < RESULTS; i += THREADS) {
-      const Result result{i};
-      const Factors own = factors[i];
+  INLINE void finish(const Scheduler& work, const Factors& own) const {
+#pragma unroll
+    for (int i = 0; i < OWN_RESULTS; ++i) {
+      const Result result{i * THREADS + threadIdx.x};
+      if (result.i >= RESULTS) return;
       float value = 0, totals[2] = {};
-      if (own.expert != Scheduler::NO_EXPERT) {
+      if (own.experts[i] != Scheduler::NO_EXPERT) {
 #pragma unroll
         for (int at = 0; at < Scheduler::SLICES * Product::MATRICES; ++at)
           totals[at % Product::MATRICES] += sums[result.part][at * COLUMNS + result.in_span];
-        value = Functor{work.op, own.expert}(0, result.column, Sum{totals[0], own.scales[0]},
-                                             Sum{totals[1], own.scales[1]}, own.column);
-        if constexpr (IS_DOWN) value *= own.weight;
+        const auto sum = [&](int h) { return Sum{totals[h], own.scales[i][h].on_accumulators()}; };
+        value = Functor{work.op, own.experts[i]}(0, result.column, sum(0), sum(1), own.columns[i]);
+        if constexpr (IS_DOWN) value *= own.weights[i].value(work.op.weight_bytes);
         else Epilogue::store(Product::row(work.op, result.choice), result.column, value);
       }
       if constexpr (IS_DOWN) {

@@ -13,6 +13,7 @@ namespace fp4tune {
 template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenExperts {
   using Product = typename Scheduler::Product;
   using Layout = typename Product::Layout;
+  using Reduction = ChoiceReduction<Scheduler, Epilogue>;
   using XTiles = Bytes<16>[Scheduler::WARP_K_TILES / 2][2][16];
   static constexpr bool IS_DOWN = Product::IS_DOWN;
   static constexpr int STEPS = Scheduler::STEPS, UNROLL = Scheduler::UNROLL, STRIPS = Scheduler::STRIPS;
@@ -21,7 +22,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenEx
 
   struct Shared {
     alignas(128) XTiles x[Scheduler::WARPS];
-    ChoiceReduction<Scheduler, Epilogue> reduction;
+    Reduction reduction;
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
@@ -104,16 +105,14 @@ template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenEx
     }
     // The routing was complete before the up launch let the down launch start, so that one reads it ahead of its wait.
     const int expert = id.expert();
+    typename Reduction::Factors factors(work);
     if (!IS_DOWN) copy_x(work, row, x);
     const bool exists = expert != Scheduler::NO_EXPERT;
     if (!IS_DOWN && !exists) return cp_async_wait<0>();
     StepWeights weights[2] = {};
     loader.move(expert * u64(Layout::EXPERT_BYTES), expert * u64(Layout::EXPERT_BYTES));
-    if (exists) {
-      loader.load(0, weights[0]);
-      if (STEPS > 1) loader.load(1, weights[1]);
-    }
-    shared.reduction.prepare(work);
+    if (exists) loader.load(0, weights[0]);
+    factors.load(op);
     if (IS_DOWN) {
       pdl_wait();
       if (exists) copy_x(work, row, x);
@@ -127,7 +126,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenEx
       for_each_step<STEPS, 2>([&](int step, int buffer) {
         // As in mainloop/even.cuh, the branch waits for this step's loads, so that decoding waits for no later ones.
         const u32 zero = blockIdx.z & weights[buffer][0][0].codes.word[0];
-        if (STEPS > 2 && step > 0 && step + 1 + zero < STEPS) loader.load(step + 1, weights[1 - buffer]);
+        if (step + 1 + zero < STEPS) loader.load(step + 1, weights[1 - buffer]);
         // Any sooner, the down launch's first loads would hold up those that it waits for.
         if (!IS_DOWN && step == maximum(0, STEPS - 2)) pdl_launch_dependents();
         if (!IS_DOWN && !work.has_strip(step, 0)) return;
@@ -144,7 +143,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue> struct EvenEx
       if (IS_DOWN) shared.reduction.put(work, work.first_part, acc);
     }
     __syncthreads();
-    shared.reduction.finish(work);
+    shared.reduction.finish(work, factors);
   }
 };
 

@@ -166,7 +166,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
   }
 
   // Every lane arrives for its own reads. One could do so for all after __syncwarp, but racecheck cannot follow that.
-  // The condition always holds. Without it ptxas orders the FP8 loop in a way that takes up to 12% longer.
+  // The condition always holds. Without it the compiler orders the FP8 loop in a way that takes up to 12% longer.
   INLINE void release_weights(PipelineStates& at) const {
     __syncwarp();
     if (lane != opaque(32u)) mbarrier_arrive(shared.weight_pipeline.empty[at.weights.slot]);
