@@ -123,6 +123,7 @@ EXTREMES = {
         ("64x701x144", {}, "sm_90a"),
     ],
     "swiglu": [("4x601x208", {"weights": "int4"}, "sm_90a"), ("16x15x4112", {}, "sm_90a")],
+    "moe": [("8x128x2048x4x2", {}, "sm_90a")],  # whole k-tiles, and enough of them to reuse each stage
 }
 
 

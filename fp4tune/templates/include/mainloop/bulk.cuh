@@ -27,9 +27,6 @@ struct BulkGemm {
   // one copy takes a RUN of them.
   static constexpr bool CONTIGUOUS = CHUNKS == 1 && Layout::TAIL_QUARTERS == 0 && Product::MATRICES == 1;
   static constexpr int RUN = CONTIGUOUS && Product::N % Scheduler::COLUMNS == 0 ? STRIPS : 1;
-  // A warp's first lane could arrive for all, after __syncwarp. But racecheck does not follow that order, so where the
-  // lanes pad a short last k-tile with their own stores, each arrives for itself.
-  static constexpr int ARRIVING_LANES = Product::K % 128 ? 32 : 1;
   using XRows = Bytes<16>[Scheduler::TOKENS][PITCH];
 
   struct alignas(128) Stage {
@@ -103,7 +100,7 @@ struct BulkGemm {
       __syncwarp();
       const u32 strip_bytes = code_bytes(chunk) + (SCALES_BY_TMA ? scale_bytes(chunk) : 0);
       if (lane == 0) mbarrier_arrive_expect_tx(full, STRIPS * strip_bytes + tokens * bytes);
-      else if (ARRIVING_LANES > 1) mbarrier_arrive(full);
+      else mbarrier_arrive(full);
     }
   };
 
@@ -180,7 +177,7 @@ struct BulkGemm {
           tile.template multiply<T, Decoder>(weights, x, acc);
         }
         __syncwarp();
-        if (ARRIVING_LANES > 1 || lane == 0) mbarrier_arrive(shared.pipeline.empty[state.slot]);
+        mbarrier_arrive(shared.pipeline.empty[state.slot]);
         state.advance();
       }
       const auto sums_of = [&](int slice) -> typename Reduction::WarpSums& {
@@ -193,7 +190,8 @@ struct BulkGemm {
   INLINE static void run(const typename Product::Operands& op) {
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
-      shared.pipeline.init(ARRIVING_LANES + (SCALES_BY_TMA ? 0 : 32), WARPS * ARRIVING_LANES);
+      // Every lane arrives for itself, because racecheck does not see that one lane can speak for its warp.
+      shared.pipeline.init(SCALES_BY_TMA ? 32 : 64, 32 * WARPS);
       fence_mbarrier_init();
     }
     __syncthreads();
