@@ -61,8 +61,7 @@ def test_the_whole_list_is_served(gpu, monkeypatch, capsys):
     monkeypatch.setattr(devices, "device_count", lambda: 0)
     target = fp4tune.explain("nvfp4-gemv", "7168x16384x1", gpu=gpu).target
     listed = read_shapes(shipping.SHAPES.read_bytes(), "shapes.txt", "nvfp4-gemv", {}).problems
-    untuned = [(1, 2880, 2880, experts, 4) for experts in (32, 128)] if "H200" in target.name else []
-    assert [problem.sizes for problem in listed if choose(problem, target).source != "shipped"] == untuned
+    assert {choose(problem, target).source for problem in listed} == {"shipped"}
     assert cli.run(["export", "--shape", "7168x16384x1", "--gpu", gpu]) == 0
     assert "Shipped with fp4tune" in capsys.readouterr().out
 

@@ -36,4 +36,14 @@ template <int SLOTS> struct Pipeline {
   INLINE void wait_until_empty(PipelineState<SLOTS> at) { mbarrier_wait(empty[at.slot], at.parity ^ 1); }
 };
 
+// Sets up the barrier of a buffer that the cluster fills only once, with `bytes`. Every thread calls this.
+INLINE void expect_delivery(Mbarrier& delivered, u32 bytes, u32 acting_thread = 0) {
+  if (threadIdx.x == acting_thread) mbarrier_init(delivered, 1);
+  __syncwarp();  // ptxas may give the init to the whole warp, and racecheck then reports the arrival as a race
+  if (threadIdx.x == acting_thread) {
+    mbarrier_arrive_expect_tx(delivered, bytes);
+    fence_mbarrier_init();
+  }
+}
+
 }  // namespace fp4tune

@@ -277,11 +277,7 @@ template <class T, class Decoder, class Scheduler, class Epilogue, int STAGES, i
       shared.x_pipeline.init(X_SPAN, CONSUMER_WARPS * MULTICAST);
       fence_mbarrier_init();
     }
-    if (threadIdx.x == 64 && SPLIT > 1) {
-      mbarrier_init(shared.delivered, 1);
-      mbarrier_arrive_expect_tx(shared.delivered, INBOX_BYTES);
-      fence_mbarrier_init();
-    }
+    if (SPLIT > 1) expect_delivery(shared.delivered, INBOX_BYTES, 64);
     if (!Scheduler::PERSISTENT && warp < CONSUMER_WARPS)
       for_each_tile([&](const Tile& tile, int first, int) { tiles.template prefetch<Chunk>(tile, first, warp, lane); });
     if constexpr (IS_FP8) shared.loop.init();

@@ -1,6 +1,7 @@
 // Split-K within a cluster, whose blocks add their sums through distributed shared memory.
 #pragma once
 
+#include "pipeline.cuh"
 #include "ptx/cluster.cuh"
 
 namespace fp4tune {
@@ -13,11 +14,7 @@ template <int BLOCKS, int MOST> struct ClusterSums {
 
   // Each block will add `count` values.
   INLINE void open(int count = MOST) {
-    if (threadIdx.x == 0) {
-      mbarrier_init(delivered, 1);
-      mbarrier_arrive_expect_tx(delivered, 4 * (BLOCKS - 1) * count);
-      fence_mbarrier_init();
-    }
+    expect_delivery(delivered, 4 * (BLOCKS - 1) * count);
     cluster_arrive();
   }
 

@@ -1,6 +1,7 @@
 // Routing in one launch.
 #pragma once
 
+#include "pipeline.cuh"
 #include "ptx/cluster.cuh"
 #include "step/plain_linear.cuh"
 #include "step/norm.cuh"
@@ -56,11 +57,7 @@ struct Route {
     const int tokens = minimum<i64>(op.tokens - first_token, TOKENS), experts = minimum(EXPERTS - first_expert, ROWS);
     pdl_launch_dependents();  // at once, as the norm does
     if (tokens <= 0) return;
-    if (threadIdx.x == 0) {
-      mbarrier_init(shared.delivered, 1);
-      mbarrier_arrive_expect_tx(shared.delivered, 4 * EXPERTS * ((tokens - rank + BLOCKS - 1) / BLOCKS));
-      fence_mbarrier_init();
-    }
+    expect_delivery(shared.delivered, 4 * EXPERTS * ((tokens - rank + BLOCKS - 1) / BLOCKS));
     cluster_arrive();
     if (first_token == 0) {
       warm<THREADS>(op.router + i64(first_expert) * K, 2 * K * experts);
