@@ -8,7 +8,6 @@ import hashlib
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from operator import itemgetter
 
 import torch
@@ -68,9 +67,10 @@ def _on_gpu(index: int) -> Iterator[torch.device]:
 def _mismatch(problem: Problem, plan: Plan, index: int) -> str | None:
     """Run the plan on the family's example. An expert layer gets only the few experts that the example chooses."""
     family, sample, whole = get_family(problem.family), problem, problem
+    if problem.family == "moe":
+        whole = problem.with_size("experts", min(problem["experts"], problem["top"] + 1))
     if problem.family in _LAYERS:
-        whole = _at_most(problem, "experts", dict(problem.dims).get("top", 0) + 1)
-        sample = _at_most(whole, "m", _DISTINCT_TOKENS)
+        sample = whole.with_size("m", min(problem["m"], _DISTINCT_TOKENS))
     with _on_gpu(index) as device:
         example = family.example(sample, torch.Generator(device).manual_seed(0))
         expected, inputs = family.expected(example), list(example.inputs)
@@ -84,7 +84,3 @@ def _mismatch(problem: Problem, plan: Plan, index: int) -> str | None:
             return expected.mismatch(out)
         faults = (expected.map(itemgetter(slice(len(part)))).mismatch(part) for part in out.split(_DISTINCT_TOKENS))
         return next(filter(None, faults), None)
-
-
-def _at_most(problem: Problem, dimension: str, most: int) -> Problem:
-    return replace(problem, dims=tuple((name, min(n, most) if name == dimension else n) for name, n in problem.dims))
