@@ -16,7 +16,9 @@ from fp4tune.codegen.problem import LARGEST_DIMENSION
 from fp4tune.codegen.render import render
 from fp4tune.codegen.target import ARCHITECTURES, Target
 from fp4tune.families import all_families, get_family
+from fp4tune.families.moe import few_tokens
 from fp4tune.families.moe.shapes import MOST_EXPERTS, MOST_TOP
+from fp4tune.runtime.resources import resources
 from fp4tune.tuner.measure.machine_code import fingerprint
 
 TARGETS = [Target.for_arch(arch) for arch in ARCHITECTURES]
@@ -202,3 +204,16 @@ def test_every_shape_has_a_legal_default(name):
             if name == "nvfp4-dual-gemm":
                 fp16_copy_of_a = 2 * problem["m"] * problem["k"] * problem["l"]
                 assert kernel.schedule(problem, target, config).workspace_bytes <= fp16_copy_of_a, where
+
+
+@pytest.mark.parametrize(("tokens", "top"), [(4, 8), (16, 10), (21, 8), (32, 8), (33, 8)])
+def test_the_persistent_experts_plan_with_the_shared_memory_that_they_take(tokens, top):
+    """With an estimate that is too high, Qwen3's layer in NVFP4 gets half the blocks that fit at 4 tokens."""
+    family, target = get_family("moe"), Target.for_arch("sm_90a")
+    problem = family.problem((tokens, 768, 2048, 128, top), weights="nvfp4")
+    config = family.default(problem, target)
+    schedule = family.kernel(config).schedule(problem, target, config)
+    used = resources(machine_code(problem, target, config), schedule, target)
+    for launch, each in list(zip(schedule.launches, used, strict=True))[-3:-1]:
+        assert each.shared_bytes - launch.shared_bytes == few_tokens._list_bytes(problem)
+        assert launch.grid[0] == each.blocks_per_sm * target.sms

@@ -10,7 +10,6 @@ from fp4tune.families.moe.launches import ExpertKernel, Product, mean_tokens, pr
 from fp4tune.integers import ceil_div, round_up
 
 _MOST_UNSORTED_PAIRS = 256  # up to this many, each block groups the pairs itself, which beats a sorting launch
-_LIST_BYTES = 2 << 10  # of static shared memory, for the lists of a block that groups the pairs
 TOKENS = Knob("tokens", (8, 16, 32), "the most tokens of an expert that are multiplied together")
 TILES = Knob("tiles", (1, 2), "tiles of 16 rows of weights for each warp")
 ROW_WARPS = Knob("row_warps", (1, 2, 4, 8), "warps along the rows in each k-slice, which read the same activations")
@@ -21,6 +20,12 @@ STAGES = Knob("stages", (2, 3, 4), "pipeline stages")
 def _fitting_tokens(problem: Problem) -> int:
     """The size of a segment that holds all the tokens of nearly every expert, whose weights are then read once."""
     return TOKENS.at_least(min(problem["m"], 3 + 2.5 * mean_tokens(problem)))
+
+
+def _list_bytes(problem: Problem) -> int:
+    """The static shared memory of the template's `BlockRouting`, up to the dynamic part, which is aligned to 1 KB."""
+    pairs = launches.pairs(problem)
+    return 0 if pairs > _MOST_UNSORTED_PAIRS else round_up(6 * pairs + 4 * ceil_div(pairs, 32) + 4, 1024)
 
 
 class PersistentKernel(ExpertKernel):
@@ -46,9 +51,9 @@ class PersistentKernel(ExpertKernel):
         return {1: 32, 2: 24}.get(self.fragments(problem, knobs), 16) + 2 * self.producer_warps
 
     def resident(self, problem: Problem, target: Target, product: Product, knobs: Config) -> int:
-        """The blocks that fit on an SM."""
+        """The blocks that fit on an SM. If more did, those that start early by PDL would crowd onto some SMs."""
         warps = self.consumer_warps(knobs) + self.producer_warps
-        shared = self.shared_bytes(problem, product, knobs) + _LIST_BYTES
+        shared = self.shared_bytes(problem, product, knobs) + _list_bytes(problem)
         return min(16, target.resident_blocks(warps, self.most_warps(problem, knobs), shared))
 
     def launch_illegal(self, problem: Problem, target: Target, product: Product, knobs: Config) -> str | None:
