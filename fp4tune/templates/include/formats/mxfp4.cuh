@@ -2,7 +2,7 @@
 // power, and a scale tile holds each exponent less that one, plus 254. A weight is decoded to 2 * code * power / float.
 #pragma once
 
-#include "types.cuh"
+#include "ptx/load.cuh"
 
 namespace fp4tune {
 
@@ -14,8 +14,10 @@ template <class T> struct Mxfp4Scales {
   // The scale in the low byte, in both halves. In a weight that is decoded to f16, only blocks of zeros lie below
   // that type's range.
   INLINE static u32 scale_pair(u32 bytes) {
-    if constexpr (Same<T, f16>::value) return (maximum(bytes & 0xffu, 224u) - 224) * 0x04000400u;
-    else return (bytes & 0xffu) * 0x00800080u;
+    // Where a load is conditional, the compiler would move this arithmetic up to it, and the warp would stall there.
+    const u32 exponent = opaque(bytes & 0xffu);
+    if constexpr (Same<T, f16>::value) return (maximum(exponent, 224u) - 224) * 0x04000400u;
+    else return exponent * 0x00800080u;
   }
 };
 

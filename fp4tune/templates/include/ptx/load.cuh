@@ -52,7 +52,7 @@ INLINE u32 load_relaxed(const u32* p) {
 
 INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-// Hides where an address came from. The compiler then adds constants to it, and does not work each one out afresh.
+// Hides where a value came from. The compiler then adds constants to an address, and does not work each one out afresh.
 template <class T> INLINE T opaque(T address) {
   if constexpr (sizeof(T) == 8) asm("" : "+l"(address));
   else asm("" : "+r"(address));
